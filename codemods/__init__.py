@@ -1,0 +1,1 @@
+"""Text in, findings and candidate patches out. Nothing here touches a file, a process or a GPU."""

@@ -1,0 +1,118 @@
+"""What conventional names say about a value. Names rank a finding; no rewrite is safe because of one."""
+
+import re
+from functools import cache
+
+from codemods.sizes import Role
+
+
+@cache
+def words(name: str) -> str:
+    """`numKVHeads` and `NUM_KV_HEADS` both become `num_kv_heads`."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})", "_", name).lower().strip("_")
+
+
+def _word(pattern: str) -> re.Pattern[str]:
+    return re.compile(rf"(?:^|_)(?:{pattern})\d*(?:_|$)")
+
+
+_COUNT = r"(?:n|num|total|max|max_num|nr)_?"
+_SIZES = (
+    (Role.PAGES, _word(r"max_(?:num_)?(?:blocks|pages)\w*|(?:blocks|pages)_per_(?:seq|req)\w*|table_(?:width|cols?)")),
+    (Role.TILE, _word(r"(?:rows|tokens|elements|elems|items|cols)_per_(?:block|thread|tile|cta|page|warp)")),
+    (Role.HEADS, _word(r"(?:heads?|queries|q)_per_\w+|(?:gqa|kv)_group\w*|\w*heads_\w*ratio")),
+    (Role.SPLITS, _word(r"sms?|sm_count|multi_processor_count|cus|n?splits?|ksplit|segments|n?parts|partitions|ctas")),
+    (Role.SPLITS, _word(rf"{_COUNT}(?:chunks|programs|layers|warps|stages|workers|cores)|layers")),
+    (Role.ROWS, _word(rf"{_COUNT}(?:\w+_)?(?:blocks|pages|tiles)")),
+    (Role.TILE, _word(r"block|blk|tile|page|chunk|[xyr]block|vec|group_(?:size|[mnk])|window")),
+    (Role.TOP_K, _word(r"top_?k")),
+    (Role.EXPERTS, _word(r"experts?")),
+    (Role.VOCABULARY, _word(r"vocab\w*|classes")),
+    (Role.HEAD_SIZE, _word(r"head_?(?:dim|size|d)|[dh]_?head|hdim|hd|d_?state|state_(?:dim|size)|d[kv]|l[kqv]|d_q?[kv]")),
+    (Role.HEAD_SIZE, _word(r"(?:rope|nope|rot|rotary|qk|[qkv]|pe|half|scale)_dim|rank|rot|rotary|rope|nope|half|dmodel")),
+    (Role.HEADS, _word(r"n?_?heads|head_num|num_(?:\w+_)?head|n_?[qkv]*h|n_head|h_?(?:q|k|v|kv|g|qo)|[qkv]h|n?groups")),
+    (Role.ELEMENTS, _word(r"[xn]?numel|n?elements?|n?elems?|elem_cnt|num_tasks|total_(?:size|work)")),
+    (Role.HIDDEN, _word(r"hidden|n?cols?|columns|d_model|intermediate|inter|features?|channels|embed\w*|width|dim")),
+    (Role.BATCH, _word(r"batch(?:es)?|bs|bsz|reqs|requests|seqs|sequences")),
+    (Role.ROWS, _word(r"n?tokens?|toks|n?rows|seq_?len\w*|seq|[qkv]*_?len|length|slots|ctx|positions|capacity")),
+    (Role.SMALL, _word(r"world|ratio|loras|slices|steps|spec|draft|bits|pack\w*|factor|mult|repeat|ndim|ranks|[tdc]p")),
+    (Role.SMALL, _word(r"kernel_(?:size|[hwd])|dilation|padding")),
+)
+_LETTERS = {
+    "b": Role.BATCH,
+    **dict.fromkeys(("m", "t", "s", "l", "em"), Role.ROWS),
+    "h": Role.HEADS,
+    "g": Role.HEADS,
+    "e": Role.EXPERTS,
+    "r": Role.HEAD_SIZE,
+    **dict.fromkeys(("n", "k", "d", "c"), Role.HIDDEN),
+    "v": Role.VOCABULARY,
+}
+_TILE_LETTERS = re.compile(r"B[A-GI-RT-Z]\d?|BS|BLK[A-Z]*")
+_LOADED = (
+    (Role.ROWS, _word(r"offsets?|start|starts|end|cu|indptr|loc|bos|eos|tokens?|lens?|seqlens?|slots?|blocks?|pages?")),
+    (Role.EXPERTS, _word(r"experts?|eid")),
+    (Role.SMALL, _word(r"loras?|adapters?|ranks?|accepted")),
+    (Role.REQUESTS, _word(r"reqs?|requests?|seq_(?:idx|id)|batch_(?:idx|id|ids|indices)")),
+)
+_INDEXES = (
+    (Role.HEADS, _word(r"h|heads?|hq|hk|hv|kvh")),
+    (Role.BATCH, _word(r"b|bh|nh|batch|bid|req|seq")),
+    (Role.EXPERTS, _word(r"e|expert")),
+    (Role.SPLITS, _word(r"split|k|v|d|layer")),
+)
+_USUALLY_INT64 = _word(r"positions|position_ids|slot_mappings?|labels?|targets?|input_ids|\w*cache_loc")
+_INDEX_TENSOR = _word(r"ids?|idx|index|indices|positions|mapping|lens|seqlens|locs?|indptr|offsets|slots|labels|counts")
+_STRIDE = re.compile(r"stride|pitch|_s\d$|^s_?[a-z]{1,2}\d$|^ld[a-z]$")
+_PAGE_TABLE = _word(r"(?:block|page)_?tables?|bt")
+_WIDE_FLAG = _word(r"int64|i64|64_?bit|long_index\w*|large|big|wide_(?:offsets?|index\w*)|(?:idx|index|offsets?)_?64")
+_NARROW_FLAG = _word(r"int32|i32|32_?bit")
+
+
+@cache
+def size_role(name: str) -> Role | None:
+    """The role that a descriptive name gives a size."""
+    if _TILE_LETTERS.fullmatch(name):
+        return Role.TILE
+    return next((role for role, pattern in _SIZES if pattern.search(words(name))), None)
+
+
+def letter_role(name: str, per_head: bool) -> Role | None:
+    """The role of a one-letter size. Beside a head count, K, V and D are the sizes of one head."""
+    letter = words(name)
+    if per_head and letter in ("k", "v", "d", "e"):
+        return Role.HEAD_SIZE
+    return _LETTERS.get(letter)
+
+
+def loaded_role(name: str) -> Role | None:
+    """The role of an index read from memory, by the name of its variable or its tensor."""
+    return next((role for role, pattern in _LOADED if pattern.search(words(name))), None)
+
+
+def index_role(name: str) -> Role | None:
+    """What a program id runs over, by the name of its variable."""
+    return next((role for role, pattern in _INDEXES if pattern.search(words(name))), None)
+
+
+def usually_int64(tensor: str) -> bool:
+    return bool(_USUALLY_INT64.search(words(tensor)))
+
+
+def is_index_tensor(name: str) -> bool:
+    return bool(_INDEX_TENSOR.search(words(name)))
+
+
+def is_stride(name: str) -> bool:
+    return bool(_STRIDE.search(words(name)))
+
+
+def is_page_table(name: str) -> bool:
+    return bool(_PAGE_TABLE.search(words(name)))
+
+
+def flag_means_wide(name: str) -> bool | None:
+    """True for a flag like `LONG_INDEXING`, False for one like `USE_INT32_IDX`, None for any other."""
+    if _WIDE_FLAG.search(words(name)):
+        return True
+    return False if _NARROW_FLAG.search(words(name)) else None

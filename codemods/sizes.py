@@ -1,0 +1,120 @@
+"""The size model: how large each kind of dimension gets in practice."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+
+from codemods.polynomial import Polynomial, Product
+
+INT32_LIMIT = 2**31
+
+
+class Role(Enum):
+    """What a dimension counts. The value is how messages name it."""
+
+    ELEMENTS = "elements"
+    ROWS = "rows"
+    BATCH = "batch"
+    REQUESTS = "request slots"
+    HEADS = "heads"
+    HEAD_SIZE = "head size"
+    HIDDEN = "hidden size"
+    VOCABULARY = "vocabulary"
+    EXPERTS = "experts"
+    TOP_K = "top-k"
+    SPLITS = "splits"
+    TILE = "tile"
+    PAGES = "pages per request"
+    SMALL = "a small count"
+    OTHER = "a size"
+    STRIDE = "a stride"
+
+
+ORDINARY: Mapping[Role, int] = {
+    Role.ELEMENTS: 2**34,
+    Role.ROWS: 2**24,
+    Role.BATCH: 2**16,
+    Role.REQUESTS: 2**16,
+    Role.HEADS: 256,
+    Role.HEAD_SIZE: 1024,
+    Role.HIDDEN: 2**17,
+    Role.VOCABULARY: 2**19,
+    Role.EXPERTS: 1024,
+    Role.TOP_K: 64,
+    Role.SPLITS: 256,
+    Role.TILE: 128,
+    Role.PAGES: 2**14,
+    Role.SMALL: 16,
+    Role.OTHER: 2**12,
+    Role.STRIDE: 1,
+}
+
+# Factors that share a limit: batch × sequence is a number of rows, heads × head size is a hidden size,
+# and work is split only when there is too little of it to fill the GPU.
+_SHARED = (
+    (Role.HEADS, Role.HEADS, Role.HEADS),
+    (Role.BATCH, Role.BATCH, Role.BATCH),
+    (Role.SPLITS, Role.SPLITS, Role.SPLITS),
+    (Role.BATCH, Role.SPLITS, Role.BATCH),
+    (Role.ROWS, Role.SPLITS, Role.ROWS),
+    (Role.ROWS, Role.BATCH, Role.ROWS),
+    (Role.HEADS, Role.HEAD_SIZE, Role.HIDDEN),
+    (Role.HIDDEN, Role.SMALL, Role.HIDDEN),
+)
+_SMALLEST_TILE = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Dimension:
+    role: Role
+    limit: float = math.inf
+    """A bound that the code itself states, such as an assert."""
+
+
+Magnitude = Polynomial[Dimension]
+
+
+@dataclass(frozen=True)
+class SizeModel:
+    limits: Mapping[Role, int] = field(default_factory=lambda: ORDINARY)
+
+    def stretched(self) -> "SizeModel":
+        """The model behind `possible`: one giant dimension, or a layout with any stride."""
+        giant = dict.fromkeys((Role.ROWS, Role.STRIDE), INT32_LIMIT - 1)
+        return SizeModel({**self.limits, **giant, Role.BATCH: self.limits[Role.ROWS]})
+
+    def largest(self, magnitude: Magnitude) -> float:
+        return sum(factor * self.largest_product(product) for product, factor in magnitude.terms.items())
+
+    def largest_product(self, product: Product[Dimension]) -> float:
+        divisors: Counter[Role] = Counter()
+        for dimension, power in product:
+            if power < 0:
+                divisors[dimension.role] -= power
+        factors: list[tuple[Role, float]] = []
+        above = [(min(d.limit, self.limits[d.role]), d.role.name) for d, power in product for _ in range(power)]
+        for size, name in sorted(above):
+            # Host and kernel often spell one dimension in two ways, so like cancels like.
+            if divisors[Role[name]]:
+                divisors[Role[name]] -= 1
+            else:
+                factors.append((Role[name], size))
+        if any(count for role, count in divisors.items() if role is not Role.TILE):
+            rows = (Role.ROWS, float(self.limits[Role.ROWS]))
+            factors = [rows if role is Role.ELEMENTS else (role, size) for role, size in factors]
+        for first, second, joint in _SHARED:
+            while pair := _take_pair(factors, first, second):
+                factors.append((joint, min(pair, self.limits[joint])))
+        return math.prod(size for _, size in factors) / float(_SMALLEST_TILE ** divisors[Role.TILE])
+
+
+def _take_pair(factors: list[tuple[Role, float]], first: Role, second: Role) -> float | None:
+    """Remove one factor of each role, if both are there, and return their product."""
+    for i, (role, size) in enumerate(factors):
+        for j, (other, other_size) in enumerate(factors):
+            if i != j and role is first and other is second:
+                del factors[max(i, j)], factors[min(i, j)]
+                return size * other_size
+    return None

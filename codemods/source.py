@@ -1,0 +1,59 @@
+"""A Python file's text, and the way from `ast` positions to offsets in it."""
+
+import ast
+import io
+import re
+import tokenize
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+Located = ast.expr | ast.stmt | ast.arg | ast.keyword
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    text: str
+    """With its line ends as they were saved."""
+    encoding: str = "utf-8"
+
+    @classmethod
+    def decode(cls, path: Path, data: bytes) -> "Source":
+        encoding, _ = tokenize.detect_encoding(io.BytesIO(data).readline)
+        return cls(path, data.decode(encoding), encoding)
+
+    @cached_property
+    def lines(self) -> list[str]:
+        """Split as Python's parser does, which `str.splitlines` does not: a form feed ends no line."""
+        return io.StringIO(self.text, newline="").readlines()
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return [0, *(match.end() for match in re.finditer(r"\r\n|\r|\n", self.text))]
+
+    def column(self, line: int, utf8_offset: int) -> int:
+        return len(self.lines[line - 1].encode()[:utf8_offset].decode())
+
+    def line_start(self, line: int) -> int:
+        return self._starts[line - 1]
+
+    def span(self, node: Located) -> tuple[int, int]:
+        assert node.end_lineno is not None and node.end_col_offset is not None
+        return (
+            self.line_start(node.lineno) + self.column(node.lineno, node.col_offset),
+            self.line_start(node.end_lineno) + self.column(node.end_lineno, node.end_col_offset),
+        )
+
+    def segment(self, node: Located) -> str:
+        start, end = self.span(node)
+        return self.text[start:end]
+
+    def prefix(self, node: Located) -> str:
+        """What stands before `node` on its first line."""
+        return self.text[self.line_start(node.lineno) : self.span(node)[0]]
+
+    def newline(self, line: int) -> str:
+        """The line end in use just above `line`."""
+        above = self.lines[max(line - 2, 0)]
+        return above[len(above.rstrip("\r\n")) :] or "\n"

@@ -1,0 +1,127 @@
+"""Which values of a kernel are pointers, and which integers end up in an address."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from codemods.triton.flow import Flow
+from codemods.triton.launches import Launch
+from codemods.triton.tensors import symbol_of
+from codemods.triton.values import Op, Value, ancestors
+
+_INTEGERS_ONLY = frozenset({Op.MUL, Op.DIV, Op.CDIV, Op.MOD, Op.MIN, Op.MAX, Op.SHL, Op.SHR, Op.COUNTER, Op.BLOCK_INDEX})
+_PASSES_ALL = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.MIN, Op.MAX, Op.CARRIED, Op.COUNTER})
+_PASSES_FIRST = frozenset({Op.SAME, Op.CAST, Op.DIV, Op.CDIV, Op.SHL, Op.SHR, Op.SUM, Op.BLOCK_INDEX})
+
+
+def arms(value: Value) -> tuple[Value, ...]:
+    """The values that `value` is simply one of."""
+    if value.op in (Op.MERGE, Op.WHERE):
+        return value.args[1:]
+    return value.args if value.op in (Op.SAME, Op.CARRIED) else ()
+
+
+def magnitude_inputs(value: Value) -> tuple[Value, ...]:
+    """The operands whose size carries over. `%` and `&` pass none on, which keeps hashes out of addresses."""
+    if value.op in _PASSES_ALL:
+        return value.args
+    return value.args[:1] if value.op in _PASSES_FIRST else arms(value)
+
+
+def steps(carried: Value) -> list[tuple[Value, int, tuple[Value, ...]]] | None:
+    """What one trip adds to a loop-carried value: `(step, sign, inner loops)`. None if it does more than add."""
+
+    def walk(value: Value, loops: tuple[Value, ...]) -> list[tuple[Value, int, tuple[Value, ...]]] | None:
+        value = value.origin
+        if value is carried:
+            return []
+        if value.op in (Op.ADD, Op.SUB):
+            for own, step in (value.args, value.args[::-1]) if value.op is Op.ADD else (value.args,):
+                if (found := walk(own, loops)) is not None:
+                    return [*found, (step, 1 if value.op is Op.ADD else -1, loops)]
+        elif value.op in (Op.MERGE, Op.WHERE):
+            first, second = (walk(arm, loops) for arm in arms(value))
+            if first is not None and second is not None:
+                return list(dict.fromkeys([*first, *second]))
+        elif value.op is Op.CARRIED and any(test is carried.data for test, _ in value.guard):
+            before, inner = walk(value.args[0], loops), steps(value)
+            if before is not None and inner is not None:
+                return [*before, *((step, sign, (*loops, value.data, *deeper)) for step, sign, deeper in inner)]
+        return None
+
+    return walk(carried.args[1], ()) if carried in ancestors(carried.args[1:], _additive) else None
+
+
+def _additive(value: Value) -> tuple[Value, ...]:
+    return value.args if value.op in (Op.ADD, Op.SUB) else arms(value)
+
+
+@dataclass(eq=False)
+class Addresses:
+    flow: Flow
+    launches: Sequence[Launch]
+
+    @cached_property
+    def _likelihood(self) -> dict[Value, int]:
+        """How much each value looks like a pointer; 0 where it cannot be one."""
+        score: dict[Value, int] = {}
+        for value in self.flow.values:
+            if value.op is Op.PARAM:
+                score[value] = self._parameter_likelihood(value)
+            elif value.op is Op.BLOCK or (value.op is Op.CAST and value.args[1].origin.data == "dtype"):
+                score[value] = 3
+            elif value.op is Op.OPAQUE and value.data in ("item", "bitcast"):
+                score[value] = 1
+            else:
+                inputs = value.args[:1] if value.op is Op.SUB else _additive(value)
+                score[value] = max((score.get(arg, 0) for arg in inputs), default=0)
+        return score
+
+    def _parameter_likelihood(self, parameter: Value) -> int:
+        aliases = ancestors([parameter], lambda v: [u for u in self.flow.users[v] if u.op is Op.SAME])
+        if parameter.constexpr or any(user.op in _INTEGERS_ONLY for v in aliases for user in self.flow.users[v]):
+            return 0
+        symbols = [symbol_of(launch.arguments[parameter.data]) for launch in self.launches]
+        if "ptr" in parameter.data.lower() or any(symbol and symbol.tensor for symbol in symbols):
+            return 3
+        return 1 if all(symbol is None or symbol.axis_of for symbol in symbols) else 2
+
+    def _pointer_inputs(self, value: Value) -> tuple[Value, ...]:
+        if value.op is Op.ADD:
+            return (max(value.args, key=self._likelihood.__getitem__),)
+        if value.op is Op.CAST:
+            return value.args[:1] if self._likelihood[value.args[0]] else ()
+        return value.args[:1] if value.op in (Op.SUB, Op.BLOCK) else arms(value)
+
+    @cached_property
+    def pointers(self) -> set[Value]:
+        found = set(ancestors((access.address for access in self.flow.accesses), self._pointer_inputs))
+        for value in self.flow.values:
+            if any(arg in found for arg in _additive(value)) and value.op is not Op.SUB:
+                found.add(value)
+        return found
+
+    def bases(self, pointer: Value) -> list[str]:
+        """The parameters that a pointer may start from."""
+        return [value.data for value in ancestors([pointer], self._pointer_inputs) if value.op is Op.PARAM]
+
+    def additions(self, pointer: Value | None = None) -> Iterator[tuple[Value, Value]]:
+        """Each `(pointer, offset)` where an integer is added to a pointer, on the way to `pointer` or anywhere."""
+        for value in ancestors([pointer], self._pointer_inputs) if pointer else self.flow.values:
+            if value in self.pointers and value.op in (Op.ADD, Op.SUB):
+                yield from ((value, arg) for arg in value.args if arg not in self.pointers)
+
+    @cached_property
+    def offsets(self) -> dict[Value, Value]:
+        """Each integer whose size ends up in an address, with one such address."""
+        found: dict[Value, Value] = {}
+        for pointer, offset in self.additions():
+            for value in ancestors([offset], lambda v: () if v in found else magnitude_inputs(v)):
+                found.setdefault(value, pointer)
+        return found
+
+    @cached_property
+    def indices(self) -> set[Value]:
+        """Every integer that an address depends on, also through `%` and masks of bits."""
+        roots = (offset for _, offset in self.additions())
+        return set(ancestors(roots, lambda v: v.args if v.op in (Op.MOD, Op.AND, Op.OR, Op.DIV) else magnitude_inputs(v)))

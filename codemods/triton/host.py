@@ -1,0 +1,551 @@
+"""Reads the Python around a launch into values, without running it."""
+
+import ast
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import reduce
+
+from codemods.triton import tensors
+from codemods.triton.kernels import defaults, jit_functions
+from codemods.triton.modules import Definition, Module, Project, bound_names, dotted, scope_statements
+from codemods.triton.tensors import sequence, symbol_of
+from codemods.triton.values import BINARY, COMPARISONS, Condition, Op, Symbol, Value, compute, const
+
+_FUNCTIONS = {"cdiv": Op.CDIV, "ceil_div": Op.CDIV, "ceildiv": Op.CDIV, "min": Op.MIN, "max": Op.MAX, "gcd": Op.MIN}
+_IDENTITIES = frozenset({"int", "bool", "constexpr", "tuple", "list", "sorted", "floor"})
+_MAX_CALL_DEPTH = 3
+_MAX_INLINED_LINES = 80
+_MAX_ITEMS = 64
+
+
+@dataclass
+class Frame:
+    module: Module
+    scope: ast.AST
+    names: dict[str, Value] = field(default_factory=dict)
+    conditions: list[Condition] = field(default_factory=list)
+    returned: list[tuple[list[Condition], Value]] = field(default_factory=list)
+    depth: int = 0
+
+
+@dataclass(frozen=True)
+class Closure:
+    node: ast.Lambda | ast.FunctionDef
+    frame: Frame
+
+
+Arguments = tuple[list[Value], dict[str, Value]]
+"""An item of unknown length in the positional ones, from `*x`, is `Op.SHAPE`, `Op.STRIDES` or `Op.OPAQUE`."""
+
+
+class Host:
+    """One reading of a host function. `watch` sees each call in it, with the state at that point."""
+
+    def __init__(self, project: Project, watch: Callable[[ast.Call, Frame], bool] = lambda call, frame: False) -> None:
+        self.project = project
+        self._watch = watch
+        self._keys: Counter[str] = Counter()
+        self._known: dict[tuple[object, str], Value] = {}
+
+    def symbol(self, key: str, *names: str) -> Value:
+        self._keys[key] += 1
+        return Value(Op.SYMBOL, data=Symbol(f"{key}#{self._keys[key]}", list(names)))
+
+    def enter(self, module: Module, scope: ast.AST, given: Arguments | None = None) -> Frame:
+        """A frame for `scope`. Parameters that are not `given` become symbols."""
+        frame = Frame(module, scope)
+        if isinstance(scope, ast.FunctionDef | ast.Lambda):
+            self._bind(scope.args, given, frame)
+        return frame
+
+    def _bind(self, signature: ast.arguments, given: Arguments | None, frame: Frame) -> None:
+        positional, keywords = given or ([], {})
+        parameters = [*signature.posonlyargs, *signature.args]
+        bound = dict(zip((p.arg for p in parameters), positional, strict=False)) | keywords
+        fallback = defaults(signature)
+        for parameter in (*parameters, *signature.kwonlyargs):
+            name = parameter.arg
+            default = self.value(fallback[name], frame) if name in fallback and name not in bound else None
+            value = bound.get(name) or (default if given else None)
+            if value is None:
+                value = self.symbol(name)
+                annotation = ast.unparse(parameter.annotation) if parameter.annotation else ""
+                absent = default is not None and default.op is Op.CONST and default.data is None
+                value.data.default = None if absent else default
+                value.data.optional = absent or "Optional" in annotation or "None" in annotation
+                value.data.tensor = "Tensor" in annotation
+            self._assign(ast.Name(name), value, frame)
+
+    # Statements
+
+    def run(self, statements: Sequence[ast.stmt], frame: Frame) -> bool:
+        """Read `statements` into `frame`, and say whether control can pass their end."""
+        return all(self._statement(statement, frame) for statement in statements)
+
+    def _statement(self, statement: ast.stmt, frame: Frame) -> bool:
+        match statement:
+            case ast.Assign(targets=targets, value=node):
+                value = self._unpacked(node, targets[0], frame)
+                for target in targets:
+                    self._assign(target, value, frame)
+            case ast.AnnAssign(target=target, value=ast.expr() as node):
+                self._assign(target, self.value(node, frame), frame)
+            case ast.AugAssign(target=target, op=op, value=node):
+                self._assign(target, self._binary(op, self.value(target, frame), self.value(node, frame)), frame)
+            case ast.Expr(value=node):
+                self.value(node, frame)
+            case ast.Assert(test=test):
+                frame.conditions.append((self.value(test, frame), True))
+                tensors.learn(frame.conditions[-1][0])
+            case ast.Return(value=node):
+                frame.returned.append((list(frame.conditions), self.value(node, frame) if node else const(None)))
+                return False
+            case ast.Raise() | ast.Continue() | ast.Break():
+                return False
+            case ast.If():
+                return self._branch(statement, frame)
+            case ast.For(target=target, iter=node, body=body):
+                self._assign(target, self._loop_item(node, frame), frame)
+                self._maybe(body, frame)
+            case ast.While(body=body):
+                self._maybe(body, frame)
+            case ast.With(body=body):
+                return self.run(body, frame)
+            case ast.Try(body=body, handlers=handlers, orelse=orelse, finalbody=final):
+                for block in (*(handler.body for handler in handlers), body, orelse, final):
+                    self._maybe(block, frame)
+            case ast.Match(cases=cases):
+                for case in cases:
+                    self._maybe(case.body, frame)
+            case ast.FunctionDef(name=name):
+                frame.names[name] = Value(Op.FUNCTION, data=Closure(statement, frame))
+        return True
+
+    def _maybe(self, body: Sequence[ast.stmt], frame: Frame) -> None:
+        known = len(frame.conditions)
+        self.run(body, frame)
+        del frame.conditions[known:]
+
+    def _branch(self, statement: ast.If, frame: Frame) -> bool:
+        test = self.value(statement.test, frame)
+        if test.op is Op.CONST and frame.depth:
+            return self.run(statement.body if test.data else statement.orelse, frame)
+        before, known, outcomes = frame.names, list(frame.conditions), []
+        for block, holds in ((statement.body, True), (statement.orelse, False)):
+            frame.names, frame.conditions = dict(before), [*known, (test, holds)]
+            if self.run(block, frame):
+                outcomes.append((frame.names, frame.conditions))
+        if len(outcomes) == 2:
+            first, second = outcomes[0][0], outcomes[1][0]
+            merged = {name: _merge(test, first.get(name, value), value) for name, value in second.items()}
+            frame.names, frame.conditions = first | merged, known
+        else:
+            frame.names, frame.conditions = outcomes[0] if outcomes else (before, known)
+            if statement.body and isinstance(statement.body[-1], ast.Raise):
+                tensors.learn(_negate(test))
+        return bool(outcomes)
+
+    def _loop_item(self, node: ast.expr, frame: Frame) -> Value:
+        match node:
+            case ast.Call(func=ast.Name(id="range"), args=[_, *_] as bounds):
+                values = [self.value(bound, frame) for bound in bounds]
+                return Value(Op.COUNTER, (*([const(0)] if len(values) == 1 else []), *values, const(1))[:3])
+        items = sequence(self.value(node, frame))
+        return items[0] if items else self.symbol("item")
+
+    def _unpacked(self, node: ast.expr, target: ast.expr, frame: Frame) -> Value:
+        """The right side of an assignment. Its targets tell the rank in `B, T, H, V = *k.shape, v.shape[-1]`."""
+        if isinstance(target, ast.Tuple | ast.List) and not any(isinstance(t, ast.Starred) for t in target.elts):
+            parts = node.elts if isinstance(node, ast.Tuple) else [ast.Starred(node)]
+            starred = [part.value for part in parts if isinstance(part, ast.Starred)]
+            if len(starred) == 1 and not (isinstance(starred[0], ast.Call) and starred[0].args):
+                inner = self.value(starred[0], frame)
+                if inner.op in (Op.SHAPE, Op.STRIDES):
+                    tensors.set_rank(inner.args[0].data, len(target.elts) - len(parts) + 1)
+                if starred[0] is node:
+                    return inner
+        return self.value(node, frame)
+
+    def _assign(self, target: ast.expr, value: Value, frame: Frame) -> None:
+        match target:
+            case ast.Name() | ast.Attribute() if name := dotted(target):
+                frame.names[name] = value
+                give_name(value, name.rpartition(".")[2])
+            case ast.Tuple(elts=parts) | ast.List(elts=parts):
+                star = next((i for i, part in enumerate(parts) if isinstance(part, ast.Starred)), len(parts))
+                for i, part in enumerate(parts):
+                    self._assign(part, self._item(value, const(i if i <= star else i - len(parts))), frame)
+            case ast.Subscript(value=ast.Name(id=name), slice=ast.Constant(value=str(key))) if name in frame.names:
+                if frame.names[name].op is Op.DICT:
+                    frame.names[name] = mapping(entries(frame.names[name]) | {key: value})
+
+    # Expressions
+
+    def value(self, node: ast.expr, frame: Frame) -> Value:
+        match node:
+            case ast.Constant(value=data):
+                return const(data)
+            case ast.Name(id=name):
+                return frame.names.get(name) or self._global(name, frame)
+            case ast.Attribute():
+                return frame.names.get(dotted(node)) or self._attribute(node, frame)
+            case ast.BinOp(left=left, op=op, right=right):
+                return self._binary(op, self.value(left, frame), self.value(right, frame))
+            case ast.UnaryOp(op=ast.Not(), operand=operand):
+                return _negate(self.value(operand, frame))
+            case ast.UnaryOp(op=ast.USub(), operand=operand):
+                inner = self.value(operand, frame)
+                return const(-inner.data) if isinstance(inner.data, float) else compute(Op.SUB, const(0), inner)
+            case ast.BoolOp(op=op, values=operands):
+                return reduce(lambda a, b: _logical(op, a, b), [self.value(operand, frame) for operand in operands])
+            case ast.Compare(left=left, ops=ops, comparators=rest):
+                sides = [self.value(side, frame) for side in (left, *rest)]
+                tests = [_compare(op, a, b) for op, a, b in zip(ops, sides, sides[1:], strict=False)]
+                return reduce(lambda a, b: Value(Op.AND, (a, b)), tests)
+            case ast.IfExp(test=test, body=first, orelse=second):
+                return _merge(self.value(test, frame), self.value(first, frame), self.value(second, frame))
+            case ast.Tuple(elts=items) | ast.List(elts=items) | ast.Set(elts=items):
+                return Value(Op.TUPLE, tuple(self._spread(items, frame)))
+            case ast.Dict(keys=keys, values=values):
+                names = [str(self.value(key, frame).data) if key else None for key in keys]
+                return mapping(self._keywords(list(zip(names, values, strict=True)), frame))
+            case ast.ListComp(elt=item, generators=loops) | ast.GeneratorExp(elt=item, generators=loops):
+                return Value(Op.TUPLE, tuple(self._comprehension(item, loops, replace(frame, names=dict(frame.names)))))
+            case ast.Subscript(value=owner, slice=ast.Slice() as part):
+                return self._slice(self.value(owner, frame), part, frame)
+            case ast.Subscript(value=owner, slice=index):
+                return self._item(self.value(owner, frame), self.value(index, frame))
+            case ast.Lambda():
+                return Value(Op.FUNCTION, data=Closure(node, frame))
+            case ast.NamedExpr(target=target, value=inner):
+                self._assign(target, self.value(inner, frame), frame)
+                return frame.names[target.id]
+            case ast.Call():
+                return const(None) if self._watch(node, frame) else self._call(node, frame)
+        return self.symbol("value")
+
+    def _global(self, name: str, frame: Frame) -> Value:
+        key = (frame.module, name)
+        if key not in self._known:
+            self._known[key] = self.symbol(name, name.rpartition(".")[2])
+            match self.project.resolve(frame.module, name, frame.scope):
+                case [*_, Definition(module, ast.FunctionDef() as function)]:
+                    jit = jit_functions(module).get(function)
+                    self._known[key] = Value(Op.FUNCTION, data=jit or Closure(function, Frame(module, function)))
+                case [*_, Definition(module, ast.Assign() | ast.AnnAssign() as statement, own)] if frame.depth < 8:
+                    scope = module.tree if statement in module.bindings(module.tree).get(own, ()) else frame.scope
+                    inner = Frame(module, scope, depth=frame.depth + 1)
+                    self._statement(statement, inner)
+                    found = inner.names.get(own)
+                    # A global that starts as None is a cache, which other code fills.
+                    if found and not (found.op is Op.CONST and found.data is None):
+                        self._known[key] = found
+                case [str(outside)] if outside.startswith(("torch.", "triton.")):
+                    self._known[key] = tensors.dtype_named(outside.rpartition(".")[2]) or self._known[key]
+        return self._known[key]
+
+    def _attribute(self, node: ast.Attribute, frame: Frame) -> Value:
+        name, owner_name = dotted(node), dotted(node.value)
+        if owner_name in ("torch", "tl", "gl", "triton.language") and (dtype := tensors.dtype_named(node.attr)):
+            return dtype
+        if owner_name in ("self", "ctx") and (value := self._stored(name, frame)):
+            return value
+        if name and name.partition(".")[0] not in frame.names and node.attr not in ("shape", "value", "dtype"):
+            return self._global(name, frame)
+        owner = self.value(node.value, frame)
+        symbol = symbol_of(owner)
+        if symbol is None:
+            if node.attr == "max" and owner.op is Op.OPAQUE and owner.data == "iinfo":
+                return const(2**31 - 1)
+            return owner if node.attr in ("value", "kwargs") else self.symbol(node.attr, node.attr)
+        if node.attr in ("shape", "ndim", "dtype"):
+            symbol.tensor, holder = True, (Value(Op.SYMBOL, data=symbol),)
+            if node.attr == "shape":
+                return Value(Op.SHAPE, holder)
+            return (symbol.dtype if node.attr == "dtype" else None) or Value(Op.OPAQUE, holder, node.attr)
+        return self._once(symbol, node.attr)
+
+    def _once(self, owner: Symbol, member: str) -> Value:
+        if (owner, member) not in self._known:
+            self._known[owner, member] = self.symbol(f"{owner.key}.{member}", *([member] if member.isidentifier() else []))
+        return self._known[owner, member]
+
+    def _stored(self, name: str, frame: Frame) -> Value | None:
+        """`self.x` or `ctx.x`, as another method of the class sets it."""
+        owner = next((s for s in frame.module.scopes.get(frame.scope, ()) if isinstance(s, ast.ClassDef)), None)
+        if owner is None or frame.depth >= _MAX_CALL_DEPTH:
+            return None
+        for method in owner.body:
+            if not isinstance(method, ast.FunctionDef) or method is frame.scope or name not in _stores(method):
+                continue
+            if (method, "") not in self._known:
+                self._known[method, ""] = mapping({})
+                inner = self.enter(frame.module, method)
+                inner.depth = frame.depth + 1
+                self.run(method.body, inner)
+                self._known[method, ""] = mapping(inner.names)
+            value = entries(self._known[method, ""]).get(name)
+            # A literal 0 or None is a placeholder for what is set later.
+            if value and not (value.op is Op.CONST and not value.data):
+                return value
+        return None
+
+    def _binary(self, op: ast.operator, left: Value, right: Value) -> Value:
+        if isinstance(op, ast.Add) and Op.TUPLE in (left.op, right.op):
+            return Value(Op.TUPLE, tuple(item for side in (left, right) for item in sequence(side) or [_unknown_items()]))
+        if isinstance(op, ast.Pow) and left.number is not None and right.number in range(65):
+            return const(left.number ** (right.number or 0))
+        if isinstance(op, ast.Div):
+            return Value(Op.OPAQUE, (left, right), "ratio")
+        if type(op) not in BINARY or any(_is_tensor(side) or isinstance(side.data, float) for side in (left, right)):
+            return self.symbol("value") if _is_tensor(left) or _is_tensor(right) else Value(Op.OPAQUE, (), "float")
+        divided = left.args[0] if left.op is Op.SUB and left.args[1].number == 1 else None
+        if isinstance(op, ast.FloorDiv) and divided and divided.op is Op.ADD and _same(divided.args[1], right):
+            return compute(Op.CDIV, divided.args[0], right)
+        return compute(BINARY[type(op)], left, right)
+
+    def _spread(self, nodes: Sequence[ast.expr], frame: Frame) -> Iterator[Value]:
+        for node in nodes:
+            if isinstance(node, ast.Starred):
+                value = self.value(node.value, frame)
+                items = sequence(value)
+                yield from [Value(Op.OPAQUE, (value,), "items")] if items is None else items
+            else:
+                yield self.value(node, frame)
+
+    def _keywords(self, pairs: Sequence[tuple[str | None, ast.expr]], frame: Frame) -> dict[str, Value]:
+        found: dict[str, Value] = {}
+        for name, node in pairs:
+            value = self.value(node, frame)
+            found |= {name: value} if name else entries(value)
+        return found
+
+    def arguments(self, call: ast.Call, frame: Frame) -> Arguments:
+        return list(self._spread(call.args, frame)), self._keywords([(k.arg, k.value) for k in call.keywords], frame)
+
+    def _comprehension(self, item: ast.expr, loops: Sequence[ast.comprehension], frame: Frame) -> list[Value]:
+        if not loops:
+            return [self.value(item, frame)]
+        found: list[Value] = []
+        items = sequence(self.value(loops[0].iter, frame))
+        if items is None:
+            return [_unknown_items()]
+        for value in items:
+            self._assign(loops[0].target, value, frame)
+            tests = [self.value(test, frame) for test in loops[0].ifs]
+            if len(found) < _MAX_ITEMS and not any(test.op is Op.CONST and not test.data for test in tests):
+                found += self._comprehension(item, loops[1:], frame)
+        return found
+
+    def _slice(self, owner: Value, part: ast.Slice, frame: Frame) -> Value:
+        low, high = (self.value(end, frame).number if end else None for end in (part.lower, part.upper))
+        if (items := sequence(owner)) is not None:
+            return Value(Op.TUPLE, tuple(items[low:high]))
+        if owner.op in (Op.SHAPE, Op.STRIDES):
+            axes = range(low, high or 0) if low and low < 0 else range(low or 0, high or 0)
+            return Value(Op.TUPLE, tuple(self._item(owner, const(axis)) for axis in axes) or (_unknown_items(),))
+        return self._part_of(owner, "slice")
+
+    def _part_of(self, owner: Value, key: str) -> Value:
+        value, whole = self.symbol(key), symbol_of(owner)
+        if whole:
+            value.data.dtype, value.data.tensor = whole.dtype, whole.tensor
+        return value
+
+    def _item(self, owner: Value, index: Value) -> Value:
+        position = index.number
+        if position is not None and owner.op in (Op.SHAPE, Op.STRIDES):
+            return (tensors.dim if owner.op is Op.SHAPE else tensors.stride)(owner.args[0].data, position)
+        if position is not None and (items := sequence(owner)) and -len(items) <= position < len(items):
+            passed = items[: position + 1] if position >= 0 else items[position:]
+            if not any(is_spread(item) for item in passed):
+                return items[position]
+        if index.op is Op.CONST and index.data in entries(owner):
+            return entries(owner)[index.data]
+        if index.op is Op.CONST and (symbol := symbol_of(owner)):
+            return self._once(symbol, str(index.data))
+        return self._part_of(owner, "item")
+
+    # Calls
+
+    def _call(self, node: ast.Call, frame: Frame) -> Value:
+        positional, keywords = self.arguments(node, frame)
+        name = node.func.attr if isinstance(node.func, ast.Attribute) else dotted(node.func)
+        root = dotted(node.func).partition(".")[0]
+        if isinstance(node.func, ast.Attribute) and (not root or root in frame.names) and dotted(node.func.value) != "self":
+            return self._method(node.func, (positional, keywords), frame)
+        if value := self._builtin(name, positional, keywords):
+            return value
+        result = self.symbol(name)
+        if root == "torch":
+            tensors.made_by(name, None, positional, keywords, result.data)
+            result.data.tensor = dotted(node.func).count(".") == 1
+            return result
+        function = frame.names.get(root) if root == name else None
+        function = function or (self._global(dotted(node.func), frame) if root else None)
+        if function and isinstance(function.data, Closure):
+            bound = [frame.names["self"]] if root == "self" and "self" in frame.names else []
+            if value := self.call(function.data, ([*bound, *positional], keywords), frame):
+                return value
+        result.data.names.append(name)
+        return result
+
+    def _builtin(self, name: str, args: list[Value], keywords: dict[str, Value]) -> Value | None:
+        first = args[0] if args else None
+        if name.lstrip("_") in _FUNCTIONS and first:
+            operands = args if len(args) > 1 else sequence(first)
+            return reduce(lambda a, b: compute(_FUNCTIONS[name.lstrip("_")], a, b), operands) if operands else None
+        if name in ("dict", "Config"):
+            return mapping((entries(first or keywords.pop("kwargs", const(None)))) | keywords)
+        if first is None:
+            return None
+        if first.op is Op.OPAQUE and first.data == "ratio" and name in ("ceil", "int", "floor"):
+            return compute(Op.CDIV if name == "ceil" else Op.DIV, *first.args)
+        if name in _IDENTITIES:
+            return first
+        if name.lstrip("_").startswith(("next_power_of_2", "next_pow2", "next_power_of_two")):
+            return compute(Op.POW2, first)
+        if name == "len" and first.op is Op.SHAPE:
+            return Value(Op.OPAQUE, first.args, "ndim")
+        if name == "len" and (symbol := symbol_of(first)):
+            return tensors.dim(symbol, 0)
+        if name in ("len", "prod") and (items := sequence(first)) and not any(map(is_spread, items)):
+            return const(len(items)) if name == "len" else tensors.product(items)
+        if name == "range" and None not in (numbers := [arg.number for arg in args]) and 0 not in numbers[2:]:
+            return Value(Op.TUPLE, tuple(map(const, range(*(n or 0 for n in numbers[:3]))[:_MAX_ITEMS])))
+        return Value(Op.OPAQUE, (), name) if name in ("iinfo", "float", "sqrt", "log") else None
+
+    def _method(self, method: ast.Attribute, given: Arguments, frame: Frame) -> Value:
+        (args, keywords), name, owner = given, method.attr, self.value(method.value, frame)
+        variable = dotted(method.value)
+        if owner.op is Op.TUPLE and name == "append" and variable:
+            frame.names[variable] = Value(Op.TUPLE, (*owner.args, *args))
+        elif owner.op is Op.DICT and name == "update" and variable:
+            frame.names[variable] = mapping(entries(owner) | (entries(args[0]) if args else {}) | keywords)
+        elif name in ("get", "pop") and args and args[0].op is Op.CONST:
+            return self._item(owner, args[0])
+        tensor = symbol_of(owner)
+        if tensor is None:
+            return owner if name == "copy" else self.symbol(name)
+        holder = Value(Op.SYMBOL, data=tensor)
+        if name in ("size", "stride"):
+            whole = Value(Op.SHAPE if name == "size" else Op.STRIDES, (holder,))
+            axis = args[0] if args else keywords.get("dim")
+            return self._item(whole, axis) if axis else whole
+        if name in ("numel", "nelement"):
+            return tensors.numel(tensor)
+        if name == "dim":
+            return Value(Op.OPAQUE, (holder,), "ndim")
+        if name == "element_size":
+            return const(2)
+        if name == "contiguous":
+            tensor.tensor = True
+            return owner
+        result = self.symbol(f"{tensor.key}.{name}()")
+        tensor.tensor |= tensors.made_by(name, tensor, args, keywords, result.data)
+        return result
+
+    def call(self, closure: Closure, given: Arguments, caller: Frame) -> Value | None:
+        """What a lambda or a short function returns."""
+        node = closure.node
+        if caller.depth >= _MAX_CALL_DEPTH or (node.end_lineno or 0) - node.lineno > _MAX_INLINED_LINES:
+            return None
+        frame = Frame(closure.frame.module, node, dict(closure.frame.names), depth=caller.depth + 1)
+        self._bind(node.args, given, frame)
+        if isinstance(node, ast.Lambda):
+            frame.scope = closure.frame.scope
+            return self.value(node.body, frame)
+        self.run(node.body, frame)
+        if not frame.returned:
+            return None
+        conditions, result = frame.returned[-1]
+        for earlier, value in reversed(frame.returned[:-1]):
+            test, holds = earlier[-1] if earlier else (self.symbol("case"), True)
+            result = _merge(test if holds else _negate(test), value, result)
+        if len(frame.returned) == 1:
+            caller.conditions += conditions
+        return result
+
+
+def give_name(value: Value, name: str) -> None:
+    """Record a name that the code uses for a size or tensor."""
+    value.name = value.name or name
+    for arm in value.args[1:] if value.op is Op.MERGE else [value]:
+        if arm.op is Op.SYMBOL and name not in arm.data.names:
+            arm.data.names.append(name)
+
+
+def mapping(items: dict[str, Value]) -> Value:
+    return Value(Op.DICT, tuple(items.values()), tuple(items))
+
+
+def entries(value: Value) -> dict[str, Value]:
+    if value.op is Op.MERGE:
+        first, second = entries(value.args[1]), entries(value.args[2])
+        return first | {key: _merge(value.args[0], first.get(key, item), item) for key, item in second.items()}
+    return dict(zip(value.data, value.args, strict=True)) if value.op is Op.DICT else {}
+
+
+def is_spread(value: Value) -> bool:
+    """Whether this stands for an unknown number of items."""
+    return value.op is Op.OPAQUE and value.data == "items"
+
+
+def _unknown_items() -> Value:
+    return Value(Op.OPAQUE, (), "items")
+
+
+def _stores(method: ast.FunctionDef) -> set[str]:
+    found = set()
+    for statement in scope_statements(method):
+        if isinstance(statement, ast.Assign | ast.AnnAssign) and not bound_names(statement):
+            targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+            found |= {dotted(part) for target in targets for part in getattr(target, "elts", [target])}
+    return found
+
+
+def _is_tensor(value: Value) -> bool:
+    return value.op is Op.SYMBOL and bool(value.data.tensor)
+
+
+def _same(a: Value, b: Value) -> bool:
+    return a is b or (a.number is not None and a.number == b.number)
+
+
+def _merge(test: Value, first: Value, second: Value) -> Value:
+    if test.op is Op.CONST:
+        return first if test.data else second
+    return first if _same(first, second) else Value(Op.MERGE, (test, first, second))
+
+
+def _negate(value: Value) -> Value:
+    if value.op is Op.CONST:
+        return const(not value.data)
+    if value.op is Op.COMPARE and value.data is operator.ne:
+        return Value(Op.COMPARE, value.args, operator.eq)
+    if value.op is Op.OR:
+        return Value(Op.AND, tuple(map(_negate, value.args)))
+    return value.args[0] if value.op is Op.NOT else Value(Op.NOT, (value,))
+
+
+def _logical(op: ast.boolop, a: Value, b: Value) -> Value:
+    if a.op is Op.CONST:
+        return b if bool(a.data) == isinstance(op, ast.And) else a
+    if isinstance(op, ast.Or) and (b.number or 0) > 1:
+        return _merge(a, a, b)
+    return Value(Op.AND if isinstance(op, ast.And) else Op.OR, (a, b))
+
+
+def _compare(op: ast.cmpop, left: Value, right: Value) -> Value:
+    if isinstance(op, ast.In | ast.NotIn):
+        options = [_compare(ast.Eq(), left, item) for item in sequence(right) or ()]
+        found = reduce(lambda a, b: _logical(ast.Or(), a, b), options) if options else Value(Op.OPAQUE, (), "in")
+        return found if isinstance(op, ast.In) else _negate(found)
+    function = COMPARISONS[type(op)]
+    if left.op is Op.CONST and right.op is Op.CONST and (None not in (left.number, right.number) or function in (operator.eq, operator.ne)):
+        return const(function(left.data, right.data))
+    if right.op is Op.CONST and right.data is None:
+        return Value(Op.IS_NONE, (left,)) if function is operator.eq else Value(Op.NOT, (Value(Op.IS_NONE, (left,)),))
+    return Value(Op.COMPARE, (left, right), function)

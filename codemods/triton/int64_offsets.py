@@ -1,0 +1,85 @@
+"""int64-offsets: an element offset is computed in 32 bits, and wraps on a large tensor.
+
+`tl.program_id`, `tl.arange`, most loaded indices and every integer argument below 2^31 are 32 bits wide, and so is
+their product. The fix widens one operand before the multiply.
+"""
+
+import ast
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from codemods.findings import Confidence, Finding
+from codemods.patches import Candidate, Patch
+from codemods.request import Request
+from codemods.triton.analysis import Kernel
+from codemods.triton.casts import Cast, Plan, Planner
+from codemods.triton.overflows import Overflows, find_overflows
+from codemods.triton.spelling import spell
+from codemods.triton.values import Op, Value
+
+RULE = "int64-offsets"
+
+
+def run(kernels: Sequence[Kernel], request: Request) -> Iterator[Patch]:
+    for group in _sharing_code([find_overflows(kernel, request.model, request.possible) for kernel in kernels]):
+        planner = Planner(group, request.paths.__contains__)
+        plan = planner.plan(shared=True)
+        findings = _findings(group, plan, request)
+        if findings:
+            candidates = tuple(dict.fromkeys(_candidates(planner, plan))) if request.fixes and plan.casts else ()
+            yield Patch(RULE, findings, tuple(member.kernel.function.id for member in group), candidates)
+
+
+def _sharing_code(kernels: Sequence[Overflows]) -> list[list[Overflows]]:
+    """Kernels at risk, grouped with every kernel that calls a function whose text their fix may change."""
+    groups: list[list[Overflows]] = []
+    for member in kernels:
+        if not member.risks:
+            continue
+        alone = Planner([member], lambda path: True)
+        edited = {cast.function for shared in (True, False) for cast in alone.plan(shared).casts}
+        callers = [other for other in kernels if other is member or not edited.isdisjoint(other.kernel.flow.functions)]
+        joined = [other for group in groups if not set(callers).isdisjoint(group) for other in group]
+        groups = [group for group in groups if set(callers).isdisjoint(group)]
+        groups.append([other for other in kernels if other in callers or other in joined])
+    return groups
+
+
+def _candidates(planner: Planner, plan: Plan) -> Iterator[Candidate]:
+    yield Candidate(_count(plan.casts), tuple(spell(planner, plan.casts)))
+    local = planner.plan(shared=False)
+    if local.unfixed.keys() == plan.unfixed.keys() and set(local.casts) != set(plan.casts):
+        yield Candidate(f"{_count(local.casts)}, each at its multiply", tuple(spell(planner, local.casts)))
+
+
+def _count(casts: Sequence[Cast]) -> str:
+    return "1 cast" if len(casts) == 1 else f"{len(casts)} casts"
+
+
+def _findings(group: Sequence[Overflows], plan: Plan, request: Request) -> tuple[Finding, ...]:
+    found: dict[object, Finding] = {}
+    for member in group:
+        reasons = {cause: reason for value, reason in plan.unfixed.items() if value in member.risks for cause in (value, *member.causes(value))}
+        for value in member.starts:
+            finding = replace(_finding(member, value), no_fix=reasons.get(value))
+            if finding.path in request.paths and (finding.place not in found or finding.no_fix):
+                found[finding.place] = finding
+    return tuple(sorted(found.values(), key=lambda finding: finding.place))
+
+
+def _finding(member: Overflows, value: Value) -> Finding:
+    shown = value.args[1].origin if value.op is Op.CARRIED else value
+    while shown.syntax is None:
+        shown = shown.args[-1]
+    assert shown.function is not None
+    node, source, risk = shown.syntax, shown.function.module.source, member.risks[value]
+    addresses = member.kernel.addresses
+    tensor = next(iter(addresses.bases(addresses.offsets[value])), "its tensor")
+    when = "wraps once" if risk.confidence is Confidence.LIKELY else "can wrap with an unusual layout or size, once"
+    what = textwrap.shorten(ast.unparse(node), 70, placeholder=" …")
+    message = f"{what} {when} {tensor} holds more than 2^31 elements"
+    if len(risk.factors) > 1:
+        message += f" ({' × '.join(risk.factors)})"
+    column = source.column(node.lineno, node.col_offset) + 1
+    return Finding(RULE, source.path, node.lineno, column, member.kernel.function.name, risk.confidence, message)

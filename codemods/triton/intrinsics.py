@@ -1,0 +1,132 @@
+"""What the functions of `triton.language` do to integers and pointers."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import TYPE_CHECKING
+
+from codemods.triton.values import Access, Op, Value, ancestors
+
+if TYPE_CHECKING:
+    from codemods.triton.flow import Tracer
+
+_UNCHANGED = frozenset(
+    "multiple_of max_contiguous max_constancy reshape view expand_dims broadcast_to trans permute ravel flip sort "
+    "constexpr int abs convert_layout".split()
+)
+_BINARY = {"cdiv": Op.CDIV, "minimum": Op.MIN, "maximum": Op.MAX, "add": Op.ADD, "sub": Op.SUB, "mul": Op.MUL}
+FLOAT_MATH = frozenset(
+    "exp exp2 log log2 sqrt sqrt_rn rsqrt sin cos erf sigmoid softmax tanh floor ceil fast_expf log1p".split()
+)
+_FLOATS = FLOAT_MATH | {"float", "dot", "fma", "div_rn", "fdiv", "pow"}
+_BLOCKS = {
+    "make_block_ptr": ("base", "shape", "strides", "offsets", "block_shape"),
+    "make_tensor_descriptor": ("base", "shape", "strides", "block_shape"),
+    "_experimental_make_tensor_descriptor": ("base", "shape", "strides", "block_shape"),
+}
+
+
+def call(tracer: "Tracer", name: str, args: list[Value], keywords: dict[str, Value]) -> Value:
+    """The result of `tl.<name>(...)`, or of the method of that name with its receiver as the first argument."""
+
+    def named(*parameters: str) -> dict[str, Value]:
+        return dict(zip(parameters, args, strict=False)) | keywords
+
+    everything = [*args, *keywords.values()]
+    if not everything:
+        return tracer.make(Op.OPAQUE, data=name, constexpr=False)
+    first = everything[0]
+    match name:
+        case "program_id" | "num_programs":
+            return tracer.make(Op.PID if name == "program_id" else Op.PROGRAMS, data=first.number or 0)
+        case "arange" if len(everything) > 1:
+            return tracer.make(Op.ARANGE, *everything[:2])
+        case "to" | "cast" if len(everything) > 1:
+            given = named("input", "dtype")
+            return _cast(tracer, first, given.get("dtype", everything[1]), "bitcast" in given)
+        case "load" | "store" | "gather" | "scatter" if len(args) > 1 and args[1].origin.op is Op.TUPLE:
+            return _descriptor_access(tracer, name, first, args[1].origin.args, everything[2:])
+        case "load":
+            given = named("pointer", "mask", "other")
+            return _access(tracer, name, first, given.get("mask"), [given["other"]] if "other" in given else [])
+        case "atomic_cas":
+            return _access(tracer, name, first, None, everything[1:3])
+        case _ if (name == "store" or name.startswith("atomic_")) and len(everything) > 1:
+            given = named("pointer", "value" if name == "store" else "val", "mask")
+            return _access(tracer, name, first, given.get("mask"), [given.get("value") or given.get("val") or first])
+        case _ if name in _BLOCKS and all(part in named(*_BLOCKS[name]) for part in _BLOCKS[name]):
+            return _block(tracer, named(*_BLOCKS[name]))
+        case "advance" if len(everything) > 1:
+            return _moved(tracer, first, _items(tracer, everything[1]))
+        case "where" if len(everything) == 3:
+            return tracer.make(Op.WHERE, *everything)
+        case "zeros" | "full" if len(everything) > (name == "full") + 1:
+            filler = everything[1] if name == "full" else tracer.constant(0)
+            filled = _cast(tracer, filler, named("shape", *(["value"] * (name == "full")), "dtype").get("dtype", first), False)
+            filled.vector = bool(first.origin.args)
+            return filled
+        case "zeros_like":
+            return tracer.make(Op.MUL, first, tracer.constant(0))
+        case "next_power_of_2":
+            return tracer.arithmetic(Op.POW2, first)
+        case "sum" | "cumsum" | "max" | "min":
+            reduced = tracer.make(Op.SUM if name.endswith("sum") else Op.SAME, first, data=name)
+            reduced.vector = name == "cumsum"
+            return reduced
+        case "static_assert" | "device_assert" | "assume":
+            tracer.flow.asserts.append(first)
+            return tracer.constant(None)
+        case _ if name in _BINARY and len(args) > 1:
+            return reduce(lambda a, b: tracer.arithmetic(_BINARY[name], a, b), args)
+        case _ if name in _UNCHANGED:
+            return tracer.make(Op.SAME, first)
+    is_type = name in ("pointer_type", "get_int_dtype") or name.startswith("is_")
+    result = tracer.make(Op.OPAQUE, *everything, data="dtype" if is_type else name, constexpr=is_type)
+    return tracer.make(Op.OPAQUE, result, data="float") if name in _FLOATS else result
+
+
+def _cast(tracer: "Tracer", value: Value, dtype: Value, bitcast: bool) -> Value:
+    if bitcast:
+        return tracer.make(Op.OPAQUE, value, dtype, data="bitcast", constexpr=False)
+    if dtype.origin.op is Op.DTYPE and "float" in dtype.origin.data:
+        return tracer.make(Op.OPAQUE, value, data="float", constexpr=False)
+    return tracer.make(Op.CAST, value, dtype)
+
+
+def _access(tracer: "Tracer", kind: str, address: Value, mask: Value | None, operands: Sequence[Value]) -> Value:
+    mask = None if mask and mask.origin.op is Op.CONST else mask
+    access = Access(kind, address, mask, tuple(operands), tracer.guard)
+    access.result = tracer.make(Op.LOAD, address, *filter(None, [mask]), *operands, data=access)
+    tracer.flow.accesses.append(access)
+    return access.result
+
+
+def _items(tracer: "Tracer", value: Value) -> Sequence[Value]:
+    return value.origin.args if value.origin.op is Op.TUPLE else [value]
+
+
+def _block(tracer: "Tracer", given: dict[str, Value]) -> Value:
+    """A block pointer or descriptor, spelled out as the address arithmetic that Triton does for it in 64 bits."""
+    shape, strides, tile = (_items(tracer, given[part]) for part in ("shape", "strides", "block_shape"))
+    offsets = _items(tracer, given["offsets"]) if "offsets" in given else [tracer.constant(0)] * len(shape)
+    address = given["base"]
+    for size, stride, offset, length in zip(shape, strides, offsets, tile, strict=False):
+        index = tracer.make(Op.ADD, tracer.make(Op.BLOCK_INDEX, offset), tracer.make(Op.ARANGE, tracer.constant(0), length))
+        last = tracer.make(Op.SUB, tracer.make(Op.CAST, size, tracer.make(Op.DTYPE, data="int64")), tracer.constant(1))
+        address = tracer.make(Op.ADD, address, tracer.make(Op.MUL, tracer.make(Op.MIN, index, last), stride))
+    return tracer.make(Op.BLOCK, address, tracer.make(Op.TUPLE, *strides))
+
+
+def _moved(tracer: "Tracer", block: Value, offsets: Sequence[Value]) -> Value:
+    behind = ancestors([block], lambda v: v.args[1:] if v.op is Op.MERGE else v.args[:1])
+    strides = next((value.args[1].args for value in behind if value.op is Op.BLOCK), ())
+    indices = [tracer.make(Op.BLOCK_INDEX, offset) for offset in offsets]
+    for index, stride in zip(indices, strides, strict=False):
+        block = tracer.make(Op.ADD, block, tracer.make(Op.MUL, index, stride))
+    # A descriptor made on the host keeps its strides to itself.
+    return block if strides else tracer.make(Op.BLOCK, block, tracer.make(Op.TUPLE), *indices, data="host")
+
+
+def _descriptor_access(
+    tracer: "Tracer", name: str, descriptor: Value, offsets: Sequence[Value], rest: Sequence[Value]
+) -> Value:
+    return _access(tracer, "store" if name in ("store", "scatter") else "load", _moved(tracer, descriptor, offsets), None, rest[:1])

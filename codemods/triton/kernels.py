@@ -1,0 +1,149 @@
+"""Finding jit functions, in every spelling, and the function that a name means."""
+
+import ast
+from dataclasses import dataclass
+from functools import cached_property
+from weakref import WeakKeyDictionary
+
+from codemods.patches import KernelId
+from codemods.triton.modules import Definition, Module, Project, dotted
+
+_LANGUAGE_CALLS = frozenset({"program_id", "load", "store", "arange", "make_block_ptr", "atomic_add", "constexpr"})
+
+
+@dataclass(eq=False)
+class JitFunction:
+    module: Module
+    node: ast.FunctionDef
+    wrappers: tuple[ast.expr, ...]
+    """Its decorators, and the calls that wrap it after the `def`, such as `triton.autotune(...)`."""
+    ordinal: int
+
+    @property
+    def name(self) -> str:
+        return self.node.name
+
+    @property
+    def id(self) -> KernelId:
+        return KernelId(self.module.path, self.name, self.ordinal)
+
+    @cached_property
+    def parameters(self) -> dict[str, ast.arg]:
+        signature = self.node.args
+        return {arg.arg: arg for arg in (*signature.posonlyargs, *signature.args, *signature.kwonlyargs)}
+
+    @cached_property
+    def defaults(self) -> dict[str, ast.expr]:
+        return defaults(self.node.args)
+
+    def annotation(self, parameter: str) -> str:
+        node = self.parameters[parameter].annotation
+        return ast.unparse(node).strip("'") if node else ""
+
+    @cached_property
+    def language(self) -> str | None:
+        """How this code spells `triton.language`: by its own calls, or else by its module's."""
+        for scope in (self.node, self.module.tree):
+            owners = [
+                owner
+                for node in ast.walk(scope)
+                if isinstance(node, ast.Attribute) and node.attr in _LANGUAGE_CALLS and (owner := dotted(node.value))
+                if is_language(self.module, owner)
+            ]
+            if owners:
+                return max(owners, key=owners.count)
+        return None
+
+
+def defaults(signature: ast.arguments) -> dict[str, ast.expr]:
+    positional = zip(reversed([*signature.posonlyargs, *signature.args]), reversed(signature.defaults), strict=False)
+    keyword = zip(signature.kwonlyargs, signature.kw_defaults, strict=True)
+    return {arg.arg: value for arg, value in (*positional, *keyword) if value}
+
+
+def is_language(module: Module, name: str) -> bool:
+    """Whether a dotted name is `triton.language` or Gluon's, directly or through the project's own re-export."""
+    if name in ("tl", "gl", "ttgl", "triton.language"):
+        return True
+    for statement in module.bindings(module.tree).get(name, ()):
+        if isinstance(statement, ast.Import | ast.ImportFrom):
+            origins = (alias.name for alias in statement.names if (alias.asname or alias.name) == name)
+            return any(origin.rpartition(".")[2] in ("language", "tl") for origin in origins)
+    return False
+
+
+def is_jit(module: Module, wrapper: ast.expr) -> bool:
+    name = dotted(wrapper.func if isinstance(wrapper, ast.Call) else wrapper)
+    owner, _, last = name.rpartition(".")
+    for statement in module.bindings(module.tree).get(name.partition(".")[0], ()):
+        if isinstance(statement, ast.Import | ast.ImportFrom):
+            alias = next(a for a in statement.names if (a.asname or a.name.partition(".")[0]) == (owner or last).split(".")[0])
+            origin = f"{getattr(statement, 'module', '')}.{alias.name}"
+            return "triton" in origin.lower() and (last if owner else alias.name).endswith("jit")
+    return last == "jit" and owner in ("triton", "gluon")
+
+
+_FOUND: WeakKeyDictionary[Module, dict[ast.stmt, JitFunction]] = WeakKeyDictionary()
+
+
+def jit_functions(module: Module) -> dict[ast.stmt, JitFunction]:
+    """The module's jit functions in source order, by their `def`."""
+    if module not in _FOUND:
+        found = _FOUND[module] = {}
+        nodes = [node for node in module.scopes if isinstance(node, ast.FunctionDef)] if "jit" in module.source.text else []
+        for node in sorted(nodes, key=lambda node: node.lineno):
+            wrappers = (*node.decorator_list, *_later_wrappers(module, node))
+            if any(is_jit(module, wrapper) for wrapper in wrappers):
+                ordinal = sum(other.name == node.name for other in found.values())
+                found[node] = JitFunction(module, node, wrappers, ordinal)
+    return _FOUND[module]
+
+
+def _later_wrappers(module: Module, node: ast.FunctionDef) -> list[ast.expr]:
+    """`triton.jit` and `triton.autotune(...)` in `k = triton.autotune(...)(triton.jit(k))`."""
+    names, wrappers = {node.name}, []
+    statements = {s for bound in module.bindings(module.scopes[node][0]).values() for s in bound if s.lineno > node.lineno}
+    for statement in sorted(statements, key=lambda statement: statement.lineno):
+        match statement:
+            case ast.Assign(targets=[ast.Name(id=target)], value=ast.Call() as call):
+                layers, inner = _unwrap(call)
+                if dotted(inner) in names:
+                    names.add(target)
+                    wrappers += layers
+    return wrappers
+
+
+def _unwrap(node: ast.expr) -> tuple[list[ast.expr], ast.expr]:
+    layers: list[ast.expr] = []
+    while isinstance(node, ast.Call) and len(node.args) == 1:
+        layers.append(node.func if isinstance(node.func, ast.Call) else node)
+        node = node.args[0]
+    return layers, node
+
+
+def functions_named(
+    project: Project, module: Module, node: ast.expr, scope: ast.AST | None, depth: int = 0
+) -> list[JitFunction]:
+    """The jit functions that an expression may mean, through imports, variables and wrappers."""
+    if depth > 4:
+        return []
+    match node:
+        case ast.Call(args=[inner, *_]):
+            return functions_named(project, module, inner, scope, depth + 1)
+        case ast.IfExp(body=first, orelse=second):
+            return [f for arm in (first, second) for f in functions_named(project, module, arm, scope, depth + 1)]
+        case ast.Attribute(value=inner, attr="fn"):
+            return functions_named(project, module, inner, scope, depth + 1)
+    found: list[JitFunction] = []
+    for referent in project.resolve(module, dotted(node), scope):
+        match referent:
+            case Definition(owner, ast.FunctionDef() as definition) if definition in jit_functions(owner):
+                found.append(jit_functions(owner)[definition])
+            case Definition(owner, ast.Assign(value=value)):
+                found += functions_named(project, owner, value, scope if owner is module else None, depth + 1)
+    return list(dict.fromkeys(found))
+
+
+def find_function(project: Project, kernel: KernelId) -> JitFunction | None:
+    module = project.module(kernel.path)
+    return next((f for f in jit_functions(module).values() if f.id == kernel), None) if module else None

@@ -1,0 +1,216 @@
+"""Finding where kernels are launched, and what each launch passes."""
+
+import ast
+import re
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+
+from codemods.triton import tensors
+from codemods.triton.host import Arguments, Closure, Frame, Host, entries, give_name, is_spread, mapping
+from codemods.triton.kernels import JitFunction, functions_named
+from codemods.triton.modules import Module, Project, dotted
+from codemods.triton.values import Condition, Op, Value, const
+
+_SUBSCRIPT_CALL = re.compile(rb"\]\(|\.run\(")
+_NAME = re.compile(rb"[A-Za-z_]\w*")
+_MAX_CALLERS = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """A launch in the source."""
+
+    module: Module
+    scope: ast.AST
+    call: ast.Call
+    grid: ast.expr
+    kernels: tuple[JitFunction, ...]
+    """More than one where the kernel is picked at run time."""
+
+
+@dataclass(eq=False)
+class Launch:
+    """What a kernel is given, in terms of the launching function's inputs."""
+
+    kernel: JitFunction
+    site: Site | None
+    arguments: dict[str, Value]
+    """Every parameter. One that the site does not show is a symbol."""
+    grid: tuple[Value, ...] | None = None
+    options: dict[str, Value] = field(default_factory=dict)
+    """`num_warps` and its kin."""
+    configs: list[dict[str, Value]] = field(default_factory=list)
+    """Autotune configs. Each tuned parameter is a symbol in `arguments`."""
+    conditions: list[Condition] = field(default_factory=list)
+    variables: dict[str, Value] = field(default_factory=dict)
+    """The names in scope at the site."""
+
+
+def mentioning(project: Project, pattern: re.Pattern[bytes], names: Collection[str]) -> Iterator[Module]:
+    """The modules that match `pattern` and hold one of `names`; the rest are never parsed."""
+    wanted = {name.encode() for name in names}
+    for path in project.matching(pattern):
+        data = project.files[path]
+        found = any(name in data for name in wanted) if len(wanted) < 32 else not wanted.isdisjoint(_NAME.findall(data))
+        if found and (module := project.module(path)):
+            yield module
+
+
+def find_sites(project: Project, kernels: Collection[JitFunction]) -> dict[JitFunction, list[Site]]:
+    sites: dict[JitFunction, list[Site]] = {kernel: [] for kernel in kernels}
+    for module in mentioning(project, _SUBSCRIPT_CALL, {kernel.name for kernel in kernels}):
+        for site in _sites_in(project, module):
+            for kernel in site.kernels:
+                if kernel in sites:
+                    sites[kernel].append(site)
+    return sites
+
+
+def _calls(node: ast.AST, scope: ast.AST) -> Iterator[tuple[ast.Call, ast.AST]]:
+    pending = [(node, scope)]
+    while pending:
+        node, scope = pending.pop()
+        if isinstance(node, ast.Call):
+            yield node, scope
+        inner = node if isinstance(node, ast.FunctionDef) else scope
+        pending += [(child, inner) for child in reversed(list(ast.iter_child_nodes(node)))]
+
+
+def _sites_in(project: Project, module: Module) -> Iterator[Site]:
+    for call, scope in _calls(module.tree, module.tree):
+        match call.func:
+            case ast.Subscript(value=target, slice=grid):
+                pass
+            case ast.Attribute(value=target, attr="run") if grids := [k.value for k in call.keywords if k.arg == "grid"]:
+                grid = grids[0]
+            case _:
+                continue
+        if kernels := functions_named(project, module, target, scope):
+            yield Site(module, scope, call, grid, tuple(kernels))
+
+
+def read_launches(project: Project, kernel: JitFunction, sites: Iterable[Site]) -> list[Launch]:
+    """One launch for each site and each way it is reached; with no site, one of which nothing is known."""
+    launches = [launch for site in sites for launch in _read_site(project, kernel, site)]
+    return launches or [_bind(Host(project), kernel, None, ([], {}), Frame(kernel.module, kernel.module.tree))]
+
+
+def _read_site(project: Project, kernel: JitFunction, site: Site) -> list[Launch]:
+    found: list[Launch] = []
+
+    def watch(call: ast.Call, frame: Frame) -> bool:
+        if frame.depth:
+            return False
+        if call is site.call:
+            found.append(_bind(host, kernel, site, host.arguments(call, frame), frame))
+        elif call is caller:
+            inner = host.enter(site.module, site.scope, host.arguments(call, frame))
+            inner.conditions = list(frame.conditions)
+            host.run(getattr(site.scope, "body", []), inner)
+        return call in (site.call, caller) or isinstance(call.func, ast.Subscript)
+
+    caller: ast.Call | None
+    for caller, scope in _private_callers(site):  # noqa: B007 - `watch` reads it
+        host = Host(project, watch)
+        host.run(getattr(scope, "body", []), host.enter(site.module, scope))
+    if not found:
+        caller, host = None, Host(project, watch)
+        host.run(getattr(site.scope, "body", []), _enter_nested(host, site.module, site.scope))
+    return found
+
+
+def _enter_nested(host: Host, module: Module, scope: ast.AST) -> Frame:
+    """A frame for `scope` that also sees the variables of the function around it."""
+    frame = host.enter(module, scope)
+    outer = next((s for s in module.scopes.get(scope, ()) if isinstance(s, ast.FunctionDef)), None)
+    if outer:
+        around = host.enter(module, outer)
+        around.depth = 1
+        host.run(outer.body, around)
+        frame.names = around.names | frame.names
+    return frame
+
+
+def _private_callers(site: Site) -> list[tuple[ast.Call, ast.AST]]:
+    """The calls of a private launcher, which know more about its arguments than it does."""
+    launcher = site.scope
+    if not isinstance(launcher, ast.FunctionDef) or not launcher.name.startswith("_") or launcher.decorator_list:
+        return []
+    if site.module.scopes[launcher] != (site.module.tree,) or site.module.source.text.count(launcher.name + "(") < 2:
+        return []
+    calls = [
+        (call, scope)
+        for call, scope in _calls(site.module.tree, site.module.tree)
+        if dotted(call.func) == launcher.name and scope is not launcher
+    ]
+    spread = any(isinstance(arg, ast.Starred) for call, _ in calls for arg in call.args)
+    hidden = any(keyword.arg is None for call, _ in calls for keyword in call.keywords)
+    return [] if spread or hidden or len(calls) > _MAX_CALLERS else calls
+
+
+def _bind(host: Host, kernel: JitFunction, site: Site | None, given: Arguments, frame: Frame) -> Launch:
+    positional, keywords = given
+    home = Frame(kernel.module, kernel.module.tree, depth=1)
+    configs, heuristics = _tuning(host, kernel, home)
+    tuned = {name for config in configs for name in config}
+    open_names = [name for name in kernel.parameters if name not in {*keywords, *tuned, *heuristics}]
+    arguments = _match_positions(open_names, positional, kernel)
+    arguments |= {name: value for name, value in keywords.items() if name in kernel.parameters}
+    spread = site is None or any(keyword.arg is None for keyword in site.call.keywords) or any(map(is_spread, positional))
+    for name in kernel.parameters:
+        if name not in arguments:
+            default = host.value(kernel.defaults[name], home) if name in kernel.defaults and name not in tuned else None
+            arguments[name] = default if default and not spread else host.symbol(name)
+            if arguments[name] is not default:
+                arguments[name].data.default = default
+    options = {name: value for name, value in keywords.items() if name not in kernel.parameters}
+    for name, rule in heuristics.items():
+        if value := host.call(rule, ([mapping(arguments)], {}), Frame(frame.module, frame.scope)):
+            (arguments if name in kernel.parameters else options)[name] = value
+    for name, value in arguments.items():
+        give_name(value, name)
+    grid = _grid(host, host.value(site.grid, frame), arguments, frame) if site else None
+    return Launch(kernel, site, arguments, grid, options, configs, list(frame.conditions), dict(frame.names))
+
+
+def _match_positions(names: list[str], values: list[Value], kernel: JitFunction) -> dict[str, Value]:
+    """Pair positional arguments with parameters, working out how many each `*x.stride()` fills."""
+    spreads = [value for value in values if is_spread(value)]
+    required = [name for name in names if name not in kernel.defaults]
+    count, extra = divmod(len(required) - len(values) + len(spreads), len(spreads) or 1)
+    if spreads and not extra and count > 0 and all(s.args and s.args[0].op in (Op.STRIDES, Op.SHAPE) for s in spreads):
+        for spread in spreads:
+            tensors.set_rank(spread.args[0].args[0].data, count)
+        values = [item for v in values for item in (tensors.sequence(v.args[0]) or [] if is_spread(v) else [v])]
+    known = next((i for i, value in enumerate(values) if is_spread(value)), len(values))
+    return dict(zip(names, values[:known], strict=False))
+
+
+def _tuning(host: Host, kernel: JitFunction, home: Frame) -> tuple[list[dict[str, Value]], dict[str, Closure]]:
+    """Autotune configs and heuristics, also behind a project's own wrappers that take the same arguments."""
+    configs: list[dict[str, Value]] = []
+    heuristics: dict[str, Closure] = {}
+    for wrapper in reversed(kernel.wrappers):
+        if not isinstance(wrapper, ast.Call):
+            continue
+        name, keywords = dotted(wrapper.func).lower(), {k.arg: k.value for k in wrapper.keywords}
+        first = keywords.get("configs") or keywords.get("values") or next(iter(wrapper.args), None)
+        if first and "heuristic" in name:
+            rules = entries(host.value(first, home))
+            heuristics = {k: v.data for k, v in rules.items() if isinstance(v.data, Closure)} | heuristics
+        elif first and ("configs" in keywords or "tune" in name):
+            configs = [found for item in tensors.sequence(host.value(first, home)) or () if (found := entries(item))]
+    return configs, heuristics
+
+
+def _grid(host: Host, value: Value, arguments: dict[str, Value], frame: Frame) -> tuple[Value, ...] | None:
+    if isinstance(value.data, Closure):
+        result = host.call(value.data, ([mapping(arguments)], {}), Frame(frame.module, frame.scope))
+        return _grid(host, result, arguments, frame) if result and result.op is not Op.FUNCTION else None
+    if value.op is Op.MERGE:
+        first, second = (_grid(host, arm, arguments, frame) for arm in value.args[1:])
+        if first and second:
+            return tuple(Value(Op.MERGE, (value.args[0], a, b)) for a, b in zip(first, second, strict=True))
+        return None
+    axes = tensors.sequence(value)
+    return (*axes, const(1), const(1))[:3] if axes and not any(map(is_spread, axes)) else None

@@ -1,0 +1,248 @@
+"""A project's Python modules, parsed on demand, and what their names refer to."""
+
+import ast
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from codemods.findings import Skipped
+from codemods.patches import Edit, apply_edits
+from codemods.source import Source
+
+_BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_NEVER_LOCAL = ("triton", "torch")
+
+
+def children(statement: ast.AST) -> Iterator[ast.stmt]:
+    """The statements directly inside a compound statement."""
+    for block in _BLOCKS:
+        for child in getattr(statement, block, ()):
+            if isinstance(child, ast.stmt):
+                yield child
+            else:
+                yield from child.body
+
+
+def scope_statements(scope: ast.AST) -> Iterator[ast.stmt]:
+    """Every statement of one scope, at any depth of `if`, `try` or loop."""
+    for statement in children(scope):
+        yield statement
+        if not isinstance(statement, _SCOPES):
+            yield from scope_statements(statement)
+
+
+def bound_names(statement: ast.stmt) -> list[str]:
+    match statement:
+        case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
+            return [name]
+        case ast.Import(names=aliases) | ast.ImportFrom(names=aliases):
+            return [alias.asname or alias.name.partition(".")[0] for alias in aliases]
+        case ast.Assign(targets=targets):
+            pass
+        case ast.AnnAssign(target=target) | ast.AugAssign(target=target) | ast.For(target=target):
+            targets = [target]
+        case _:
+            return []
+    nodes = (node for target in targets for node in ast.walk(target))
+    return [node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
+
+
+def dotted(node: ast.expr) -> str:
+    """`a.b.c` for a chain of attributes on a name, and "" for anything else."""
+    match node:
+        case ast.Name(id=name):
+            return name
+        case ast.Attribute(value=value, attr=attribute) if owner := dotted(value):
+            return f"{owner}.{attribute}"
+    return ""
+
+
+@dataclass(eq=False)
+class Module:
+    source: Source
+    tree: ast.Module
+
+    @property
+    def path(self) -> Path:
+        return self.source.path
+
+    @cached_property
+    def scopes(self) -> dict[ast.AST, tuple[ast.AST, ...]]:
+        """Each function and class, with the scopes around it from the innermost outwards."""
+        found: dict[ast.AST, tuple[ast.AST, ...]] = {self.tree: ()}
+        pending: list[ast.AST] = [self.tree]
+        while pending:
+            scope = pending.pop()
+            for statement in scope_statements(scope):
+                if isinstance(statement, _SCOPES):
+                    found[statement] = (scope, *found[scope])
+                    pending.append(statement)
+        return found
+
+    @cached_property
+    def _bindings(self) -> dict[ast.AST, dict[str, list[ast.stmt]]]:
+        return {}
+
+    def bindings(self, scope: ast.AST) -> dict[str, list[ast.stmt]]:
+        """The statements of `scope` that bind each name, in order."""
+        if scope not in self._bindings:
+            names = self._bindings[scope] = {}
+            for statement in scope_statements(scope):
+                for name in bound_names(statement):
+                    names.setdefault(name, []).append(statement)
+        return self._bindings[scope]
+
+
+@dataclass(frozen=True)
+class Definition:
+    """A `def`, `class` or assignment in the project."""
+
+    module: Module
+    statement: ast.stmt
+    name: str
+
+
+Referent = Definition | Module | str
+"""A string is the dotted name of something outside the project."""
+
+
+class Project:
+    """`files` gives the bytes of every Python file that may be read, by absolute path."""
+
+    def __init__(self, files: Mapping[Path, bytes]) -> None:
+        self.files = files
+        self.skipped: dict[Path, Skipped] = {}
+        self._modules: dict[Path, Module | None] = {}
+        self._edited: dict[Path, Module] = {}
+
+    def edited(self, edits: Iterable[Edit]) -> "Project":
+        """The project as it is with `edits` made. Files that they leave alone are not parsed again."""
+        by_path: dict[Path, list[Edit]] = {}
+        for edit in edits:
+            by_path.setdefault(edit.path, []).append(edit)
+        sources = [Source.decode(path, self.files[path]) for path in by_path]
+        return self.replaced(replace(s, text=apply_edits(s.text, by_path[s.path])) for s in sources)
+
+    def replaced(self, sources: Iterable[Source]) -> "Project":
+        project = Project(self.files)
+        project.skipped, project._modules, project._by_stem = self.skipped, self._modules, self._by_stem
+        project._edited = {**self._edited, **{source.path: _parse(source) for source in sources}}
+        return project
+
+    def module(self, path: Path) -> Module | None:
+        """None for a file that cannot be read or parsed, which is then listed in `skipped`."""
+        if path in self._edited:
+            return self._edited[path]
+        if path not in self._modules:
+            self._modules[path] = None
+            try:
+                self._modules[path] = _parse(Source.decode(path, self.files[path]))
+            except SyntaxError as error:
+                self.skipped[path] = Skipped(path, error.lineno or 1, error.msg)
+            except UnicodeDecodeError as error:
+                line = error.object.count(b"\n", 0, error.start) + 1
+                self.skipped[path] = Skipped(path, line, f"not valid {error.encoding}, and no coding line says otherwise")
+            except (ValueError, RecursionError, MemoryError) as error:
+                self.skipped[path] = Skipped(path, 1, str(error) or "too deeply nested")
+        return self._modules[path]
+
+    def matching(self, pattern: re.Pattern[bytes]) -> list[Path]:
+        return [path for path, data in self.files.items() if pattern.search(data)]
+
+    @cached_property
+    def _by_stem(self) -> dict[str, list[Path]]:
+        index: dict[str, list[Path]] = {}
+        for path in self.files:
+            index.setdefault(path.parent.name if path.stem == "__init__" else path.stem, []).append(path)
+        return index
+
+    def imported(self, importer: Module, name: str, level: int = 0) -> Module | None:
+        """The project's module that `import name` means in `importer`."""
+        parts = tuple(filter(None, name.split(".")))
+        if level:
+            folders = importer.path.parents
+            wanted = folders[min(level, len(folders)) - 1].joinpath(*parts)
+            found = [path for path in self._by_stem.get(wanted.name, ()) if _import_path(path) == wanted]
+        elif parts[0] in _NEVER_LOCAL:
+            return None
+        else:
+            found = [path for path in self._by_stem.get(parts[-1], ()) if self._importable_as(path, parts, importer)]
+            found.sort(key=lambda path: -len(set(path.parents) & set(importer.path.parents)))
+        return self.module(found[0]) if found else None
+
+    def _importable_as(self, path: Path, parts: tuple[str, ...], importer: Module) -> bool:
+        location = _import_path(path)
+        if location.parts[-len(parts) :] != parts:
+            return False
+        root = location.parents[len(parts) - 1]
+        return root / "__init__.py" not in self.files and (len(parts) > 1 or root in importer.path.parents)
+
+    def resolve(self, module: Module, name: str, scope: ast.AST | None = None, depth: int = 0) -> list[Referent]:
+        """All that a dotted name may mean; more than one thing where it is bound under `if` or `try`."""
+        if not name or depth > 12:
+            return []
+        first, _, rest = name.partition(".")
+        found = self._lookup(module, first, scope, depth)
+        for attribute in filter(None, rest.split(".")):
+            found = [member for owner in found for member in self._member(owner, attribute, depth + 1)]
+        return found
+
+    def _lookup(self, module: Module, name: str, scope: ast.AST | None, depth: int) -> list[Referent]:
+        chain = (scope, *module.scopes.get(scope, ())) if scope else (module.tree,)
+        if name in ("self", "cls"):
+            return [Definition(module, owner, owner.name) for owner in chain if isinstance(owner, ast.ClassDef)][:1]
+        for owner in chain:
+            if not isinstance(owner, ast.ClassDef) and (statements := module.bindings(owner).get(name)):
+                return [found for s in statements for found in self._bound(module, s, name, owner, depth + 1)]
+        for star in module.bindings(module.tree).get("*", ()):
+            assert isinstance(star, ast.ImportFrom)
+            origin = self.imported(module, star.module or "", star.level)
+            if origin and (found := self.resolve(origin, name, depth=depth + 4)):
+                return found
+        return []
+
+    def _bound(self, module: Module, statement: ast.stmt, name: str, scope: ast.AST, depth: int) -> list[Referent]:
+        match statement:
+            case ast.Import(names=aliases):
+                target = next(alias.name for alias in aliases if alias.asname == name) if _renames(aliases, name) else name
+                return [self.imported(module, target) or target]
+            case ast.ImportFrom(module=origin, level=level, names=aliases):
+                member = next(alias.name for alias in aliases if (alias.asname or alias.name) == name)
+                owner = self.imported(module, origin or "", level)
+                if owner and owner is not module and (found := self.resolve(owner, member, depth=depth + 1)):
+                    return found
+                return [self.imported(module, f"{origin or ''}.{member}", level) or f"{origin}.{member}"]
+            case ast.Assign(targets=[ast.Name()], value=value) if dotted(value).partition(".")[0] not in ("", name):
+                if found := self.resolve(module, dotted(value), scope, depth + 2):
+                    return found
+        return [Definition(module, statement, name)]
+
+    def _member(self, owner: Referent, name: str, depth: int) -> list[Referent]:
+        match owner:
+            case str():
+                return [f"{owner}.{name}"]
+            case Module():
+                inner = self.imported(owner, name, 1) if owner.path.stem == "__init__" else None
+                return self.resolve(owner, name, depth=depth) or ([inner] if inner else [])
+            case Definition(module, ast.ClassDef() as body):
+                return [Definition(module, statement, name) for statement in module.bindings(body).get(name, ())]
+        return []
+
+
+def _renames(aliases: list[ast.alias], name: str) -> bool:
+    return any(alias.asname == name for alias in aliases)
+
+
+def _import_path(path: Path) -> Path:
+    return path.parent if path.stem == "__init__" else path.with_suffix("")
+
+
+def _parse(source: Source) -> Module:
+    with warnings.catch_warnings():
+        # The parser's complaints about escape sequences are for the file's author.
+        warnings.simplefilter("ignore")
+        return Module(source, ast.parse(source.text))

@@ -1,0 +1,103 @@
+"""The 32-bit arithmetic in a kernel's addresses that the size model lets wrap."""
+
+from dataclasses import dataclass, field
+
+from codemods import names
+from codemods.findings import Confidence
+from codemods.sizes import INT32_LIMIT, Role, SizeModel
+from codemods.triton.addresses import magnitude_inputs
+from codemods.triton.analysis import Kernel
+from codemods.triton.bounds import Bounds
+from codemods.triton.launches import Launch
+from codemods.triton.values import Op, Value, ancestors
+from codemods.triton.widths import wide_values, width_inputs
+
+_GROWING = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.SHL, Op.CAST, Op.CARRIED})
+# Bounds are counts, not last indices, so 2^24 rows of 128 still fit.
+_WRAPS = INT32_LIMIT * 1.05
+
+
+@dataclass(frozen=True)
+class Risk:
+    confidence: Confidence
+    factors: tuple[str, ...]
+    """What it is the product of, in the size model's words."""
+
+
+@dataclass(eq=False)
+class Overflows:
+    kernel: Kernel
+    wide: set[Value]
+    risks: dict[Value, Risk] = field(default_factory=dict)
+    """Every value that can wrap, in the order they are computed."""
+
+    def causes(self, value: Value) -> list[Value]:
+        """Earlier values whose wrapping `value` merely inherits."""
+        inputs = value.args[:1] if value.op is Op.CARRIED else magnitude_inputs(value)
+        behind = ancestors(inputs, lambda v: () if v.op is Op.MIN or v is value else magnitude_inputs(v))
+        return [v for v in behind if v in self.risks and v is not value and not (v.op is not Op.CARRIED and self._later(v, value))]
+
+    def _later(self, a: Value, b: Value) -> bool:
+        order = list(self.risks)
+        return order.index(a) > order.index(b)
+
+    @property
+    def starts(self) -> list[Value]:
+        """Where an overflow begins. A likely one is listed even if a merely possible one comes before it."""
+        return [
+            value
+            for value, risk in self.risks.items()
+            if not any(self.risks[cause].confidence in (risk.confidence, Confidence.LIKELY) for cause in self.causes(value))
+        ]
+
+
+def find_overflows(kernel: Kernel, model: SizeModel, possible: bool) -> Overflows:
+    tiers = [(Confidence.LIKELY, model), *([(Confidence.POSSIBLE, model.stretched())] if possible else [])]
+    found: dict[Value, Risk] = {}
+    for confidence, sizes in tiers:
+        likely = confidence is Confidence.LIKELY
+        wide = wide_values(kernel.addresses, trust_names=likely)
+        suspects = [value for value in kernel.flow.values if _may_wrap(kernel, value, wide)]
+        launches = [] if not suspects or (likely and any(map(_checks_size, kernel.launches))) else kernel.launches
+        for launch in launches:
+            bounds = Bounds(kernel.addresses, launch, wide, sizes)
+            for value in suspects:
+                if value not in found and bounds.largest(value) > _WRAPS and not _widens_itself(value, bounds):
+                    found[value] = Risk(confidence, _factors(value, bounds))
+    risks = {value: found[value] for value in kernel.flow.values if value in found}
+    return Overflows(kernel, wide_values(kernel.addresses, trust_names=not possible), risks)
+
+
+def _may_wrap(kernel: Kernel, value: Value, wide: set[Value]) -> bool:
+    if value.op not in _GROWING or value.constexpr or value in wide or value in kernel.flow.gated:
+        return False
+    # A large odd multiplier is a hash, which is meant to wrap.
+    hashes = value.op is Op.MUL and any((arg.number or 0) > 2**20 and (arg.number or 0) % 2 for arg in value.args)
+    return value in kernel.addresses.offsets and value not in kernel.addresses.pointers and not hashes
+
+
+def _widens_itself(value: Value, bounds: Bounds) -> bool:
+    """An argument of 2^31 or more arrives as 64 bits, so what stays below it and takes its type cannot wrap."""
+    product, factor = bounds.leading(bounds.of(value))
+    arguments = (v for v in ancestors([value], width_inputs) if v.op is Op.PARAM and not v.constexpr)
+    return any(bounds.of(argument).terms.get(product, 0) >= factor for argument in arguments)
+
+
+def _checks_size(launch: Launch) -> bool:
+    """Whether the launch is only reached after the project's own test for 32 bits."""
+    tested = ancestors((test for test, _ in launch.conditions), lambda v: () if v.op is Op.MERGE else v.args)
+    return any(
+        (value.op is Op.COMPARE and any(2**30 <= (arg.number or 0) <= 2**32 for arg in value.args))
+        or (bool(value.name) and value.op is not Op.CONST and names.flag_means_wide(value.name) is not None)
+        for value in tested
+    )
+
+
+def _factors(value: Value, bounds: Bounds) -> tuple[str, ...]:
+    product, factor = bounds.leading(bounds.of(value))
+    order = list(Role)
+    roles = sorted((d.role for d, power in product for _ in range(power)), key=order.index)
+    for dimension, power in product:
+        if power < 0 and dimension.role in roles:
+            roles.remove(dimension.role)
+    return (*(role.value for role in roles), *([f"{factor:,.0f}"] if factor >= 2 else []))

@@ -1,0 +1,67 @@
+"""What each size that reaches a launch counts: by its names, its place in a shape, and its use."""
+
+from functools import cached_property
+
+from codemods import names
+from codemods.sizes import Role
+from codemods.triton.launches import Launch
+from codemods.triton.values import Op, Symbol, ancestors
+
+
+class Roles:
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+
+    @cached_property
+    def per_head(self) -> bool:
+        known = [*self._launch.arguments, *self._launch.variables]
+        sizes = ("K", "V", "D", "d")
+        return any(names.size_role(name) is Role.HEADS for name in known) or (
+            any(name in known for name in ("H", "h")) and any(name in known for name in sizes)
+        )
+
+    @cached_property
+    def _on_grid_x(self) -> set[Symbol]:
+        grid = self._launch.grid or ()
+        counted = ancestors(grid[:1], lambda v: v.args[:1] if v.op in (Op.DIV, Op.CDIV) else v.args)
+        return {value.data for value in counted if value.op is Op.SYMBOL}
+
+    def named(self, name: str) -> Role | None:
+        return names.size_role(name) or names.letter_role(name, self.per_head)
+
+    def of(self, symbol: Symbol) -> Role:
+        described = next(filter(None, map(names.size_role, symbol.names)), None)
+        lettered = next(filter(None, (names.letter_role(name, self.per_head) for name in symbol.names)), None)
+        if symbol.axis_of is None:
+            if lettered is Role.HIDDEN and not described and symbol in self._on_grid_x and self._is_flat(symbol):
+                return Role.ROWS
+            return described or lettered or (Role.ROWS if symbol in self._on_grid_x else Role.OTHER)
+        tensor, axis = symbol.axis_of
+        rank = tensor.shape.rank
+        if axis is None:
+            if described not in (None, Role.ELEMENTS):
+                return described or Role.ROWS
+            return Role.ROWS if any(map(names.is_index_tensor, tensor.names)) else Role.ELEMENTS
+        if described is Role.HIDDEN and self.per_head and (rank or 0) > 2 and "dim" in map(names.words, symbol.names):
+            return Role.HEAD_SIZE
+        if described and not (described is Role.TILE and axis == 0):
+            return described
+        if axis == 0:
+            if lettered in (Role.BATCH, Role.HEADS, Role.EXPERTS) and rank != 2:
+                return lettered or Role.ROWS
+            return Role.HIDDEN if {"K", "D"} & set(symbol.names) else Role.ROWS
+        if axis == -1 or axis + 1 == rank:
+            if any(map(names.is_page_table, tensor.names)):
+                return Role.PAGES
+            if lettered in (Role.VOCABULARY, Role.HEAD_SIZE, Role.EXPERTS) or (lettered is Role.ROWS and rank != 2):
+                return lettered or Role.HIDDEN
+            return Role.HEAD_SIZE if (rank or 0) > 2 and self.per_head else Role.HIDDEN
+        if lettered is Role.HIDDEN and (rank or 0) > 3 and self.per_head:
+            return Role.ROWS
+        return lettered or Role.OTHER
+
+    def _is_flat(self, symbol: Symbol) -> bool:
+        """An `n` that alone makes up a one-dimensional grid counts data, not columns."""
+        grid = self._launch.grid or ()
+        sizes = [other for other in self._on_grid_x if other is not symbol and not any(map(names.size_role, other.names))]
+        return not sizes and all(axis.number == 1 for axis in grid[1:])

@@ -1,0 +1,97 @@
+"""Writing casts the way the file's author would."""
+
+import ast
+import re
+from collections.abc import Collection, Iterator, Sequence
+
+from codemods.patches import Edit
+from codemods.source import Source
+from codemods.triton.casts import Cast, Planner, is_tensor
+from codemods.triton.values import Op, Value
+from codemods.triton.widths import cast_target
+
+_ATOMS = (ast.Name, ast.Call, ast.Subscript, ast.Attribute)
+_OPENS = re.compile(r"(?<![\w\])])\(\s*$")
+_CLOSES = re.compile(r"\s*\)")
+
+
+def spell(planner: Planner, casts: Sequence[Cast], gated: Collection[Cast] = (), flag: str = "") -> list[Edit]:
+    """The edits for `casts`. Those in `gated` only act when the constexpr `flag` is true."""
+    edits: list[tuple[int, Edit]] = []
+    for cast in casts:
+        source, values = cast.function.module.source, planner.values_at(cast)
+        speller = _Speller(source, cast.function.language or "", cast.narrows, all(map(is_tensor, values)))
+        edits += speller.edits(cast, values[0], flag if cast in gated else "")
+    edits += [(0, edit) for edit in _late_casts(planner, [cast for cast in casts if cast not in gated])]
+    return [edit for _, edit in sorted(edits, key=lambda item: item[0])]
+
+
+class _Speller:
+    def __init__(self, source: Source, language: str, narrows: bool, tensor: bool) -> None:
+        self.source, self.language, self.narrows = source, language, narrows
+        self.dtype = f"{language}.int{32 if narrows else 64}"
+        self.method = tensor and source.text.count(f"{language}.cast(") <= source.text.count(f".to({language}.")
+
+    def around(self, text: str) -> str:
+        return f"{text}.to({self.dtype})" if self.method else f"{self.language}.cast({text}, {self.dtype})"
+
+    def edits(self, cast: Cast, value: Value, flag: str) -> list[tuple[int, Edit]]:
+        """Each edit with a rank that orders those at one offset: outer casts open first and close last."""
+        site = cast.sites[0]
+        if isinstance(site, ast.arg):
+            body = cast.function.node.body
+            return [(-(2**62), self._line(body[1 if ast.get_docstring(cast.function.node) else 0], site.arg, flag))]
+        if cast.before:
+            return [(-(2**62), self._line(cast.before, self.source.segment(site), flag))]
+        if not self.narrows and (dtype := retyped(value)):
+            return [(0, Edit(self.source.path, *self.source.span(dtype), self.dtype))]
+        start, end = self.source.span(site)
+        opens, closes = _OPENS.search(self.source.text, max(start - 200, 0), start), _CLOSES.match(self.source.text, end)
+        if not self.method:
+            before, after = f"{self.language}.cast(", f", {self.dtype})"
+        elif isinstance(site, _ATOMS):
+            before, after = "", f".to({self.dtype})"
+        elif opens and closes:
+            before, after, start, end = "", f".to({self.dtype})", opens.start(), closes.end()
+        else:
+            before, after = "(", f").to({self.dtype})"
+        if flag:
+            before, after = f"({before}", f"{after} if {flag} else {self.source.text[start:end]})"
+        length, path = end - start + self.narrows, self.source.path
+        return [(-length, Edit(path, start, start, before))] * bool(before) + [(length, Edit(path, end, end, after))]
+
+    def _line(self, statement: ast.stmt, name: str, flag: str) -> Edit:
+        indent, newline = self.source.prefix(statement), self.source.newline(statement.lineno)
+        line = statement.lineno
+        while self.source.lines[line - 2].lstrip().startswith("#"):
+            line -= 1  # A comment stays with the statement that it describes.
+        text = f"{indent}{name} = {self.around(name)}{newline}"
+        start = self.source.line_start(line)
+        level = "\t" if "\t" in indent else indent[:4]
+        return Edit(self.source.path, start, start, f"{indent}if {flag}:{newline}{level}{text}" if flag else text)
+
+
+def retyped(value: Value) -> ast.expr | None:
+    """The `tl.int32` to replace, when the value to widen is itself a cast to 32 bits."""
+    if value.op is Op.CAST and cast_target(value) <= {"int32", "uint32"}:
+        dtype = value.args[1]
+        if isinstance(dtype.syntax, ast.expr) and dtype.function is value.function:
+            return dtype.syntax
+    return None
+
+
+def _late_casts(planner: Planner, casts: Sequence[Cast]) -> Iterator[Edit]:
+    """Remove `.to(tl.int64)` from a product that now has a cast inside it, so that the cast just moves."""
+    sites = {site for cast in casts if not cast.before and not cast.narrows for site in cast.sites}
+    wide = planner.effect(casts).wide
+    for node, values in planner.late_casts(wide).items():
+        match node:
+            case ast.Call(func=ast.Attribute(value=ast.BinOp() as product, attr="to")) if sites & set(ast.walk(product)):
+                assert values[0].function is not None
+                source = values[0].function.module.source
+                (start, end), (inner_start, inner_end) = source.span(node), source.span(product)
+                whole_line = source.prefix(node).rstrip().endswith("=") and source.text[end : end + 1] in "\r\n"
+                if whole_line and node.lineno == node.end_lineno:
+                    yield from (Edit(source.path, start, inner_start, ""), Edit(source.path, inner_end, end, ""))
+                else:
+                    yield Edit(source.path, source.text.rindex(".", inner_end, source.span(node.func)[1]), end, "")

@@ -1,0 +1,27 @@
+"""Which of a kernel's parameters are strides, and which lie inside which."""
+
+from codemods import names
+from codemods.triton.addresses import Addresses, arms
+from codemods.triton.launches import Launch
+from codemods.triton.values import Op, Value, ancestors
+
+
+def stride_source(argument: Value) -> Value | None:
+    """The `x.stride(i)` behind an argument, also in `x.stride(i) if x is not None else 0`."""
+    return next((value for value in ancestors([argument], arms) if value.op is Op.STRIDE), None)
+
+
+def stride_order(addresses: Addresses, launch: Launch) -> list[str]:
+    """The stride parameters, innermost first: by the tensor's axes, or else by the habit of listing outer ones first."""
+    ranked: dict[str, tuple[int, int]] = {}
+    first_seen: dict[object, int] = {}
+    for position, (name, parameter) in enumerate(addresses.flow.parameters.items()):
+        argument = launch.arguments[name]
+        if parameter not in addresses.offsets:
+            continue
+        if source := stride_source(argument):
+            group = first_seen.setdefault(source.args[0].data.shape, position)
+            ranked[name] = (group, source.data % (source.args[0].data.shape.rank or 16))
+        elif names.is_stride(name) and argument.op is Op.SYMBOL and not argument.data.axis_of:
+            ranked[name] = (position, 0)
+    return sorted(ranked, key=ranked.__getitem__, reverse=True)

@@ -1,0 +1,99 @@
+"""Finding the Python files to work on, and the project around them."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+from codemods.findings import Skipped
+from codemods.triton.modules import Project
+from patcher.errors import KpatchError
+
+_EXCLUDED = frozenset(
+    ".bzr .direnv .eggs .git .git-rewrite .hg .ipynb_checkpoints .mypy_cache .nox .pants.d .pyenv .pytest_cache "
+    ".pytype .ruff_cache .svn .tox .venv .vscode __pycache__ __pypackages__ _build buck-out dist node_modules "
+    "site-packages venv".split()
+)
+_Ignore = tuple[Path, GitIgnoreSpec]
+
+
+@dataclass(frozen=True)
+class Workspace:
+    project: Project
+    paths: frozenset[Path]
+    """The files inside the paths that the user gave."""
+
+
+def repository_root(path: Path) -> Path | None:
+    return next((folder for folder in (path, *path.parents) if (folder / ".git").exists()), None)
+
+
+def open_workspace(arguments: Sequence[Path]) -> Workspace:
+    """Symbolic links are resolved, so each file is read, reported and written once, under its real path."""
+    for argument in arguments:
+        if not argument.exists():
+            raise KpatchError(f"{argument}: no such file or folder")
+        if argument.is_file() and argument.suffix != ".py":
+            raise KpatchError(f"{argument}: not a Python file")
+    given = [argument.resolve() for argument in arguments]
+    chosen = {found for path in given for found in _python_files(path)}
+    around = {found for root in {_project_root(path) for path in given} - {*given} for found in _python_files(root)}
+    files: dict[Path, bytes] = {}
+    project = Project(files)
+    for path in sorted(chosen | around):
+        try:
+            files[path] = path.read_bytes()
+        except OSError as error:
+            project.skipped[path] = Skipped(path, 1, error.strerror or str(error))
+    return Workspace(project, frozenset(chosen))
+
+
+def _project_root(path: Path) -> Path:
+    """The repository; outside one, the outermost package, or else the folder itself."""
+    packages = [folder for folder in (path, *path.parents) if (folder / "__init__.py").is_file()]
+    return repository_root(path) or (packages[-1] if packages else path if path.is_dir() else path.parent / "*")
+
+
+def _python_files(path: Path) -> Iterator[Path]:
+    if path.name == "*":
+        return (sibling for sibling in path.parent.glob("*.py") if not sibling.is_symlink())
+    if path.is_file():
+        return iter([path])
+    root = repository_root(path)
+    above = [folder for folder in reversed(path.parents) if root and folder.is_relative_to(root)]
+    ignores = [*(_read_ignore(root, root / ".git/info/exclude") if root else ())]
+    ignores += [ignore for folder in above for ignore in _read_ignore(folder, folder / ".gitignore")]
+    # A folder that was asked for by name is searched even if it is ignored.
+    return _walk(path, [ignore for ignore in ignores if not _ignored(path, True, [ignore])])
+
+
+def _read_ignore(folder: Path, file: Path) -> list[_Ignore]:
+    if not file.is_file():
+        return []
+    return [(folder, GitIgnoreSpec.from_lines(file.read_text("utf-8-sig", "surrogateescape").splitlines()))]
+
+
+def _ignored(path: Path, is_folder: bool, ignores: Sequence[_Ignore]) -> bool:
+    for folder, spec in reversed(ignores):
+        verdict = spec.check_file(path.relative_to(folder).as_posix() + "/" * is_folder).include
+        if verdict is not None:
+            return verdict
+    return False
+
+
+def _walk(folder: Path, ignores: list[_Ignore]) -> Iterator[Path]:
+    try:
+        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+    except PermissionError:
+        return
+    ignores = [*ignores, *_read_ignore(folder, folder / ".gitignore")]
+    for entry in entries:
+        path = folder / entry.name
+        if entry.is_dir(follow_symlinks=False):
+            environment = (path / "pyvenv.cfg").exists() or (path / "conda-meta").exists()
+            if entry.name not in _EXCLUDED and not environment and not _ignored(path, True, ignores):
+                yield from _walk(path, ignores)
+        elif entry.name.endswith(".py") and entry.is_file(follow_symlinks=False) and not _ignored(path, False, ignores):
+            yield path
