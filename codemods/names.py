@@ -28,11 +28,18 @@ _SIZES = (
     (Role.TOP_K, _word(r"top_?k")),
     (Role.EXPERTS, _word(r"experts?")),
     (Role.VOCABULARY, _word(r"vocab\w*|classes")),
-    (Role.HEAD_SIZE, _word(r"head_?(?:dim|size|d)|[dh]_?head|hdim|hd|d_?state|state_(?:dim|size)|d[kv]|l[kqv]|d_q?[kv]")),
-    (Role.HEAD_SIZE, _word(r"(?:rope|nope|rot|rotary|qk|[qkv]|pe|half|scale)_dim|rank|rot|rotary|rope|nope|half|dmodel")),
+    (
+        Role.HEAD_SIZE,
+        _word(r"head_?(?:dim|size|d)|[dh]_?head|hdim|hd|d_?state|state_(?:dim|size)|d[kv]|l[kqv]|d_q?[kv]"),
+    ),
+    (
+        Role.HEAD_SIZE,
+        _word(r"(?:rope|nope|rot|rotary|qk|[qkv]|pe|half|scale)_dim|rank|rot|rotary|rope|nope|half|dmodel"),
+    ),
     (Role.HEADS, _word(r"n?_?heads|head_num|num_(?:\w+_)?head|n_?[qkv]*h|n_head|h_?(?:q|k|v|kv|g|qo)|[qkv]h|n?groups")),
     (Role.ELEMENTS, _word(r"[xn]?numel|n?elements?|n?elems?|elem_cnt|num_tasks|total_(?:size|work)")),
-    (Role.HIDDEN, _word(r"hidden|n?cols?|columns|d_model|intermediate|inter|features?|channels|embed\w*|width|dim")),
+    (Role.HIDDEN, _word(r"hidden|n?cols?|columns|d_model|intermediate|inter|features?|channels|embed\w*|dim")),
+    (Role.OTHER, _word(r"width|height")),
     (Role.BATCH, _word(r"batch(?:es)?|bs|bsz|reqs|requests|seqs|sequences")),
     (Role.ROWS, _word(r"n?tokens?|toks|n?rows|seq_?len\w*|seq|[qkv]*_?len|length|slots|ctx|positions|capacity")),
     (Role.SMALL, _word(r"world|ratio|loras|slices|steps|spec|draft|bits|pack\w*|factor|mult|repeat|ndim|ranks|[tdc]p")),
@@ -47,6 +54,7 @@ _LETTERS = {
     "r": Role.HEAD_SIZE,
     **dict.fromkeys(("n", "k", "d", "c"), Role.HIDDEN),
     "v": Role.VOCABULARY,
+    "w": Role.OTHER,
 }
 _TILE_LETTERS = re.compile(r"B[A-GI-RT-Z]\d?|BS|BLK[A-Z]*")
 _LOADED = (
@@ -63,6 +71,8 @@ _INDEXES = (
 )
 _USUALLY_INT64 = _word(r"positions|position_ids|slot_mappings?|labels?|targets?|input_ids|\w*cache_loc")
 _INDEX_TENSOR = _word(r"ids?|idx|index|indices|positions|mapping|lens|seqlens|locs?|indptr|offsets|slots|labels|counts")
+_PER_SEQUENCE = _word(r"cu|indptr|start_loc|(?:seq|context|query|prefix)_?lens")
+_PROCESSORS = _word(r"sms?|multi_?processor_count|cus|cores|programs|workers")
 _STRIDE = re.compile(r"stride|pitch|_s\d$|^s_?[a-z]{1,2}\d$|^ld[a-z]$")
 _PAGE_TABLE = _word(r"(?:block|page)_?tables?|bt")
 _WIDE_FLAG = _word(r"int64|i64|64_?bit|long_index\w*|large|big|wide_(?:offsets?|index\w*)|(?:idx|index|offsets?)_?64")
@@ -101,6 +111,14 @@ def usually_int64(tensor: str) -> bool:
 
 def is_index_tensor(name: str) -> bool:
     return bool(_INDEX_TENSOR.search(words(name)))
+
+
+def is_per_sequence(tensor: str) -> bool:
+    return bool(_PER_SEQUENCE.search(words(tensor)))
+
+
+def counts_processors(name: str) -> bool:
+    return bool(_PROCESSORS.search(words(name)))
 
 
 def is_stride(name: str) -> bool:

@@ -9,7 +9,9 @@ from codemods.triton.launches import Launch
 from codemods.triton.tensors import symbol_of
 from codemods.triton.values import Op, Value, ancestors
 
-_INTEGERS_ONLY = frozenset({Op.MUL, Op.DIV, Op.CDIV, Op.MOD, Op.MIN, Op.MAX, Op.SHL, Op.SHR, Op.COUNTER, Op.BLOCK_INDEX})
+_INTEGERS_ONLY = frozenset(
+    {Op.MUL, Op.DIV, Op.CDIV, Op.MOD, Op.MIN, Op.MAX, Op.SHL, Op.SHR, Op.COUNTER, Op.BLOCK_INDEX}
+)
 _PASSES_ALL = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.MIN, Op.MAX, Op.CARRIED, Op.COUNTER})
 _PASSES_FIRST = frozenset({Op.SAME, Op.CAST, Op.DIV, Op.CDIV, Op.SHL, Op.SHR, Op.SUM, Op.BLOCK_INDEX})
 
@@ -124,4 +126,6 @@ class Addresses:
     def indices(self) -> set[Value]:
         """Every integer that an address depends on, also through `%` and masks of bits."""
         roots = (offset for _, offset in self.additions())
-        return set(ancestors(roots, lambda v: v.args if v.op in (Op.MOD, Op.AND, Op.OR, Op.DIV) else magnitude_inputs(v)))
+        return set(
+            ancestors(roots, lambda v: v.args if v.op in (Op.MOD, Op.AND, Op.OR, Op.DIV) else magnitude_inputs(v))
+        )

@@ -1,5 +1,6 @@
 """A project's kernels with their launches and value flow: what every Triton rule starts from."""
 
+import ast
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -9,11 +10,11 @@ from codemods.findings import Skipped
 from codemods.patches import KernelId
 from codemods.triton.addresses import Addresses
 from codemods.triton.flow import Flow, trace
-from codemods.triton.kernels import JitFunction, find_function, jit_functions
+from codemods.triton.kernels import JitFunction, find_function, functions_named, is_language, jit_functions
 from codemods.triton.launches import Launch, find_sites, mentioning, read_launches
-from codemods.triton.modules import Project
+from codemods.triton.modules import Project, dotted
 
-_JIT = re.compile(rb"\bjit\b")
+_JIT = re.compile(rb"jit\b")
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,26 +30,43 @@ class Kernel:
 
 def kernels_in(project: Project, paths: Collection[Path]) -> list[Kernel]:
     """The kernels in `paths`, and those elsewhere in the project that call a helper in `paths`."""
-    modules = [project.module(path) for path in paths if b"triton" in project.files[path] or b"tl." in project.files[path]]
+    modules = [
+        project.module(path) for path in paths if b"triton" in project.files[path] or b"tl." in project.files[path]
+    ]
     inside = [function for module in modules if module for function in jit_functions(module).values()]
-    flows = _trace_all(project, inside)
-    reaching, fresh = set(inside), inside
+    reaching, fresh = dict.fromkeys(inside), set(inside)
     while fresh:
-        others = (f for module in mentioning(project, _JIT, {f.name for f in fresh}) for f in jit_functions(module).values())
-        flows |= _trace_all(project, [function for function in others if function not in flows])
-        fresh = [f for f, flow in flows.items() if f not in reaching and not reaching.isdisjoint(flow.functions)]
-        reaching.update(fresh)
+        nearby = mentioning(project, _JIT, {function.name for function in fresh})
+        others = (f for module in nearby for f in jit_functions(module).values() if f not in reaching)
+        fresh = {function for function in others if _names_any(project, function, fresh)}
+        reaching |= dict.fromkeys(sorted(fresh, key=lambda function: function.id))
+    flows = _trace_all(project, list(reaching))
     helpers = {helper for flow in flows.values() for helper in flow.functions if helper is not flow.kernel}
     sites = find_sites(project, reaching)
-    roots = [f for f in flows if f in reaching and (sites[f] or f not in helpers)]
+    roots = [f for f in flows if sites[f] or f not in helpers]
     return [_kernel(flows[function], read_launches(project, function, sites[function])) for function in roots]
+
+
+def _names_any(project: Project, function: JitFunction, wanted: set[JitFunction]) -> bool:
+    named = (node for node in ast.walk(function.node) if isinstance(node, ast.Call))
+    callees = {
+        dotted(call.func): call.func
+        for call in named
+        if not is_language(function.module, dotted(call.func).partition(".")[0])
+    }
+    return any(
+        not wanted.isdisjoint(functions_named(project, function.module, callee, function.node))
+        for callee in callees.values()
+    )
 
 
 def kernel_named(project: Project, kernel: KernelId) -> Kernel | None:
     function = find_function(project, kernel)
     if function is None:
         return None
-    return _kernel(trace(project, function), read_launches(project, function, find_sites(project, [function])[function]))
+    return _kernel(
+        trace(project, function), read_launches(project, function, find_sites(project, [function])[function])
+    )
 
 
 def _kernel(flow: Flow, launches: list[Launch]) -> Kernel:

@@ -84,7 +84,9 @@ class Bounds:
         kept: dict[Product[Dimension], float] = {}
         for product, factor in sorted(magnitude.terms.items(), key=lambda t: (-self._term_size(t), -len(t[0]))):
             peers = [other for other in kept if _strides_in(other) == _strides_in(product)]
-            inside = any(factor <= kept[other] and (divides(product, other) or _both_rows(product, other)) for other in peers)
+            inside = any(
+                factor <= kept[other] and (divides(product, other) or _both_rows(product, other)) for other in peers
+            )
             if not inside and len(peers) < _MAX_TERMS:
                 kept[product] = factor
         return Polynomial(kept)
@@ -115,7 +117,9 @@ class Bounds:
                 return self.of(args[0])
             case Op.CAST:
                 limit = max(_NARROW_TYPES.get(name, math.inf) for name in cast_target(value))
-                return self.of(args[0]) if limit == math.inf else self._smaller(self.of(args[0]), Polynomial.number(limit))
+                return (
+                    self.of(args[0]) if limit == math.inf else self._smaller(self.of(args[0]), Polynomial.number(limit))
+                )
             case Op.ADD | Op.OR:
                 return self.of(args[0]) + self.of(args[1])
             case Op.SUB:
@@ -186,7 +190,9 @@ class Bounds:
     def _programs_from_masks(self, axis: int) -> Magnitude:
         """With no grid to read, `pid * BLOCK + lanes < n` tells how far `pid` goes, and failing that its name."""
         for small, limits in self._limits.items():
-            for term in ancestors([small], lambda v: v.args if v.op in (Op.ADD, Op.SAME) else v.args[:1] * (v.op is Op.CAST)):
+            for term in ancestors(
+                [small], lambda v: v.args if v.op in (Op.ADD, Op.SAME) else v.args[:1] * (v.op is Op.CAST)
+            ):
                 factors = [arg.origin for arg in term.args] if term.op is Op.MUL else [term]
                 if any(factor.op is Op.PID and factor.data == axis for factor in factors):
                     tiles = [factor for factor in factors if factor.op is not Op.PID]
@@ -209,7 +215,11 @@ class Bounds:
             limit = self._larger(*limits)
             if all(d.role is not Role.OTHER for product in limit.terms for d, _ in product) and self._size(limit) > 1:
                 return self._smaller(limit, self._dimension((value, Role.ROWS), Role.ROWS))
-        called = [value.name, *(user.name for user in self.addresses.flow.users[value]), *self.addresses.bases(value.args[0])]
+        called = [
+            value.name,
+            *(user.name for user in self.addresses.flow.users[value]),
+            *self.addresses.bases(value.args[0]),
+        ]
         return self._dimension(value, next(filter(None, map(names.loaded_role, called)), Role.ROWS))
 
     def _carried(self, value: Value) -> Magnitude:
@@ -225,7 +235,11 @@ class Bounds:
         for step, _, inner in increments:
             # Counts that were read or summed add up to a number of rows, not to that many times the trips.
             counted = step.origin.op in (Op.LOAD, Op.SUM) or (step.origin.op is Op.CAST and self._is_loaded(step))
-            total += self.of(step) if counted else reduce(lambda m, loop: m * self.trips(loop), (value.data, *inner), self.of(step))
+            total += (
+                self.of(step)
+                if counted
+                else reduce(lambda m, loop: m * self.trips(loop), (value.data, *inner), self.of(step))
+            )
         return total
 
     def _is_loaded(self, value: Value) -> bool:

@@ -112,7 +112,9 @@ class Planner:
                 plan.casts = rest
         return plan
 
-    def _cure(self, value: Value, casts: list[Cast], cured: set[Value], shared: bool, at_definitions: bool) -> list[Cast]:
+    def _cure(
+        self, value: Value, casts: list[Cast], cured: set[Value], shared: bool, at_definitions: bool
+    ) -> list[Cast]:
         if self._feeds_block_index(value):
             raise NoFix("it is a block pointer's or descriptor's offset, which Triton keeps to 32 bits")
         if value.op is Op.CARRIED:
@@ -147,7 +149,10 @@ class Planner:
         raise failure
 
     def _feeds_block_index(self, value: Value) -> bool:
-        sums = ancestors([value], lambda v: [u for u in self._users[v] if u.op in (Op.SAME, Op.ADD, Op.MUL) and u.syntax or u.op is Op.SAME])
+        sums = ancestors(
+            [value],
+            lambda v: [u for u in self._users[v] if u.op in (Op.SAME, Op.ADD, Op.MUL) and u.syntax or u.op is Op.SAME],
+        )
         return any(user.op is Op.BLOCK_INDEX for v in sums for user in self._users[v] if v not in self._pointers)
 
     def _operands(self, value: Value) -> list[Value]:
@@ -196,7 +201,9 @@ class Planner:
     def _only_addresses(self, extra: set[Value]) -> bool:
         """Whether 64 bits would reach nothing but address arithmetic, and at most a scalar comparison."""
         for value in extra:
-            if value.op not in _ADDRESS_ARITHMETIC | {Op.PID, Op.LOAD, Op.CAST, Op.DIV, Op.MOD, Op.MERGE} or must_agree(value):
+            if value.op not in _ADDRESS_ARITHMETIC | {Op.PID, Op.LOAD, Op.CAST, Op.DIV, Op.MOD, Op.MERGE} or must_agree(
+                value
+            ):
                 return False
             if value.op in (Op.DIV, Op.MOD) and any(arg in extra for arg in value.args):
                 return False
@@ -230,7 +237,9 @@ class Planner:
             return False
         if any(abs(arg.number or 0) > 2**20 and (arg.number or 0) % 2 for arg in product.args):
             return True
-        sums = ancestors([product], lambda v: [u for u in self._users[v] if v in width_inputs(u) and u.op not in (Op.AND, Op.SHR)])
+        sums = ancestors(
+            [product], lambda v: [u for u in self._users[v] if v in width_inputs(u) and u.op not in (Op.AND, Op.SHR)]
+        )
         exits = [user for v in sums for user in self._users[v] if user not in sums]
         return product not in self._indices and any(user.op is not Op.COMPARE for user in exits)
 

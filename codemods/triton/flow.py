@@ -177,7 +177,11 @@ class Tracer:
         assigned = dict.fromkeys(name for statement in scope_statements(loop) for name in bound_names(statement))
         counter = self._counter(loop.iter) if isinstance(loop, ast.For) else None
         own = bound_names(loop)
-        carried = {n: self.make(Op.CARRIED, self.names[n], constexpr=False) for n in assigned if n in self.names and n not in own}
+        carried = {
+            n: self.make(Op.CARRIED, self.names[n], constexpr=False)
+            for n in assigned
+            if n in self.names and n not in own
+        }
         self.names |= carried
         if isinstance(loop, ast.While):
             counter = self.value(loop.test)
@@ -208,7 +212,11 @@ class Tracer:
         """A value of its own for each expression, so that a cast put around one changes exactly that value."""
         start = len(self.flow.values)
         value = self._evaluate(node)
-        if value.syntax is not None or value.function is not self.function or value not in self.flow.values[start:][-1:]:
+        if (
+            value.syntax is not None
+            or value.function is not self.function
+            or value not in self.flow.values[start:][-1:]
+        ):
             value = self.make(Op.SAME, value)
         value.syntax = node
         return value
@@ -227,7 +235,9 @@ class Tracer:
                 inner = self.value(owner)
                 if attribute in ("dtype", "type", "element_ty"):
                     return self.make(Op.OPAQUE, inner, data="dtype", constexpr=True)
-                return self.make(Op.OPAQUE, data=attribute, constexpr=attribute in ("shape", "numel") or inner.constexpr)
+                return self.make(
+                    Op.OPAQUE, data=attribute, constexpr=attribute in ("shape", "numel") or inner.constexpr
+                )
             case ast.BinOp(left=left, op=op, right=right):
                 return self._binary(op, self.value(left), self.value(right))
             case ast.UnaryOp(op=ast.USub(), operand=operand):
@@ -245,7 +255,10 @@ class Tracer:
                 return self.make(Op.TUPLE, *map(self.value, items))
             case ast.Subscript(value=owner, slice=index):
                 whole = self.value(owner)
-                if any(isinstance(part, ast.Slice) or getattr(part, "value", 0) is None for part in getattr(index, "elts", [index])):
+                if any(
+                    isinstance(part, ast.Slice) or getattr(part, "value", 0) is None
+                    for part in getattr(index, "elts", [index])
+                ):
                     return whole
                 position = self.value(index).number
                 return self.make(Op.OPAQUE, whole, data="item") if position is None else self.item(whole, position)

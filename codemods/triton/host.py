@@ -269,7 +269,9 @@ class Host:
 
     def _once(self, owner: Symbol, member: str) -> Value:
         if (owner, member) not in self._known:
-            self._known[owner, member] = self.symbol(f"{owner.key}.{member}", *([member] if member.isidentifier() else []))
+            self._known[owner, member] = self.symbol(
+                f"{owner.key}.{member}", *([member] if member.isidentifier() else [])
+            )
         return self._known[owner, member]
 
     def _stored(self, name: str, frame: Frame) -> Value | None:
@@ -294,7 +296,9 @@ class Host:
 
     def _binary(self, op: ast.operator, left: Value, right: Value) -> Value:
         if isinstance(op, ast.Add) and Op.TUPLE in (left.op, right.op):
-            return Value(Op.TUPLE, tuple(item for side in (left, right) for item in sequence(side) or [_unknown_items()]))
+            return Value(
+                Op.TUPLE, tuple(item for side in (left, right) for item in sequence(side) or [_unknown_items()])
+            )
         if isinstance(op, ast.Pow) and left.number is not None and right.number in range(65):
             return const(left.number ** (right.number or 0))
         if isinstance(op, ast.Div):
@@ -374,7 +378,11 @@ class Host:
         positional, keywords = self.arguments(node, frame)
         name = node.func.attr if isinstance(node.func, ast.Attribute) else dotted(node.func)
         root = dotted(node.func).partition(".")[0]
-        if isinstance(node.func, ast.Attribute) and (not root or root in frame.names) and dotted(node.func.value) != "self":
+        if (
+            isinstance(node.func, ast.Attribute)
+            and (not root or root in frame.names)
+            and dotted(node.func.value) != "self"
+        ):
             return self._method(node.func, (positional, keywords), frame)
         if value := self._builtin(name, positional, keywords):
             return value
@@ -544,7 +552,11 @@ def _compare(op: ast.cmpop, left: Value, right: Value) -> Value:
         found = reduce(lambda a, b: _logical(ast.Or(), a, b), options) if options else Value(Op.OPAQUE, (), "in")
         return found if isinstance(op, ast.In) else _negate(found)
     function = COMPARISONS[type(op)]
-    if left.op is Op.CONST and right.op is Op.CONST and (None not in (left.number, right.number) or function in (operator.eq, operator.ne)):
+    if (
+        left.op is Op.CONST
+        and right.op is Op.CONST
+        and (None not in (left.number, right.number) or function in (operator.eq, operator.ne))
+    ):
         return const(function(left.data, right.data))
     if right.op is Op.CONST and right.data is None:
         return Value(Op.IS_NONE, (left,)) if function is operator.eq else Value(Op.NOT, (Value(Op.IS_NONE, (left,)),))

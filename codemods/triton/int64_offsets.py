@@ -50,7 +50,7 @@ def _candidates(planner: Planner, plan: Plan) -> Iterator[Candidate]:
     yield Candidate(_count(plan.casts), tuple(spell(planner, plan.casts)))
     local = planner.plan(shared=False)
     if local.unfixed.keys() == plan.unfixed.keys() and set(local.casts) != set(plan.casts):
-        yield Candidate(f"{_count(local.casts)}, each at its multiply", tuple(spell(planner, local.casts)))
+        yield Candidate(f"{_count(local.casts)} at the multiply", tuple(spell(planner, local.casts)))
 
 
 def _count(casts: Sequence[Cast]) -> str:
@@ -60,7 +60,12 @@ def _count(casts: Sequence[Cast]) -> str:
 def _findings(group: Sequence[Overflows], plan: Plan, request: Request) -> tuple[Finding, ...]:
     found: dict[object, Finding] = {}
     for member in group:
-        reasons = {cause: reason for value, reason in plan.unfixed.items() if value in member.risks for cause in (value, *member.causes(value))}
+        reasons = {
+            cause: reason
+            for value, reason in plan.unfixed.items()
+            if value in member.risks
+            for cause in (value, *member.causes(value))
+        }
         for value in member.starts:
             finding = replace(_finding(member, value), no_fix=reasons.get(value))
             if finding.path in request.paths and (finding.place not in found or finding.no_fix):

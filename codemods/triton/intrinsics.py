@@ -61,7 +61,9 @@ def call(tracer: "Tracer", name: str, args: list[Value], keywords: dict[str, Val
             return tracer.make(Op.WHERE, *everything)
         case "zeros" | "full" if len(everything) > (name == "full") + 1:
             filler = everything[1] if name == "full" else tracer.constant(0)
-            filled = _cast(tracer, filler, named("shape", *(["value"] * (name == "full")), "dtype").get("dtype", first), False)
+            filled = _cast(
+                tracer, filler, named("shape", *(["value"] * (name == "full")), "dtype").get("dtype", first), False
+            )
             filled.vector = bool(first.origin.args)
             return filled
         case "zeros_like":
@@ -110,7 +112,9 @@ def _block(tracer: "Tracer", given: dict[str, Value]) -> Value:
     offsets = _items(tracer, given["offsets"]) if "offsets" in given else [tracer.constant(0)] * len(shape)
     address = given["base"]
     for size, stride, offset, length in zip(shape, strides, offsets, tile, strict=False):
-        index = tracer.make(Op.ADD, tracer.make(Op.BLOCK_INDEX, offset), tracer.make(Op.ARANGE, tracer.constant(0), length))
+        index = tracer.make(
+            Op.ADD, tracer.make(Op.BLOCK_INDEX, offset), tracer.make(Op.ARANGE, tracer.constant(0), length)
+        )
         last = tracer.make(Op.SUB, tracer.make(Op.CAST, size, tracer.make(Op.DTYPE, data="int64")), tracer.constant(1))
         address = tracer.make(Op.ADD, address, tracer.make(Op.MUL, tracer.make(Op.MIN, index, last), stride))
     return tracer.make(Op.BLOCK, address, tracer.make(Op.TUPLE, *strides))
@@ -129,4 +133,6 @@ def _moved(tracer: "Tracer", block: Value, offsets: Sequence[Value]) -> Value:
 def _descriptor_access(
     tracer: "Tracer", name: str, descriptor: Value, offsets: Sequence[Value], rest: Sequence[Value]
 ) -> Value:
-    return _access(tracer, "store" if name in ("store", "scatter") else "load", _moved(tracer, descriptor, offsets), None, rest[:1])
+    return _access(
+        tracer, "store" if name in ("store", "scatter") else "load", _moved(tracer, descriptor, offsets), None, rest[:1]
+    )

@@ -77,7 +77,9 @@ def is_jit(module: Module, wrapper: ast.expr) -> bool:
     owner, _, last = name.rpartition(".")
     for statement in module.bindings(module.tree).get(name.partition(".")[0], ()):
         if isinstance(statement, ast.Import | ast.ImportFrom):
-            alias = next(a for a in statement.names if (a.asname or a.name.partition(".")[0]) == (owner or last).split(".")[0])
+            alias = next(
+                a for a in statement.names if (a.asname or a.name.partition(".")[0]) == (owner or last).split(".")[0]
+            )
             origin = f"{getattr(statement, 'module', '')}.{alias.name}"
             return "triton" in origin.lower() and (last if owner else alias.name).endswith("jit")
     return last == "jit" and owner in ("triton", "gluon")
@@ -90,7 +92,9 @@ def jit_functions(module: Module) -> dict[ast.stmt, JitFunction]:
     """The module's jit functions in source order, by their `def`."""
     if module not in _FOUND:
         found = _FOUND[module] = {}
-        nodes = [node for node in module.scopes if isinstance(node, ast.FunctionDef)] if "jit" in module.source.text else []
+        nodes = (
+            [node for node in module.scopes if isinstance(node, ast.FunctionDef)] if "jit" in module.source.text else []
+        )
         for node in sorted(nodes, key=lambda node: node.lineno):
             wrappers = (*node.decorator_list, *_later_wrappers(module, node))
             if any(is_jit(module, wrapper) for wrapper in wrappers):
@@ -102,7 +106,9 @@ def jit_functions(module: Module) -> dict[ast.stmt, JitFunction]:
 def _later_wrappers(module: Module, node: ast.FunctionDef) -> list[ast.expr]:
     """`triton.jit` and `triton.autotune(...)` in `k = triton.autotune(...)(triton.jit(k))`."""
     names, wrappers = {node.name}, []
-    statements = {s for bound in module.bindings(module.scopes[node][0]).values() for s in bound if s.lineno > node.lineno}
+    statements = {
+        s for bound in module.bindings(module.scopes[node][0]).values() for s in bound if s.lineno > node.lineno
+    }
     for statement in sorted(statements, key=lambda statement: statement.lineno):
         match statement:
             case ast.Assign(targets=[ast.Name(id=target)], value=ast.Call() as call):

@@ -81,7 +81,9 @@ def _sites_in(project: Project, module: Module) -> Iterator[Site]:
         match call.func:
             case ast.Subscript(value=target, slice=grid):
                 pass
-            case ast.Attribute(value=target, attr="run") if grids := [k.value for k in call.keywords if k.arg == "grid"]:
+            case ast.Attribute(value=target, attr="run") if grids := [
+                k.value for k in call.keywords if k.arg == "grid"
+            ]:
                 grid = grids[0]
             case _:
                 continue
@@ -156,7 +158,9 @@ def _bind(host: Host, kernel: JitFunction, site: Site | None, given: Arguments, 
     open_names = [name for name in kernel.parameters if name not in {*keywords, *tuned, *heuristics}]
     arguments = _match_positions(open_names, positional, kernel)
     arguments |= {name: value for name, value in keywords.items() if name in kernel.parameters}
-    spread = site is None or any(keyword.arg is None for keyword in site.call.keywords) or any(map(is_spread, positional))
+    spread = (
+        site is None or any(keyword.arg is None for keyword in site.call.keywords) or any(map(is_spread, positional))
+    )
     for name in kernel.parameters:
         if name not in arguments:
             default = host.value(kernel.defaults[name], home) if name in kernel.defaults and name not in tuned else None

@@ -118,18 +118,23 @@ class Project:
         self.skipped: dict[Path, Skipped] = {}
         self._modules: dict[Path, Module | None] = {}
         self._edited: dict[Path, Module] = {}
+        self._matches: dict[re.Pattern[bytes], list[Path]] = {}
 
-    def edited(self, edits: Iterable[Edit]) -> "Project":
-        """The project as it is with `edits` made. Files that they leave alone are not parsed again."""
+    def edited_sources(self, edits: Iterable[Edit]) -> list[Source]:
         by_path: dict[Path, list[Edit]] = {}
         for edit in edits:
             by_path.setdefault(edit.path, []).append(edit)
         sources = [Source.decode(path, self.files[path]) for path in by_path]
-        return self.replaced(replace(s, text=apply_edits(s.text, by_path[s.path])) for s in sources)
+        return [replace(source, text=apply_edits(source.text, by_path[source.path])) for source in sources]
+
+    def edited(self, edits: Iterable[Edit]) -> "Project":
+        """The project as it is with `edits` made. Files that they leave alone are not parsed again."""
+        return self.replaced(self.edited_sources(edits))
 
     def replaced(self, sources: Iterable[Source]) -> "Project":
         project = Project(self.files)
         project.skipped, project._modules, project._by_stem = self.skipped, self._modules, self._by_stem
+        project._matches = self._matches
         project._edited = {**self._edited, **{source.path: _parse(source) for source in sources}}
         return project
 
@@ -145,13 +150,17 @@ class Project:
                 self.skipped[path] = Skipped(path, error.lineno or 1, error.msg)
             except UnicodeDecodeError as error:
                 line = error.object.count(b"\n", 0, error.start) + 1
-                self.skipped[path] = Skipped(path, line, f"not valid {error.encoding}, and no coding line says otherwise")
+                self.skipped[path] = Skipped(
+                    path, line, f"not valid {error.encoding}, and no coding line says otherwise"
+                )
             except (ValueError, RecursionError, MemoryError) as error:
                 self.skipped[path] = Skipped(path, 1, str(error) or "too deeply nested")
         return self._modules[path]
 
     def matching(self, pattern: re.Pattern[bytes]) -> list[Path]:
-        return [path for path, data in self.files.items() if pattern.search(data)]
+        if pattern not in self._matches:
+            self._matches[pattern] = [path for path, data in self.files.items() if pattern.search(data)]
+        return self._matches[pattern]
 
     @cached_property
     def _by_stem(self) -> dict[str, list[Path]]:
@@ -208,7 +217,9 @@ class Project:
     def _bound(self, module: Module, statement: ast.stmt, name: str, scope: ast.AST, depth: int) -> list[Referent]:
         match statement:
             case ast.Import(names=aliases):
-                target = next(alias.name for alias in aliases if alias.asname == name) if _renames(aliases, name) else name
+                target = (
+                    next(alias.name for alias in aliases if alias.asname == name) if _renames(aliases, name) else name
+                )
                 return [self.imported(module, target) or target]
             case ast.ImportFrom(module=origin, level=level, names=aliases):
                 member = next(alias.name for alias in aliases if (alias.asname or alias.name) == name)

@@ -1,6 +1,8 @@
 """The 32-bit arithmetic in a kernel's addresses that the size model lets wrap."""
 
+import ast
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from codemods import names
 from codemods.findings import Confidence
@@ -31,23 +33,34 @@ class Overflows:
     risks: dict[Value, Risk] = field(default_factory=dict)
     """Every value that can wrap, in the order they are computed."""
 
-    def causes(self, value: Value) -> list[Value]:
-        """Earlier values whose wrapping `value` merely inherits."""
-        inputs = value.args[:1] if value.op is Op.CARRIED else magnitude_inputs(value)
-        behind = ancestors(inputs, lambda v: () if v.op is Op.MIN or v is value else magnitude_inputs(v))
-        return [v for v in behind if v in self.risks and v is not value and not (v.op is not Op.CARRIED and self._later(v, value))]
+    @cached_property
+    def _order(self) -> dict[Value, int]:
+        return {value: position for position, value in enumerate(self.risks)}
 
-    def _later(self, a: Value, b: Value) -> bool:
-        order = list(self.risks)
-        return order.index(a) > order.index(b)
+    def causes(self, value: Value, across_statements: bool = True) -> list[Value]:
+        """Earlier values whose wrapping `value` inherits."""
+
+        def inputs(part: Value) -> tuple[Value, ...]:
+            stops = part.op is Op.MIN or (isinstance(part.syntax, ast.Name) and not across_statements)
+            return () if stops else part.args[:1] if part is value and part.op is Op.CARRIED else magnitude_inputs(part)
+
+        found = (cause for cause in ancestors([value], inputs) if cause in self.risks and cause is not value)
+        return [cause for cause in found if cause.op is Op.CARRIED or self._order[cause] < self._order[value]]
 
     @property
     def starts(self) -> list[Value]:
-        """Where an overflow begins. A likely one is listed even if a merely possible one comes before it."""
+        """Where an overflow begins.
+
+        A product wraps before a factor from an earlier statement does, so it is a start of its own. So is a likely
+        overflow that follows a merely possible one.
+        """
         return [
             value
             for value, risk in self.risks.items()
-            if not any(self.risks[cause].confidence in (risk.confidence, Confidence.LIKELY) for cause in self.causes(value))
+            if not any(
+                self.risks[cause].confidence in (risk.confidence, Confidence.LIKELY)
+                for cause in self.causes(value, across_statements=value.op is not Op.MUL)
+            )
         ]
 
 

@@ -27,11 +27,16 @@ class Roles:
         return {value.data for value in counted if value.op is Op.SYMBOL}
 
     def named(self, name: str) -> Role | None:
-        return names.size_role(name) or names.letter_role(name, self.per_head)
+        return names.size_role(name) or self._lettered(name)
+
+    def _lettered(self, name: str) -> Role | None:
+        if name == "M" and self.per_head and "T" in self._launch.arguments:
+            return Role.HEAD_SIZE  # The tokens are already counted by T.
+        return names.letter_role(name, self.per_head)
 
     def of(self, symbol: Symbol) -> Role:
         described = next(filter(None, map(names.size_role, symbol.names)), None)
-        lettered = next(filter(None, (names.letter_role(name, self.per_head) for name in symbol.names)), None)
+        lettered = next(filter(None, map(self._lettered, symbol.names)), None)
         if symbol.axis_of is None:
             if lettered is Role.HIDDEN and not described and symbol in self._on_grid_x and self._is_flat(symbol):
                 return Role.ROWS
@@ -41,19 +46,25 @@ class Roles:
         if axis is None:
             if described not in (None, Role.ELEMENTS):
                 return described or Role.ROWS
+            if any(map(names.is_per_sequence, tensor.names)):
+                return Role.BATCH
             return Role.ROWS if any(map(names.is_index_tensor, tensor.names)) else Role.ELEMENTS
         if described is Role.HIDDEN and self.per_head and (rank or 0) > 2 and "dim" in map(names.words, symbol.names):
             return Role.HEAD_SIZE
-        if described and not (described is Role.TILE and axis == 0):
+        if described and not (described is Role.TILE and (axis == 0 or lettered)):
             return described
         if axis == 0:
+            if any(map(names.is_per_sequence, tensor.names)):
+                return Role.BATCH
             if lettered in (Role.BATCH, Role.HEADS, Role.EXPERTS) and rank != 2:
                 return lettered or Role.ROWS
             return Role.HIDDEN if {"K", "D"} & set(symbol.names) else Role.ROWS
         if axis == -1 or axis + 1 == rank:
             if any(map(names.is_page_table, tensor.names)):
                 return Role.PAGES
-            if lettered in (Role.VOCABULARY, Role.HEAD_SIZE, Role.EXPERTS) or (lettered is Role.ROWS and rank != 2):
+            if lettered in (Role.VOCABULARY, Role.HEAD_SIZE, Role.EXPERTS, Role.OTHER) or (
+                lettered is Role.ROWS and rank != 2
+            ):
                 return lettered or Role.HIDDEN
             return Role.HEAD_SIZE if (rank or 0) > 2 and self.per_head else Role.HIDDEN
         if lettered is Role.HIDDEN and (rank or 0) > 3 and self.per_head:
@@ -63,5 +74,7 @@ class Roles:
     def _is_flat(self, symbol: Symbol) -> bool:
         """An `n` that alone makes up a one-dimensional grid counts data, not columns."""
         grid = self._launch.grid or ()
-        sizes = [other for other in self._on_grid_x if other is not symbol and not any(map(names.size_role, other.names))]
+        sizes = [
+            other for other in self._on_grid_x if other is not symbol and not any(map(names.size_role, other.names))
+        ]
         return not sizes and all(axis.number == 1 for axis in grid[1:])

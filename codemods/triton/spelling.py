@@ -46,7 +46,10 @@ class _Speller:
         if not self.narrows and (dtype := retyped(value)):
             return [(0, Edit(self.source.path, *self.source.span(dtype), self.dtype))]
         start, end = self.source.span(site)
-        opens, closes = _OPENS.search(self.source.text, max(start - 200, 0), start), _CLOSES.match(self.source.text, end)
+        opens, closes = (
+            _OPENS.search(self.source.text, max(start - 200, 0), start),
+            _CLOSES.match(self.source.text, end),
+        )
         if not self.method:
             before, after = f"{self.language}.cast(", f", {self.dtype})"
         elif isinstance(site, _ATOMS):
@@ -86,7 +89,9 @@ def _late_casts(planner: Planner, casts: Sequence[Cast]) -> Iterator[Edit]:
     wide = planner.effect(casts).wide
     for node, values in planner.late_casts(wide).items():
         match node:
-            case ast.Call(func=ast.Attribute(value=ast.BinOp() as product, attr="to")) if sites & set(ast.walk(product)):
+            case ast.Call(func=ast.Attribute(value=ast.BinOp() as product, attr="to")) if sites & set(
+                ast.walk(product)
+            ):
                 assert values[0].function is not None
                 source = values[0].function.module.source
                 (start, end), (inner_start, inner_end) = source.span(node), source.span(product)

@@ -5,6 +5,8 @@ from codemods.triton.addresses import Addresses, arms
 from codemods.triton.launches import Launch
 from codemods.triton.values import Op, Value, ancestors
 
+_MAX_RANK = 16
+
 
 def stride_source(argument: Value) -> Value | None:
     """The `x.stride(i)` behind an argument, also in `x.stride(i) if x is not None else 0`."""
@@ -20,8 +22,9 @@ def stride_order(addresses: Addresses, launch: Launch) -> list[str]:
         if parameter not in addresses.offsets:
             continue
         if source := stride_source(argument):
-            group = first_seen.setdefault(source.args[0].data.shape, position)
-            ranked[name] = (group, source.data % (source.args[0].data.shape.rank or 16))
+            shape = source.args[0].data.shape
+            axis = _MAX_RANK if source.data == shape.unit_axis else source.data % (shape.rank or _MAX_RANK)
+            ranked[name] = (first_seen.setdefault(shape, position), axis)
         elif names.is_stride(name) and argument.op is Op.SYMBOL and not argument.data.axis_of:
             ranked[name] = (position, 0)
     return sorted(ranked, key=ranked.__getitem__, reverse=True)

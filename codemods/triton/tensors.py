@@ -16,7 +16,9 @@ _DTYPE_PREFIXES = ("int", "uint", "float", "bfloat")
 
 def dtype_named(name: str) -> Value | None:
     """The dtype that `torch.<name>` or `tl.<name>` is, if it is one."""
-    if name in _DTYPE_ALIASES or (name.startswith(_DTYPE_PREFIXES) and any(c.isdigit() for c in name) and "_as_" not in name):
+    if name in _DTYPE_ALIASES or (
+        name.startswith(_DTYPE_PREFIXES) and any(c.isdigit() for c in name) and "_as_" not in name
+    ):
         return Value(Op.DTYPE, data=_DTYPE_ALIASES.get(name, name), constexpr=True)
     return None
 
@@ -65,18 +67,23 @@ def numel(tensor: Symbol) -> Value:
     tensor.tensor, shape = True, tensor.shape
     if shape.numel is None:
         known = dims(tensor)
-        shape.numel = product(known) if known else Value(Op.SYMBOL, data=Symbol(f"{tensor.key}.numel()", axis_of=(tensor, None)))
+        shape.numel = (
+            product(known) if known else Value(Op.SYMBOL, data=Symbol(f"{tensor.key}.numel()", axis_of=(tensor, None)))
+        )
     return shape.numel
 
 
 def stride(tensor: Symbol, axis: int) -> Value:
     tensor.tensor = True
+    tensor.shape.strided_axes.add(axis)
     return Value(Op.STRIDE, (Value(Op.SYMBOL, data=tensor),), axis)
 
 
 def dense_stride(value: Value) -> Value | None:
     """A stride as the product of the inner dimensions, when the tensor's rank tells which those are."""
     tensor, axis = value.args[0].data, value.data
+    if tensor.shape.unit_axis is not None:
+        return const(1) if axis == tensor.shape.unit_axis else None
     if axis < 0:
         return product([dim(tensor, inner) for inner in range(axis + 1, 0)])
     known = dims(tensor)
@@ -116,12 +123,16 @@ def _shape_from(sizes: Sequence[Value], source: Symbol | None, result: Symbol) -
     return result.shape
 
 
+def _is_dtype(value: Value) -> bool:
+    return value.op is Op.DTYPE or value.name.endswith("dtype") or (value.op is Op.OPAQUE and value.data == "dtype")
+
+
 def made_by(
     name: str, receiver: Symbol | None, args: Sequence[Value], keywords: Mapping[str, Value], result: Symbol
 ) -> bool:
     """Fill in `result` if `torch.<name>(...)` or `receiver.<name>(...)` makes a tensor that we know about."""
-    given = keywords.get("dtype") or next((arg for arg in args if arg.op is Op.DTYPE), None)
-    sizes = [keywords["size"]] if "size" in keywords else [arg for arg in args if arg.op is not Op.DTYPE]
+    given = keywords.get("dtype") or next(filter(_is_dtype, args), None)
+    sizes = [keywords["size"]] if "size" in keywords else [arg for arg in args if not _is_dtype(arg)]
     source = receiver or (symbol_of(args[0]) if args else None)
     inherited = source.dtype if source else None
     if name.removeprefix("new_") in _SIZED:
@@ -164,7 +175,11 @@ def _equate(left: Value, right: Value) -> None:
     elif left.op is Op.OPAQUE and left.data == "dtype" and right.op is Op.DTYPE:
         left.args[0].data.dtype = right
     elif left.op is Op.STRIDE and right.number == 1 and left.data >= 0:
-        set_rank(left.args[0].data, left.data + 1)
+        shape = left.args[0].data.shape
+        if max(*shape.strided_axes, (shape.rank or 0) - 1) > left.data:
+            shape.unit_axis = left.data
+        else:
+            set_rank(left.args[0].data, left.data + 1)
     elif left.op is Op.SHAPE and (sizes := sequence(right)):
         set_rank(left.args[0].data, len(sizes))
         for mine, theirs in zip(sequence(left) or (), sizes, strict=False):

@@ -111,6 +111,10 @@ class Shape:
     rank: int | None = None
     dims: dict[int, Value] = field(default_factory=dict)
     numel: Value | None = None
+    strided_axes: set[int] = field(default_factory=set)
+    """The axes whose stride is read."""
+    unit_axis: int | None = None
+    """An axis other than the last whose stride is asserted to be 1."""
 
 
 @dataclass(eq=False)

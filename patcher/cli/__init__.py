@@ -1,0 +1,57 @@
+"""The command line."""
+
+import os
+import signal
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from patcher.cli.apply import apply
+from patcher.cli.check import check
+from patcher.errors import KpatchError
+from patcher.report.text import printable
+
+app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+for command in (check, apply):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"kpatch {version('kpatch')}")
+        raise typer.Exit
+
+
+@app.callback()
+def kpatch(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Find 32-bit offsets that wrap in GPU kernels, fix them, and check each fix."""
+
+
+def main() -> None:
+    # `kill` unwinds as Ctrl-C does, which stops the workers and removes temporary files.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        sys.exit(app(standalone_mode=False, prog_name="kpatch"))
+    except typer.Abort:
+        sys.exit(130)
+    except Exception as error:
+        if os.environ.get("KPATCH_DEBUG"):
+            raise
+        print(f"kpatch: {printable(_describe(error))}", file=sys.stderr)
+        sys.exit(2)
+
+
+def _describe(error: Exception) -> str:
+    if usage := getattr(error, "format_message", None):
+        return f"{usage()} See kpatch --help."
+    if isinstance(error, KpatchError | OSError):
+        return str(error)
+    return f"internal error, {type(error).__name__}: {error}. Set KPATCH_DEBUG=1 for a traceback."

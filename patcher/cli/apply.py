@@ -1,0 +1,70 @@
+"""`kpatch apply`."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from patcher.cli import options
+from patcher.cli.options import Bar
+from patcher.outcomes import Outcome, patched_files
+from patcher.pipeline import decide
+from patcher.report import schema, text
+from patcher.report.diff import size_of, unified_diff
+from patcher.survey import Survey, survey
+from patcher.verify.policy import DEFAULT_SLOWDOWN, Policy
+from patcher.verify.verdicts import Verdict
+from patcher.writing import write_patches
+
+
+def apply(
+    paths: options.Paths = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print a diff, unchecked unless --require is given.")
+    ] = False,
+    select: options.Select = None,
+    possible: options.Possible = False,
+    require: options.Require = None,
+    max_slowdown: options.MaxSlowdown = DEFAULT_SLOWDOWN,
+    run: options.Run = None,
+    report: options.Report = None,
+    no_cache: options.NoCache = False,
+) -> None:
+    """Patch kernels, check each patch, and write those that pass. Exit status: 0 if nothing is left, else 1."""
+    require = require or (Bar.NONE if dry_run and not run else None)
+    policy = Policy(require.verdict if require else None, max_slowdown, run, cache=not no_cache)
+    found = survey(paths or [Path()], select, possible, fixes=True)
+    outcomes = decide(found, policy)
+    if not dry_run:
+        outcomes = write_patches(found.project, outcomes)
+    console = Console(stderr=dry_run)
+    _show(console, found, outcomes, dry_run)
+    if report:
+        entries = [schema.patch_entry(outcome, written=not dry_run) for outcome in outcomes]
+        report.write_text(schema.document(found.findings, found.skipped, entries))
+    if not dry_run:
+        left = any(outcome.held_back for outcome in outcomes) or not all(f.fixable for f in found.findings)
+        raise typer.Exit(int(left))
+    diff = unified_diff(found.project.files, patched_files(found.project, outcomes))
+    sys.stdout.buffer.write(diff)
+    if diff:
+        unchecked = " Its patches are unchecked: neither compiled nor run." if require is Bar.NONE else ""
+        text.say(console, f"The diff is {size_of(diff)} lines.{unchecked}")
+    raise typer.Exit(int(bool(diff)))
+
+
+def _show(console: Console, found: Survey, outcomes: Sequence[Outcome], dry_run: bool) -> None:
+    by_patch = {id(outcome.patch): outcome for outcome in outcomes}
+    for patch in found.patches:
+        outcome = by_patch.get(id(patch))
+        # A diff speaks for itself, so a dry run adds only what the diff cannot show.
+        quiet = dry_run and outcome and outcome.evidence.verdict is Verdict.UNCHECKED and not outcome.held_back
+        text.show_findings(console, found.project, [f for f in patch.findings if not (quiet and f.fixable)])
+        if outcome and not quiet:
+            text.show_outcome(console, outcome)
+            console.line()
+    text.show_skipped(console, found.skipped)
+    text.say(console, text.outcomes_summary(outcomes, found.findings, "Would write" if dry_run else "Wrote"))

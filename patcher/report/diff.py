@@ -1,0 +1,40 @@
+"""Unified diffs that `git apply` accepts."""
+
+import difflib
+import io
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from unidiff import PatchSet
+
+from patcher.discovery import repository_root
+from patcher.report.paths import shown
+
+_NEEDS_QUOTES = re.compile(rb'[\x00-\x1f"\\\x7f]')
+
+
+def unified_diff(before: Mapping[Path, bytes], after: Mapping[Path, bytes]) -> bytes:
+    """Paths start at the repository's root, since `git apply` silently skips any others."""
+    return b"".join(line for path in sorted(after) for line in _file_diff(path, before[path], after[path]))
+
+
+def size_of(diff: bytes) -> str:
+    patches = PatchSet(io.StringIO(diff.decode("latin-1"), newline="\n"))
+    return f"+{patches.added} -{patches.removed}"
+
+
+def _file_diff(path: Path, old: bytes, new: bytes) -> Iterator[bytes]:
+    name = os.fsencode(shown(path, repository_root(path)))
+    labels = [_quoted(side + name) for side in (b"a/", b"b/")]
+    lines = (io.BytesIO(data).readlines() for data in (old, new))
+    # The tab tells `patch` where a name with spaces ends.
+    tab = b"\t" * (b" " in name)
+    for line in difflib.diff_bytes(difflib.unified_diff, next(lines), next(lines), labels[0] + tab, labels[1] + tab):
+        yield line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n"
+
+
+def _quoted(name: bytes) -> bytes:
+    escaped = _NEEDS_QUOTES.sub(lambda match: b"\\%03o" % match[0][0], name)
+    return name if escaped == name else b'"' + escaped + b'"'

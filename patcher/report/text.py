@@ -1,0 +1,83 @@
+"""Findings and verdicts for a person at a terminal."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+from codemods.findings import Confidence, Finding, Skipped
+from codemods.triton.modules import Project
+from patcher.outcomes import Outcome
+from patcher.report.paths import shown
+from patcher.verify.verdicts import Evidence, Verdict
+
+_COLOURS = {Verdict.REJECTED: "red", Verdict.UNCHECKED: "yellow", Verdict.COMPILED: "cyan"}
+Part = str | tuple[str, str]
+
+
+def say(console: Console, *parts: Part) -> None:
+    """Print one line. A part may carry a style; its text is never read as markup or as control codes."""
+    pairs = [(part, "") if isinstance(part, str) else part for part in parts]
+    console.print(Text.assemble(*((printable(text), style) for text, style in pairs)), soft_wrap=True)
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text.replace("\t", " "))
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" + ("" if number == 1 else "es" if noun.endswith("ch") else "s")
+
+
+def show_findings(console: Console, project: Project, findings: Iterable[Finding]) -> None:
+    for finding in findings:
+        rule = finding.rule + (" (possible)" if finding.confidence is Confidence.POSSIBLE else "")
+        place = f"{shown(finding.path)}:{finding.line}:{finding.column}: "
+        say(console, (place, "bold"), (rule, "red"), f" in {finding.kernel}: {finding.message}")
+        if module := project.module(finding.path):
+            say(console, (f"{finding.line:>6} | ", "dim"), module.source.lines[finding.line - 1].strip())
+        if finding.no_fix:
+            say(console, (f"       no automatic fix: {finding.no_fix}", "yellow"))
+
+
+def show_skipped(console: Console, skipped: Iterable[Skipped]) -> None:
+    for item in skipped:
+        say(console, (f"{shown(item.path)}:{item.line}: skipped: {item.reason}", "yellow"))
+
+
+def show_evidence(console: Console, subject: str, evidence: Evidence, held_back: str | None) -> None:
+    times = [f", time ×{evidence.time_ratio:.3f}"] if evidence.time_ratio else []
+    times += [f" (64-bit arm ×{evidence.wide_time_ratio:.3f})"] if evidence.wide_time_ratio else []
+    verdict = (str(evidence.verdict), f"bold {_COLOURS.get(evidence.verdict, 'green')}")
+    say(console, verdict, f" {subject}", *times)
+    for line in filter(None, (evidence.witness and f"witness: {evidence.witness}", *evidence.notes)):
+        say(console, (f"  {line}", "dim"))
+    if held_back or evidence.reason:
+        say(console, (f"  {held_back or evidence.reason}", "yellow" if held_back else "dim"))
+
+
+def show_outcome(console: Console, outcome: Outcome) -> None:
+    subject = f"{', '.join(kernel.name for kernel in outcome.patch.kernels)}: {outcome.candidate.summary}"
+    show_evidence(console, subject, outcome.evidence, outcome.held_back and f"held back: {outcome.held_back}")
+
+
+def findings_summary(findings: Sequence[Finding]) -> str:
+    if not findings:
+        return "No findings."
+    kernels = {(finding.path, finding.kernel) for finding in findings}
+    fixable = sum(finding.fixable for finding in findings)
+    return f"{counted(len(findings), 'finding')} in {counted(len(kernels), 'kernel')}; `kpatch apply` has a fix for {fixable}."
+
+
+def outcomes_summary(outcomes: Sequence[Outcome], findings: Sequence[Finding], verb: str) -> str:
+    if not findings:
+        return "No findings."
+    passed = Counter(outcome.evidence.verdict for outcome in outcomes if not outcome.held_back)
+    verdicts = ", ".join(f"{count} {verdict!s}" for verdict, count in sorted(passed.items(), reverse=True))
+    parts = [f"{verb} {counted(passed.total(), 'patch')}" + (f" ({verdicts})" if verdicts else "")]
+    if held := len(outcomes) - passed.total():
+        parts.append(f"{held} held back")
+    if unfixed := sum(not finding.fixable for finding in findings):
+        parts.append(f"{counted(unfixed, 'finding')} with no automatic fix")
+    return "; ".join(parts) + "."

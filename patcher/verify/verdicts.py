@@ -1,0 +1,48 @@
+"""What a check showed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+
+
+class Verdict(IntEnum):
+    """Weakest first."""
+
+    REJECTED = 0
+    UNCHECKED = 1
+    COMPILED = 2
+    VERIFIED = 3
+    PROVED = 4
+
+    def __str__(self) -> str:
+        return self.name.lower()
+
+
+@dataclass(frozen=True)
+class Evidence:
+    verdict: Verdict
+    reason: str | None = None
+    """Why the verdict is no higher."""
+    time_ratio: float | None = None
+    """Patched over original."""
+    wide_time_ratio: float | None = None
+    """The same for the 64-bit arm, where the width is chosen at launch."""
+    too_slow: bool = False
+    witness: str | None = None
+    device: str | None = None
+    notes: tuple[str, ...] = ()
+
+
+def weakest(by_kernel: Sequence[tuple[str, Evidence]]) -> Evidence:
+    """The evidence for a patch that changes several kernels."""
+    if len(by_kernel) == 1:
+        return by_kernel[0][1]
+    name, worst = min(by_kernel, key=lambda item: (item[1].verdict, item[1].too_slow))
+    everything = [evidence for _, evidence in by_kernel]
+    return replace(
+        worst,
+        reason=worst.reason and f"{name}: {worst.reason}",
+        time_ratio=max((e.time_ratio for e in everything if e.time_ratio), default=None),
+        wide_time_ratio=max((e.wide_time_ratio for e in everything if e.wide_time_ratio), default=None),
+        notes=tuple(dict.fromkeys(note for evidence in everything for note in evidence.notes)),
+    )

@@ -1,0 +1,78 @@
+"""Replacing files so that none is ever half-written, and none that changed meanwhile is lost."""
+
+import os
+import shutil
+import signal
+import stat
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from codemods.triton.modules import Project
+from patcher.errors import KpatchError
+from patcher.outcomes import Outcome, patched_files
+from patcher.report.paths import shown
+
+
+def write_patches(project: Project, outcomes: Sequence[Outcome]) -> list[Outcome]:
+    """Write the patches that are not held back. One that touches a file which cannot be replaced is held back whole."""
+    paths = {path for outcome in outcomes for path in outcome.candidate.paths}
+    obstacles = {path: _obstacle(path, project.files[path]) for path in paths}
+    settled = [
+        replace(
+            outcome,
+            held_back=outcome.held_back or next(filter(None, map(obstacles.get, outcome.candidate.paths)), None),
+        )
+        for outcome in outcomes
+    ]
+    _replace_all(patched_files(project, settled))
+    return settled
+
+
+def _obstacle(path: Path, expected: bytes) -> str | None:
+    if not path.is_file() or path.read_bytes() != expected:
+        return f"{shown(path)} changed while kpatch ran; run it again"
+    if not (path.stat().st_mode & stat.S_IWUSR and os.access(path.parent, os.W_OK)):
+        return f"{shown(path)} or its folder is read-only"
+    return None
+
+
+def _replace_all(files: Mapping[Path, bytes]) -> None:
+    """Every new file is on disk before the first takes its place, so a full disk changes nothing."""
+    staged: dict[Path, Path] = {}
+    with _uninterrupted():
+        try:
+            for path, data in files.items():
+                descriptor, name = tempfile.mkstemp(".tmp", ".kpatch-", path.parent)
+                staged[path] = Path(name)
+                with open(descriptor, "wb") as file:
+                    file.write(data)
+                    file.flush()
+                    os.fsync(descriptor)
+                shutil.copymode(path, name)
+                if os.geteuid() == 0:
+                    os.chown(name, path.stat().st_uid, path.stat().st_gid)
+            for path, temporary in staged.items():
+                temporary.replace(path)
+        except OSError as error:
+            raise KpatchError(f"cannot write {shown(path)}: {error.strerror}") from error
+        finally:
+            for temporary in staged.values():
+                temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Hold Ctrl-C and `kill` back until the block ends."""
+    received: list[int] = []
+    numbers = (signal.SIGINT, signal.SIGTERM)
+    handlers = [signal.signal(number, lambda number, _: received.append(number)) for number in numbers]
+    try:
+        yield
+    finally:
+        for number, handler in zip(numbers, handlers, strict=True):
+            signal.signal(number, handler)
+        for pending in received[:1]:
+            signal.raise_signal(pending)
