@@ -1,6 +1,6 @@
 """Sums of products of unknowns, so that `cdiv(n, BLOCK) * BLOCK` can cancel to `n`."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -16,9 +16,12 @@ def _multiply(left: Product[Unknown], right: Iterable[tuple[Unknown, int]]) -> P
     return frozenset(item for item in powers.items() if item[1])
 
 
-def divides(small: Product[Unknown], large: Product[Unknown]) -> bool:
-    """Whether `large` is `small` times further unknowns."""
-    return all(power > 0 for _, power in _multiply(large, ((unknown, -power) for unknown, power in small)))
+def divides(
+    small: Product[Unknown], large: Product[Unknown], allowed: Callable[[Unknown], bool] = lambda _: True
+) -> bool:
+    """Whether `large` is `small` times further unknowns, all of them `allowed`."""
+    rest = _multiply(large, ((unknown, -power) for unknown, power in small))
+    return all(power > 0 and allowed(unknown) for unknown, power in rest)
 
 
 @dataclass(frozen=True)
@@ -60,11 +63,11 @@ class Polynomial(Generic[Unknown]):
         """At least as large as both."""
         return Polynomial({p: max(self.terms.get(p, 0), other.terms.get(p, 0)) for p in {**self.terms, **other.terms}})
 
-    def covers(self, other: "Polynomial[Unknown]") -> bool:
-        """Whether this is at least `other` whenever every unknown is at least 1."""
+    def covers(self, other: "Polynomial[Unknown]", positive: Callable[[Unknown], bool] = lambda _: True) -> bool:
+        """Whether this is at least `other` whenever the `positive` unknowns are at least 1, and the rest at least 0."""
         spare = dict(self.terms)
         for product, factor in sorted(other.terms.items(), key=lambda term: -len(term[0])):
-            fitting = [mine for mine, room in spare.items() if room >= factor and divides(product, mine)]
+            fitting = [mine for mine, room in spare.items() if room >= factor and divides(product, mine, positive)]
             if not fitting:
                 return False
             spare[min(fitting, key=len)] -= factor

@@ -14,6 +14,7 @@ from codemods.patches import Candidate, Patch
 from codemods.request import Request
 from codemods.triton.analysis import Kernel
 from codemods.triton.casts import Cast, Plan, Planner
+from codemods.triton.gate import gated_edits
 from codemods.triton.overflows import Overflows, find_overflows
 from codemods.triton.spelling import spell
 from codemods.triton.values import Op, Value
@@ -27,7 +28,9 @@ def run(kernels: Sequence[Kernel], request: Request) -> Iterator[Patch]:
         plan = planner.plan(shared=True)
         findings = _findings(group, plan, request)
         if findings:
-            candidates = tuple(dict.fromkeys(_candidates(planner, plan))) if request.fixes and plan.casts else ()
+            candidates = (
+                tuple(dict.fromkeys(_candidates(planner, plan, request))) if request.fixes and plan.casts else ()
+            )
             yield Patch(RULE, findings, tuple(member.kernel.function.id for member in group), candidates)
 
 
@@ -46,11 +49,13 @@ def _sharing_code(kernels: Sequence[Overflows]) -> list[list[Overflows]]:
     return groups
 
 
-def _candidates(planner: Planner, plan: Plan) -> Iterator[Candidate]:
+def _candidates(planner: Planner, plan: Plan, request: Request) -> Iterator[Candidate]:
     yield Candidate(_count(plan.casts), tuple(spell(planner, plan.casts)))
     local = planner.plan(shared=False)
     if local.unfixed.keys() == plan.unfixed.keys() and set(local.casts) != set(plan.casts):
         yield Candidate(f"{_count(local.casts)} at the multiply", tuple(spell(planner, local.casts)))
+    if edits := gated_edits(planner, plan.casts, request):
+        yield Candidate(f"{_count(plan.casts)}, with the width chosen at launch", tuple(edits))
 
 
 def _count(casts: Sequence[Cast]) -> str:

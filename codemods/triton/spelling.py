@@ -7,11 +7,13 @@ from collections.abc import Collection, Iterator, Sequence
 from codemods.patches import Edit
 from codemods.source import Source
 from codemods.triton.casts import Cast, Planner, is_tensor
+from codemods.triton.modules import scope_statements
 from codemods.triton.values import Op, Value
 from codemods.triton.widths import cast_target
 
 _ATOMS = (ast.Name, ast.Call, ast.Subscript, ast.Attribute)
 _OPENS = re.compile(r"(?<![\w\])])\(\s*$")
+_LINE_END = re.compile(r"[ \t]*(?:#[^\r\n]*)?[\r\n]")
 _CLOSES = re.compile(r"\s*\)")
 
 
@@ -44,7 +46,10 @@ class _Speller:
         if cast.before:
             return [(-(2**62), self._line(cast.before, self.source.segment(site), flag))]
         if not self.narrows and (dtype := retyped(value)):
-            return [(0, Edit(self.source.path, *self.source.span(dtype), self.dtype))]
+            chosen = f"{self.dtype} if {flag} else {self.source.segment(dtype)}" if flag else self.dtype
+            return [(0, Edit(self.source.path, *self.source.span(dtype), chosen))]
+        if flag and (assignment := self._assignment(cast)):
+            return [(-(2**63), self._line_after(*assignment, flag))]
         start, end = self.source.span(site)
         opens, closes = (
             _OPENS.search(self.source.text, max(start - 200, 0), start),
@@ -63,13 +68,28 @@ class _Speller:
         length, path = end - start + self.narrows, self.source.path
         return [(-length, Edit(path, start, start, before))] * bool(before) + [(length, Edit(path, end, end, after))]
 
+    def _assignment(self, cast: Cast) -> tuple[ast.stmt, str] | None:
+        """The statement `name = <the site>`, if it has its lines to itself."""
+        for statement in scope_statements(cast.function.node):
+            match statement:
+                case ast.Assign(targets=[ast.Name(id=name)], value=value) if value is cast.sites[0]:
+                    alone = not self.source.prefix(statement).strip()
+                    ends_line = _LINE_END.match(self.source.text, self.source.span(statement)[1])
+                    return (statement, name) if alone and ends_line else None
+        return None
+
     def _line(self, statement: ast.stmt, name: str, flag: str) -> Edit:
-        indent, newline = self.source.prefix(statement), self.source.newline(statement.lineno)
         line = statement.lineno
         while self.source.lines[line - 2].lstrip().startswith("#"):
             line -= 1  # A comment stays with the statement that it describes.
-        text = f"{indent}{name} = {self.around(name)}{newline}"
-        start = self.source.line_start(line)
+        return self._rebinding(line, statement, name, flag)
+
+    def _line_after(self, statement: ast.stmt, name: str, flag: str) -> Edit:
+        return self._rebinding((statement.end_lineno or 0) + 1, statement, name, flag)
+
+    def _rebinding(self, line: int, like: ast.stmt, name: str, flag: str) -> Edit:
+        indent, newline = self.source.prefix(like), self.source.newline(like.lineno)
+        text, start = f"{indent}{name} = {self.around(name)}{newline}", self.source.line_start(line)
         level = "\t" if "\t" in indent else indent[:4]
         return Edit(self.source.path, start, start, f"{indent}if {flag}:{newline}{level}{text}" if flag else text)
 

@@ -1,0 +1,102 @@
+"""Choosing the width at launch, so that inputs which fit in 32 bits run the original's machine code."""
+
+import ast
+import math
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from codemods.patches import Edit
+from codemods.polynomial import Polynomial
+from codemods.request import Request
+from codemods.triton.casts import Cast, Planner
+from codemods.triton.gate_limits import limits
+from codemods.triton.gate_terms import Term, Unbounded
+from codemods.triton.launches import Site
+from codemods.triton.overflows import Overflows
+from codemods.triton.signatures import add_argument, add_parameter
+from codemods.triton.spelling import spell
+
+FLAG = "INT64_OFFSETS"
+_LINE_LENGTH = 100
+
+
+def gated_edits(planner: Planner, casts: Sequence[Cast], request: Request) -> list[Edit] | None:
+    """None where no condition is sure to be right. A helper cannot see the flag, so its casts always act."""
+    kernels = [member for member in planner.kernels if any(cast.function is member.kernel.function for cast in casts)]
+    functions = {member.kernel.function for member in kernels}
+    gated = [cast for cast in casts if cast.function in functions and not cast.narrows]
+    if not gated or not planner.is_sound([cast for cast in casts if cast not in gated]):
+        return None
+    try:
+        launches = [edit for member in kernels for edit in _host_edits(member, request)]
+    except Unbounded:
+        return None
+    return [*launches, *spell(planner, casts, gated, FLAG)]
+
+
+def _host_edits(member: Overflows, request: Request) -> Iterator[Edit]:
+    function = member.kernel.function
+    if FLAG in function.module.source.segment(function.node):
+        raise Unbounded
+    # The default is wide, so a launch that kpatch cannot see stays right.
+    yield add_parameter(function, FLAG, f"{function.language}.constexpr", "True")
+    by_site: dict[Site, list[Polynomial[Term]]] = {}
+    for launch in member.kernel.launches:
+        if launch.site is None or not _takes_a_keyword(launch.site, request):
+            raise Unbounded
+        by_site.setdefault(launch.site, []).extend(limits(member, launch))
+    for site, found in by_site.items():
+        yield add_argument(site, FLAG, _condition(site, _distinct(found)))
+
+
+def _takes_a_keyword(site: Site, request: Request) -> bool:
+    """A compiled kernel that is kept gets launched again by position, with whatever width it was compiled for."""
+    discarded = any(isinstance(node, ast.Expr) and node.value is site.call for node in ast.walk(site.scope))
+    warmed = re.search(rf"\b{site.kernels[0].name}\.warmup\b", site.module.source.text)
+    return discarded and not warmed and len(site.kernels) == 1 and site.module.path in request.paths
+
+
+def _distinct(polynomials: Iterable[Polynomial[Term]]) -> list[str]:
+    """The text of each limit that no other implies."""
+    kept: list[Polynomial[Term]] = []
+    for polynomial in map(_in_site_terms, polynomials):
+        if not any(_covers(other, polynomial) for other in kept):
+            kept = [*(other for other in kept if not _covers(polynomial, other)), polynomial]
+    if not kept:
+        raise Unbounded
+    return [ast.unparse(ast.parse(_text(polynomial))) for polynomial in kept]
+
+
+def _condition(site: Site, sizes: Sequence[str]) -> str:
+    if len(sizes) == 1:
+        return f"({sizes[0]}) >= 2**31" if sizes[0].startswith("0 if") else f"{sizes[0]} >= 2**31"
+    source = site.module.source
+    line = source.lines[[*site.call.args, *site.call.keywords, site.call][-2].lineno - 1]
+    indent, newline = line[: len(line) - len(line.lstrip())], source.newline(site.call.lineno)
+    if len(one_line := f"max({', '.join(sizes)}) >= 2**31") + len(indent) + len(FLAG) < _LINE_LENGTH:
+        return one_line
+    inner = indent + ("\t" if "\t" in indent else "    ")
+    return f"max({newline}{''.join(f'{inner}{size},{newline}' for size in sizes)}{indent}) >= 2**31"
+
+
+def _covers(large: Polynomial[Term], small: Polynomial[Term]) -> bool:
+    return large.covers(small, lambda unknown: not unknown.may_be_zero)
+
+
+def _in_site_terms(polynomial: Polynomial[Term]) -> Polynomial[Term]:
+    """With each tuned size at its largest, and each divisor that did not cancel at 1."""
+    total: Polynomial[Term] = Polynomial({})
+    for product, factor in polynomial.terms.items():
+        above = [(term, power) for term, power in product if power > 0]
+        tuned = math.prod(term.at_most**power for term, power in above if term.at_most)
+        total += Polynomial({frozenset(item for item in above if not item[0].at_most): factor * tuned})
+    return Polynomial({product: math.ceil(factor) for product, factor in total.terms.items()})
+
+
+def _text(polynomial: Polynomial[Term]) -> str:
+    products = []
+    for product, factor in polynomial.terms.items():
+        ordered = sorted(product, key=lambda item: (item[0].may_be_zero, item[0].text))
+        factors = [term.text for term, power in ordered for _ in range(power)]
+        products.append([str(int(factor))] * (factor != 1 or not factors) + factors)
+    return " + ".join(" * ".join(factors) for factors in sorted(products, key=lambda f: (-len(f), f))) or "0"

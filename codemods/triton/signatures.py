@@ -1,0 +1,85 @@
+"""Adding a last parameter to a kernel, or a last argument to a launch, laid out like the others."""
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+from codemods.patches import Edit
+from codemods.source import Source
+from codemods.triton.kernels import JitFunction
+from codemods.triton.launches import Site
+
+if TYPE_CHECKING:
+    import libcst
+
+Item = TypeVar("Item", "libcst.Arg", "libcst.Param")
+
+
+def add_parameter(function: JitFunction, name: str, annotation: str, default: str) -> Edit:
+    import libcst as cst  # It takes longer to import than most files take to check.
+
+    source = function.module.source
+    start, end = source.span(function.node)
+    opening = source.text.index("(", start)
+    # Inside brackets, indentation is kept as written, so a nested function parses like any other.
+    module = cst.parse_module(
+        f"if 1:{source.newline(function.node.lineno)}" * bool(source.prefix(function.node))
+        + source.prefix(function.node)
+        + source.text[start:end]
+    )
+    (node,) = module.body if isinstance(module.body[0], cst.FunctionDef) else module.body[0].body.body  # type: ignore[attr-defined]
+    assert isinstance(node, cst.FunctionDef)
+    added = cst.Param(
+        cst.Name(name), cst.Annotation(cst.parse_expression(annotation)), default=cst.parse_expression(default)
+    )
+    group = "kwonly_params" if node.params.kwonly_params else "params"
+    items = _appended(getattr(node.params, group), added, "whitespace_after_param", node.whitespace_before_params)
+    changed = module.deep_replace(node.params, node.params.with_changes(**{group: items}))
+    assert isinstance(changed, cst.Module)
+    old, new = (code[code.index("(") :] for code in (module.code, changed.code))
+    return _edit(source, opening, old, new)
+
+
+def add_argument(site: Site, name: str, value: str) -> Edit:
+    import libcst as cst
+
+    source = site.module.source
+    text = source.segment(site.call)
+    module = cst.Module([], default_newline=source.newline(site.call.lineno))
+    call = cst.parse_expression(f"({text})", module.config_for_parsing)
+    assert isinstance(call, cst.Call)
+    tight = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
+    style = next((arg.equal for arg in call.args if arg.keyword), tight)
+    added = cst.Arg(cst.parse_expression(value), cst.Name(name), style)
+    changed = call.with_changes(args=_appended(call.args, added, "whitespace_after_arg", call.whitespace_before_args))
+    return _edit(source, source.span(site.call)[0], text, module.code_for_node(changed)[1:-1])
+
+
+def _appended(
+    items: Sequence[Item], added: Item, trailing: str, opening: "libcst.BaseParenthesizableWhitespace"
+) -> list[Item]:
+    """Where the list runs over several lines, the new item gets its own, and a comment stays with its item."""
+    import libcst as cst
+
+    last, commas = items[-1], [item.comma for item in items[:-1] if isinstance(item.comma, cst.Comma)]
+    gaps = [opening, *(comma.whitespace_after for comma in commas)]
+    breaks = [gap for gap in gaps if isinstance(gap, cst.ParenthesizedWhitespace)]
+    tail = getattr(last, trailing)
+    if isinstance(last.comma, cst.Comma) and isinstance(last.comma.whitespace_after, cst.ParenthesizedWhitespace):
+        tail = last.comma.whitespace_after
+    between: cst.BaseParenthesizableWhitespace = cst.SimpleWhitespace(" ")
+    if breaks:
+        kept = tail if isinstance(tail, cst.ParenthesizedWhitespace) else cst.ParenthesizedWhitespace()
+        between = breaks[-1].with_changes(first_line=kept.first_line, empty_lines=kept.empty_lines)
+        if kept is tail:
+            tail = tail.with_changes(first_line=cst.TrailingWhitespace(newline=tail.first_line.newline), empty_lines=())
+    comma = cst.Comma() if isinstance(last.comma, cst.Comma) else cst.MaybeSentinel.DEFAULT
+    closed = last.with_changes(comma=cst.Comma(whitespace_after=between), **{trailing: cst.SimpleWhitespace("")})
+    return [*items[:-1], closed, added.with_changes(comma=comma, **{trailing: tail})]
+
+
+def _edit(source: Source, start: int, old: str, new: str) -> Edit:
+    """Only the part that differs, so that it cannot overlap an edit in the body."""
+    head = len(os.path.commonprefix([old, new]))
+    tail = len(os.path.commonprefix([old[head:][::-1], new[head:][::-1]]))
+    return Edit(source.path, start + head, start + len(old) - tail, new[head : len(new) - tail])

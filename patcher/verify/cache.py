@@ -1,0 +1,40 @@
+"""Results of earlier checks. A key covers all that a result depends on, so an entry is never stale, only unused."""
+
+import contextlib
+import hashlib
+import json
+import os
+from dataclasses import asdict
+from functools import cache
+from pathlib import Path
+
+from patcher.verify.jobs import Job
+from patcher.verify.messages import Machine, Result
+from patcher.verify.verdicts import Evidence, Verdict
+
+
+@cache
+def _own_code() -> bytes:
+    here = Path(__file__).parent
+    return b"".join(path.read_bytes() for path in sorted([*here.glob("*.py"), *here.glob("worker/*.py")]))
+
+
+def entry_for(job: Job, machine: Machine) -> Path:
+    key = hashlib.sha256(_own_code() + ascii((job, machine.toolchain, machine.gpu)).encode()).hexdigest()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kpatch", f"{key}.json")
+
+
+def load(entry: Path) -> Result | None:
+    try:
+        fields, compiled, ran = json.loads(entry.read_bytes())
+    except (OSError, ValueError):
+        return None
+    evidence = Evidence(**fields | {"verdict": Verdict(fields["verdict"]), "notes": tuple(fields["notes"])})
+    return Result(evidence, frozenset(compiled), frozenset(ran))
+
+
+def store(entry: Path, result: Result) -> None:
+    """A cache that cannot be written only costs time."""
+    with contextlib.suppress(OSError):
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        entry.write_text(json.dumps([asdict(result.evidence), sorted(result.compiled), sorted(result.ran)]))

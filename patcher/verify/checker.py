@@ -1,0 +1,105 @@
+"""From a changed kernel to its evidence."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import TypeVar
+
+from patcher.report.progress import progress
+from patcher.verify import cache
+from patcher.verify.jobs import Job
+from patcher.verify.messages import Result
+from patcher.verify.plan.pairing import Unplannable
+from patcher.verify.plan.planner import Change, Line, Plan, Planner
+from patcher.verify.policy import Policy
+from patcher.verify.pool import Pool
+from patcher.verify.verdicts import Evidence, Verdict
+
+Item = TypeVar("Item")
+Answer = TypeVar("Answer")
+
+
+class Checker:
+    def __init__(self, pool: Pool, policy: Policy) -> None:
+        self.pool, self.policy = pool, policy
+        usual = Verdict.VERIFIED if pool.machine.gpu else Verdict.COMPILED
+        self.bar = usual if policy.bar is None else policy.bar
+        self.analysis = threading.RLock()
+        """Held while reading the project, whose caches are not safe across threads."""
+
+    def each(self, label: str, items: Sequence[Item], work: Callable[[Item], Answer]) -> list[Answer]:
+        """`work` for every item, as many at a time as there are workers."""
+        with progress(label, len(items)) as advance:
+            threads = ThreadPoolExecutor(self.pool.size)
+            try:
+                futures = [threads.submit(work, item) for item in items]
+                for future in futures:
+                    future.add_done_callback(lambda done: done.cancelled() or advance())
+                return [future.result() for future in futures]
+            except BaseException:
+                self.pool.close()
+                raise
+            finally:
+                threads.shutdown(cancel_futures=True)
+
+    def check(self, change: Change) -> Evidence:
+        machine = self.pool.machine
+        if machine.toolchain is None:
+            return Evidence(Verdict.UNCHECKED, machine.lack)
+        try:
+            with self.analysis:
+                planner = Planner(change, on_gpu=machine.gpu is not None)
+            return replace(self._follow(planner), device=machine.gpu)
+        except (Unplannable, RecursionError) as reason:
+            return Evidence(Verdict.UNCHECKED, f"no launch could be made up: {reason}; --run can record one")
+
+    def _plans(self, planner: Planner) -> Iterator[Plan]:
+        plans = planner.plans()
+        while True:
+            with self.analysis:
+                plan = next(plans, None)
+            if plan is None:
+                return
+            yield plan
+
+    def _follow(self, planner: Planner) -> Evidence:
+        """Try plan after plan until every changed line has been through the strongest check there is."""
+        goal = Verdict.VERIFIED if self.pool.machine.gpu else Verdict.COMPILED
+        uncompiled, unrun = set(planner.changed_lines), set(planner.changed_lines)
+        best: Evidence | None = None
+        for plan in self._plans(planner):
+            job = replace(plan.job, max_slowdown=self.policy.max_slowdown)
+            if best and best.verdict >= goal:
+                if not any(lines & (unrun if goal is Verdict.VERIFIED else uncompiled) for lines in plan.reached):
+                    continue
+                job = replace(job, timings=(), witnesses=())
+            result = self.run(job)
+            if result.evidence.verdict is Verdict.REJECTED:
+                return result.evidence
+            best = result.evidence if best is None or result.evidence.verdict > best.verdict else best
+            uncompiled.difference_update(*(plan.reached[index] for index in result.compiled))
+            unrun.difference_update(*(plan.reached[index] for index in result.ran))
+            if best.verdict >= goal and not (unrun if goal is Verdict.VERIFIED else uncompiled):
+                return best
+        assert best is not None
+        if uncompiled and best.verdict > Verdict.UNCHECKED:
+            return _capped(best, Verdict.UNCHECKED, "compiles", uncompiled)
+        return _capped(best, Verdict.COMPILED, "runs", unrun) if best.verdict > Verdict.COMPILED else best
+
+    def run(self, job: Job) -> Result:
+        recorded = any(trial.recording for trial in job.trials)
+        entry = cache.entry_for(job, self.pool.machine) if self.policy.cache and not recorded else None
+        if entry and (stored := cache.load(entry)):
+            return stored
+        result = self.pool.run(job)
+        # What could not be checked may be down to a package that is installed later.
+        if entry and not result.broken and result.evidence.verdict is not Verdict.UNCHECKED:
+            cache.store(entry, result)
+        return result
+
+
+def _capped(evidence: Evidence, verdict: Verdict, verb: str, missed: set[Line]) -> Evidence:
+    function, line = min(missed, key=lambda line: (line[0].id, line[1]))
+    code = function.module.source.lines[line - 1].strip()
+    return replace(evidence, verdict=verdict, witness=None, reason=f"no launch was found that {verb} `{code[:80]}`")

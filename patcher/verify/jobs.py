@@ -1,0 +1,122 @@
+"""What a worker is sent. A job is plain data, and needs nothing of the analysis that planned it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+ENDLESS = 2**40
+
+
+@dataclass(frozen=True)
+class Lifted:
+    """A kernel with the helpers and constants that it uses, cut out of its project."""
+
+    modules: Mapping[str, str]
+    entry: str
+    function: str
+    import_root: str
+    """Where the real package is found, for a name that could not be lifted."""
+
+
+@dataclass(frozen=True)
+class DType:
+    name: str
+
+
+Scalar = int | float | str | DType | tuple["Scalar", ...] | None
+
+
+@dataclass(frozen=True)
+class Column:
+    """Row `i` of an index tensor holds `start + step * (i // divisor % modulus)`."""
+
+    start: int = 0
+    step: int = 1
+    divisor: int = 1
+    modulus: int = ENDLESS
+
+
+@dataclass(frozen=True)
+class Buffer:
+    dtype: str
+    size: int = 1
+    """Elements from the pointer on."""
+    before: int = 0
+    """Elements below the pointer."""
+    columns: tuple[Column, ...] = ()
+    """With none, it holds seeded random data."""
+    written: bool = False
+    positive: bool = False
+
+
+@dataclass(frozen=True)
+class Call:
+    grid: tuple[int, ...]
+    scalars: Mapping[str, Scalar]
+    options: Mapping[str, Scalar] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One launch, as each version of the host code makes it."""
+
+    buffers: Mapping[str, Buffer]
+    original: Call
+    patched: Call
+    unseen: Call | None = None
+    """The patched kernel as an unpatched launch calls it, where that differs: its added parameters take defaults."""
+    recording: str | None = None
+    """The file that holds the buffers of a recorded launch."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a buffer's data lies, in elements from its pointer: at `shift + k * period` for each `k` in `copies`."""
+
+    shift: int = 0
+    period: int = 0
+    copies: range = range(1)
+
+
+@dataclass(frozen=True)
+class Spread:
+    """A small launch's data, laid out over a large range of addresses."""
+
+    trial: Trial
+    placements: Mapping[str, Placement]
+
+
+@dataclass(frozen=True)
+class Witness:
+    description: str
+    compact: Trial
+    """The original's results here are the right answer for each spread."""
+    control: Spread
+    """Too small to wrap. Only results that the original gets right here are compared."""
+    far: Spread
+    edge: Spread | None
+    """The largest spread for which the launch still chooses 32 bits."""
+    binding: bool
+    """Whether the patch claims to cure everything that wraps in `far`."""
+
+
+@dataclass(frozen=True)
+class HostCode:
+    """Expressions that the patch adds to a launch, over names that stand for numbers, tuples or (None) tensors."""
+
+    expression: str
+    names: Mapping[str, Scalar]
+
+
+@dataclass(frozen=True)
+class Job:
+    original: Lifted
+    patched: Lifted
+    trials: tuple[Trial, ...]
+    timings: tuple[Trial, ...] = ()
+    """Smallest first. The first that fills the GPU is timed."""
+    witnesses: tuple[Witness, ...] = ()
+    host_code: HostCode | None = None
+    max_slowdown: float = 0.0
+    """In percent."""
+    always_time: bool = False
+    """Time even identical machine code, which is how the noise of the timing is measured."""

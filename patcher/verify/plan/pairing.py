@@ -1,0 +1,176 @@
+"""Turning a sketch of the original's launch into a trial of both versions."""
+
+import ast
+import contextlib
+import copy
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from codemods.triton.analysis import Kernel
+from codemods.triton.host import Frame, Host
+from codemods.triton.launches import Launch
+from codemods.triton.modules import Project, dotted
+from codemods.triton.passing import argument_nodes
+from codemods.triton.roles import Roles
+from codemods.triton.strides import stride_source
+from codemods.triton.values import Symbol
+from patcher.verify.jobs import Call, Column, HostCode, Scalar, Trial
+from patcher.verify.plan.ranges import Inputs, Ranges, Span
+from patcher.verify.plan.sketch import Sketch, Sketcher
+from patcher.verify.plan.uses import Kind, Uses
+from patcher.verify.plan.valuation import Unknown, Valuation
+
+
+class Unplannable(Exception):
+    """Why no launch can be made up."""
+
+
+class Pairing:
+    """The patched launch is worked out from its own text, so a wrong grid or condition there is tested too."""
+
+    def __init__(self, sketcher: Sketcher, patched: Kernel, project: Project) -> None:
+        self.sketcher, self.patched, self.project = sketcher, patched, project
+        self.uses = Uses(patched)
+        self._roles = [Roles(launch) for launch in patched.launches]
+        self.added = [name for name in patched.flow.parameters if name not in sketcher.kinds]
+        if len(patched.launches) != len(sketcher.kernel.launches):
+            raise Unplannable("the change adds or removes a launch of the kernel")
+        if tensors := [name for name in self.added if self.uses.kind(name) is Kind.POINTER]:
+            raise Unplannable(f"the change adds the tensor parameter {tensors[0]}, which the original has no match for")
+
+    def changed_arguments(self, index: int) -> dict[str, ast.expr]:
+        before, after = (_passed(kernel.launches[index]) for kernel in (self.sketcher.kernel, self.patched))
+        return {
+            name: node for name, node in after.items() if name not in before or ast.dump(before[name]) != ast.dump(node)
+        }
+
+    def _valuation(self, sketch: Sketch) -> Valuation:
+        index = sketch.scenario.launch
+        return Valuation(self.patched.launches[index], self._roles[index], sketch.valuation.scenario)
+
+    def call(self, sketch: Sketch) -> Call:
+        valuation, known = self._valuation(sketch), sketch.inputs.scalars
+        scalars = {name: known[name] for name in self.patched.flow.parameters if name in known}
+        scalars |= {name: valuation.argument(name, self.uses.kind(name)) for name in self.added}
+        for name, node in self.changed_arguments(sketch.scenario.launch).items():
+            if name in scalars:
+                scalars[name] = self._evaluate(node, self.uses.kind(name), sketch, valuation)
+        return Call(valuation.grid() or tuple(sketch.inputs.grid), scalars, valuation.options())
+
+    def ranges(self, sketch: Sketch) -> Ranges:
+        return self.ranges_of(self.call(sketch), sketch.inputs.columns)
+
+    def ranges_of(self, call: Call, columns: Mapping[str, tuple[Column, ...]]) -> Ranges:
+        """Of the patched kernel, with its added flags left open, since trials run both of their arms."""
+        open_flags = {self.patched.flow.parameters[name]: Span(0, 1) for name in self._defaulted(call)}
+        return Ranges(self.uses, Inputs(call.grid, call.scalars, columns), open_flags)
+
+    def _defaulted(self, call: Call) -> list[str]:
+        return [n for n in self.added if n in self.patched.function.defaults and isinstance(call.scalars[n], bool)]
+
+    def trial(self, sketch: Sketch, like: Trial | None = None) -> Trial:
+        """With `like`, the buffers keep its sizes."""
+        original = Call(tuple(sketch.inputs.grid), sketch.inputs.scalars, sketch.valuation.options())
+        patched, columns = self.call(sketch), sketch.inputs.columns
+        if like:
+            buffers = {name: replace(buffer, columns=columns.get(name, ())) for name, buffer in like.buffers.items()}
+        else:
+            buffers = self.sketcher.buffers(sketch, self.ranges(sketch).footprints())
+        return Trial(buffers, original, patched, self.unseen(patched))
+
+    def unseen(self, call: Call) -> Call | None:
+        left_out = self._defaulted(call)
+        kept = {name: value for name, value in call.scalars.items() if name not in left_out}
+        return replace(call, scalars=kept) if left_out else None
+
+    def _evaluate(self, node: ast.expr, kind: Kind, sketch: Sketch, valuation: Valuation) -> Scalar:
+        launch = valuation.launch
+        assert launch.site is not None
+        frame = Frame(launch.site.module, launch.site.scope, dict(launch.variables))
+        try:
+            found: Scalar = valuation.of(Host(self.project).value(_substituted(node, _facts(sketch)), frame), kind)
+        except Unknown:
+            raise Unplannable(f"the launch passes {ast.unparse(node)}, which could not be worked out") from None
+        return found
+
+    def host_code(self, sketch: Sketch) -> HostCode | None:
+        """What the patched launch computes for its added parameters, in a form that can be timed on its own."""
+        added = [node for name, node in self.changed_arguments(sketch.scenario.launch).items() if name in self.added]
+        if not added:
+            return None
+        valuation, stand_ins = self._valuation(sketch), {}
+        names: dict[str, Scalar] = {}
+        for node, is_tensor in (operand for expression in added for operand in _operands(expression)):
+            placeholder = stand_ins.setdefault(ast.unparse(node), ast.Name(f"value{len(stand_ins)}"))
+            value: object = None if is_tensor else 1
+            with contextlib.suppress(Unplannable):
+                value = value and self._evaluate(node, Kind.INTEGER, sketch, valuation)
+            names[placeholder.id] = None if isinstance(value, Symbol) else value if isinstance(value, int | None) else 1
+        return HostCode(ast.unparse(_substituted(ast.Tuple(added), stand_ins)), names)
+
+
+def _passed(launch: Launch) -> dict[str, ast.expr]:
+    return argument_nodes(launch) if launch.site else {}
+
+
+def _facts(sketch: Sketch) -> dict[str, ast.expr]:
+    """What the expressions of the original launch come to, and the sizes that its tensors must then have."""
+    launch, scalars = sketch.valuation.launch, sketch.inputs.scalars
+    facts: dict[str, object] = {}
+    passed = {name: ast.unparse(node) for name, node in _passed(launch).items()}
+    for name, text in passed.items():
+        if name not in scalars:
+            extent = sketch.footprints.get(name, Span(0, 0)).high + 1
+            facts[f"{text}.numel()"] = max(extent, facts.get(f"{text}.numel()", 0))  # type: ignore[call-overload]
+            facts[f"{text} is None"] = False
+            for stride, step in scalars.items():
+                source = stride_source(launch.arguments[stride]) if stride in sketch.strides else None
+                tensor = sketch.valuation.argument(name, Kind.POINTER)
+                if source and source.args[0].data is tensor and isinstance(step, int) and step:
+                    facts[f"{text}.stride({source.data})"] = step
+                    facts[f"{text}.size({source.data})"] = _count(extent, step, sketch, tensor)
+        elif scalars[name] is None:
+            facts[f"{text} is None"] = True
+        elif isinstance(scalars[name], int):
+            facts[text] = scalars[name]
+    return {text: ast.Constant(value) for text, value in facts.items()}  # type: ignore[arg-type]
+
+
+def _count(extent: int, step: int, sketch: Sketch, tensor: Symbol) -> int:
+    """How many steps fit in a tensor, or in one step of its next larger stride."""
+    arguments, scalars = sketch.valuation.launch.arguments, sketch.inputs.scalars
+    own = [
+        scalars[name] for name in sketch.strides if (s := stride_source(arguments[name])) and s.args[0].data is tensor
+    ]
+    return -(-min([extent, *(other for other in own if isinstance(other, int) and other > step)]) // step)
+
+
+def _substituted(node: ast.expr, replacements: dict[str, ast.expr] | dict[str, ast.Name]) -> ast.expr:
+    class Substitute(ast.NodeTransformer):
+        def visit(self, node: ast.AST) -> ast.AST:
+            found = replacements.get(ast.unparse(node)) if isinstance(node, ast.expr) else None
+            return found or self.generic_visit(node)
+
+    result = Substitute().visit(copy.deepcopy(node))
+    assert isinstance(result, ast.expr)
+    return result
+
+
+def _operands(node: ast.AST) -> Iterator[tuple[ast.expr, bool]]:
+    """The variables that an expression reads, and whether each is used as a tensor."""
+    match node:
+        case ast.Call(func=ast.Attribute(value=owner, attr="numel" | "size" | "stride")):
+            yield owner, True
+        case (
+            ast.Subscript(value=ast.Attribute(value=owner, attr="shape"))
+            | ast.Compare(left=owner, ops=[ast.Is() | ast.IsNot()])
+        ):
+            yield owner, True
+        case ast.Call(func=function, args=arguments) if dotted(function) in ("max", "min", "abs"):
+            for argument in arguments:
+                yield from _operands(argument)
+        case ast.Name() | ast.Attribute() | ast.Subscript() | ast.Call():
+            yield node, False
+        case _:
+            for child in ast.iter_child_nodes(node):
+                yield from _operands(child)

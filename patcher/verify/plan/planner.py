@@ -1,0 +1,194 @@
+"""Planning the jobs that check one changed kernel."""
+
+import difflib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from codemods.sizes import Role
+from codemods.triton.analysis import Kernel
+from codemods.triton.kernels import JitFunction
+from codemods.triton.modules import Project
+from codemods.triton.overflows import Overflows
+from codemods.triton.values import Op, Value
+from patcher.verify.jobs import Job, Trial
+from patcher.verify.lift import lift
+from patcher.verify.plan.pairing import Pairing, Unplannable
+from patcher.verify.plan.ranges import Ranges
+from patcher.verify.plan.scenarios import Scenarios, fits_grid
+from patcher.verify.plan.sketch import Sketch, Sketcher
+from patcher.verify.plan.valuation import Scenario
+from patcher.verify.plan.witnesses import Witnesses
+
+Line = tuple[JitFunction, int]
+_MAX_TRIALS = 6
+_MAX_ELEMENTS = 2**28
+_TIMED_ELEMENTS = (2**25, 2**28)
+# Tried in turn, until the original compiles and runs.
+_PROFILES = (
+    Scenario(),
+    Scenario(dtype="float32", config=1).sized({Role.HEAD_SIZE: 32, Role.TILE: 32, Role.OTHER: 32, Role.HIDDEN: 256}),
+    Scenario(dtype="float16", sequence=64).sized(
+        dict.fromkeys((Role.ROWS, Role.HIDDEN, Role.VOCABULARY, Role.OTHER), 64) | {Role.HEADS: 16, Role.SMALL: 2}
+    ),
+)
+
+
+@dataclass(frozen=True)
+class Change:
+    """One kernel, before and after."""
+
+    original: Kernel
+    patched: Kernel
+    before: Project
+    after: Project
+    overflows: Overflows
+    """Of the original."""
+    cures_all: bool
+    recorded: Sequence[Trial] = ()
+    """Launches of the original, from the user's own command."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    job: Job
+    reached: Sequence[frozenset[Line]]
+    """The changed lines that each of its trials runs."""
+
+
+class Planner:
+    def __init__(self, change: Change, on_gpu: bool) -> None:
+        self.change, self.on_gpu = change, on_gpu
+        self.sketcher = Sketcher(change.original)
+        self.scenarios = Scenarios(self.sketcher)
+        self.pairing = Pairing(self.sketcher, change.patched, change.after)
+
+    def plans(self) -> Iterator[Plan]:
+        """Each plan is for when the one before it could not run the original."""
+        lifted = Job(
+            lift(self.change.before, self.change.original.function),
+            lift(self.change.after, self.change.patched.function),
+            (),
+        )
+        failure, planned = None, False
+        for profile in _PROFILES:
+            try:
+                plan = self._plan(lifted, profile)
+            except Unplannable as reason:
+                failure = failure or reason
+            else:
+                planned = True
+                yield plan
+        if failure and not planned:
+            raise failure
+
+    @cached_property
+    def _targets(self) -> list[Value]:
+        """What the patched kernel computes on changed lines, one value for each line and guard."""
+        before = {(f.id.path, f.name): f for f in self.change.original.flow.functions}
+        changed = {f: _changed_lines(before.get((f.id.path, f.name)), f) for f in self.change.patched.flow.functions}
+        found: dict[object, Value] = {}
+        for value in self.change.patched.flow.values:
+            if value.syntax and value.function and value.syntax.lineno in changed[value.function]:
+                found.setdefault((value.function, value.syntax.lineno, value.guard), value)
+        return list(found.values())
+
+    @cached_property
+    def changed_lines(self) -> frozenset[Line]:
+        return frozenset(map(_line, self._targets))
+
+    def _reached(self, ranges: Ranges) -> frozenset[Line]:
+        return frozenset(_line(value) for value in self._targets if ranges.reaches(value))
+
+    def _plan(self, job: Job, profile: Scenario) -> Plan:
+        recorded = [self._replay(trial) for trial in self.change.recorded]
+        reached = [self._reached(self.pairing.ranges_of(trial.patched, {})) for trial in recorded]
+        try:
+            sketches = self._cover(profile)
+        except Unplannable:
+            if not recorded:
+                raise
+            sketches = []
+        made_up = [self._reached(self.pairing.ranges(sketch)) for sketch in sketches]
+        # Made-up launches fill in for the branches and the host code that recorded ones leave out.
+        needed = not recorded or self.pairing.added or self.changed_lines.difference(*reached)
+        job = replace(job, trials=(*recorded, *map(self.pairing.trial, sketches if needed else ())))
+        if self.on_gpu:
+            timed = max(zip(sketches, made_up, strict=True), key=lambda pair: len(pair[1]))[0] if sketches else None
+            filling = list(self.scenarios.filling(timed.scenario, _TIMED_ELEMENTS)) if timed else []
+            largest = sorted(recorded, key=lambda trial: sum(buffer.size for buffer in trial.buffers.values()))[-1:]
+            timings = (*largest, *map(self.pairing.trial, {id(sketch): sketch for sketch in filling}.values()))
+            witnesses = Witnesses(self.pairing, self.change.overflows, self.change.cures_all).plan(sketches)
+            host_code = self.pairing.host_code(timed) if timed else None
+            job = replace(job, timings=timings, witnesses=witnesses, host_code=host_code)
+        return Plan(job, [*reached, *(made_up if needed else ())])
+
+    def _replay(self, trial: Trial) -> Trial:
+        """A recorded launch is small enough for 32 bits, so it runs with any added flag both off and left out."""
+        scalars = {**trial.original.scalars, **dict.fromkeys(self.pairing.added, False)}
+        patched = replace(trial.original, scalars=scalars)
+        return replace(trial, patched=patched, unseen=self.pairing.unseen(patched))
+
+    def _cover(self, profile: Scenario) -> list[Sketch]:
+        """As few launches as reach every changed line and launch site and, where they can, every overflow."""
+        launches = self.change.original.launches
+        order = sorted(range(len(launches)), key=lambda index: launches[index].grid is None)
+        first = self._first_usable([replace(profile, launch=index) for index in order])
+        sketches = [first]
+        wanted = [(value, self.pairing.ranges) for value in self._targets]
+        wanted += [(value, lambda sketch: sketch.ranges) for value in self.change.overflows.starts]  # type: ignore[misc]
+        wanted = list({(ranges_in == self.pairing.ranges, v.guard): (v, ranges_in) for v, ranges_in in wanted}.values())
+        while len(sketches) < _MAX_TRIALS and (wanted := [w for w in wanted if not w[1](sketches[-1]).reaches(w[0])]):
+            sketch, met = replace(first, scenario=replace(first.scenario, config=profile.config + len(sketches))), []
+            for value, ranges_in in wanted:
+                if not (met and ranges_in(sketch).reaches(value)):
+                    scenario = self.scenarios.reaching(sketch.scenario, value, ranges_in)
+                    tried = self.sketcher.sketch(scenario) if scenario else None
+                    if not tried or _obstacle(tried) or not all(r(tried).reaches(v) for v, r in met):
+                        continue
+                    sketch = tried
+                met.append((value, ranges_in))
+            if not met:
+                break
+            sketches.append(sketch)
+        sites = {launches[index].site: index for index in reversed(order) if self.pairing.changed_arguments(index)}
+        others = [index for site, index in sites.items() if site is not launches[first.scenario.launch].site]
+        return sketches + [self._first_usable([replace(profile, launch=index)]) for index in others]
+
+    def _first_usable(self, scenarios: Sequence[Scenario]) -> Sketch:
+        obstacles = []
+        for scenario in scenarios:
+            sketch = self.sketcher.sketch(self.scenarios.accepted(scenario))
+            obstacles.append(_obstacle(sketch))
+            if obstacles[-1] is None:
+                return sketch
+        raise Unplannable(obstacles[0])
+
+
+def _line(value: Value) -> Line:
+    assert value.function is not None and value.syntax is not None
+    return value.function, value.syntax.lineno
+
+
+def _obstacle(sketch: Sketch) -> str | None:
+    for access in sketch.ranges.accesses:
+        if not sketch.ranges.uses.addresses.bases(access.address):
+            return "it reads pointers from memory or from a tuple"
+    if any(
+        value.op is Op.BLOCK and value.data == "host" and sketch.ranges.reaches(value)
+        for value in sketch.ranges.uses.flow.values
+    ):
+        return "it takes a tensor descriptor made on the host"
+    if not fits_grid(sketch.inputs.grid):
+        return f"its grid comes to {tuple(sketch.inputs.grid)}"
+    return "even a small launch needs too much memory" if sketch.elements > _MAX_ELEMENTS else None
+
+
+def _changed_lines(before: JitFunction | None, after: JitFunction) -> set[int]:
+    def lines(function: JitFunction) -> list[str]:
+        return function.module.source.lines[function.node.lineno - 1 : function.node.end_lineno]
+
+    matcher = difflib.SequenceMatcher(None, lines(before) if before else [], lines(after), autojunk=False)
+    blocks = [(start, end) for tag, _, _, start, end in matcher.get_opcodes() if tag != "equal"]
+    # Where lines were only removed, the next one stands for them.
+    return {after.node.lineno + line for start, end in blocks for line in range(start, max(end, start + 1))}

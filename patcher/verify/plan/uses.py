@@ -1,0 +1,174 @@
+"""What a kernel does with each parameter, which decides what can be passed for it."""
+
+import operator
+import re
+from enum import Enum, auto
+from functools import cached_property
+
+from codemods import names
+from codemods.sizes import Role
+from codemods.triton.addresses import arms, magnitude_inputs
+from codemods.triton.analysis import Kernel
+from codemods.triton.intrinsics import FLOAT_MATH
+from codemods.triton.values import Op, Value, ancestors, comparisons
+from patcher.verify.jobs import Scalar
+
+_COUNTS = frozenset({Op.PID, Op.PROGRAMS, Op.ARANGE, Op.COUNTER, Op.BLOCK_INDEX})
+_INTEGERS_ONLY = frozenset({Op.DIV, Op.CDIV, Op.MOD, Op.SHL, Op.SHR, Op.POW2})
+_OFFSET_TABLE = re.compile(r"(?:^|_)(?:cu|indptr|start_loc|offsets|starts?)(?:_|$)")
+_LENGTHS = re.compile(r"(?:^|_)(?:seq_?|ctx)?len(?:s|gths?)?(?:_|$)|^num_")
+_LOGIC = frozenset({Op.NOT, Op.AND, Op.OR})
+
+
+class Kind(Enum):
+    POINTER = auto()
+    INTEGER = auto()
+    FLAG = auto()
+    DTYPE = auto()
+    FLOAT = auto()
+
+
+class Content(Enum):
+    DATA = auto()
+    BITS = auto()
+    """Packed integers, which any values suit."""
+    FLAGS = auto()
+    IDS = auto()
+    OFFSETS = auto()
+    """Where each sequence starts."""
+    LENGTHS = auto()
+    PAIRS = auto()
+    """A sequence and a tile within it, for each program."""
+    COUNTERS = auto()
+
+
+def operands(value: Value) -> tuple[Value, ...]:
+    """The inputs of integer arithmetic."""
+    return (
+        value.args if value.op in _INTEGERS_ONLY or value.op in (Op.ARANGE, Op.AND, Op.OR) else magnitude_inputs(value)
+    )
+
+
+class Uses:
+    def __init__(self, kernel: Kernel) -> None:
+        self.flow, self.addresses = kernel.flow, kernel.addresses
+        self.reads: dict[str, list[Value]] = {}
+        self.written: set[str] = set()
+        for access in self.flow.accesses:
+            for name in self.addresses.bases(access.address):
+                self.written.update([name] * access.writes)
+                if access.kind != "store" and access.result:
+                    self.reads.setdefault(name, []).append(access.result)
+
+    @cached_property
+    def _counting(self) -> set[Value]:
+        """Indices, loop bounds, and whatever they are compared with."""
+        found = set(ancestors([*self.addresses.indices, *(v for v in self.flow.values if v.op in _COUNTS)], operands))
+        for value in self.flow.values:
+            if value.op is Op.COMPARE:
+                sides = ancestors(value.args, operands)
+                if any(v in found and v.op in _COUNTS | {Op.LOAD} for v in sides):
+                    found.update(sides)
+        return found
+
+    @cached_property
+    def _tests(self) -> set[Value]:
+        tests = {test for value in self.flow.values for test, _ in value.guard}
+        tests |= {value.args[0] for value in self.flow.values if value.op in (Op.MERGE, Op.WHERE)}
+        tests |= {access.mask for access in self.flow.accesses if access.mask}
+        return set(ancestors(tests, lambda v: v.args if v.op in _LOGIC or v.op is Op.SAME else ()))
+
+    def _copies(self, value: Value, casts: bool = False) -> list[Value]:
+        def copies(source: Value) -> list[Value]:
+            users = self.flow.users[source]
+            return [u for u in users if source in arms(u) or (casts and u.op is Op.CAST and u.args[0] is source)]
+
+        return ancestors([value], copies)
+
+    def users(self, value: Value, casts: bool = False) -> list[Value]:
+        """What is computed from `value` under any of its names."""
+        copies = self._copies(value, casts)
+        return [user for copy in copies for user in self.flow.users[copy] if user not in copies]
+
+    def kind(self, name: str) -> Kind:
+        parameter = self.flow.parameters[name]
+        if parameter in self.addresses.pointers:
+            return Kind.POINTER
+        users = self.users(parameter)
+        if parameter in self._counting or any(user.op in _INTEGERS_ONLY for user in users):
+            return Kind.INTEGER
+        if parameter in self._tests:
+            return Kind.FLAG
+        if "dtype" in name.lower() or any(u.op is Op.CAST and u.args[1].origin is parameter for u in users):
+            return Kind.DTYPE
+        compared = any(isinstance(arg.origin.data, int) for u in users if u.op is Op.COMPARE for arg in u.args)
+        sized = names.size_role(name) or names.is_stride(name) or "seed" in name.lower() or len(name) == 1
+        shapes = any(user.op is Op.TUPLE for user in users)
+        return Kind.INTEGER if sized or shapes or (compared and parameter.constexpr) or not users else Kind.FLOAT
+
+    def modes(self, name: str) -> list[Scalar]:
+        """The constants that a parameter selects between, if that is all it does."""
+        users = self.users(self.flow.parameters[name])
+        if not all(user.op is Op.COMPARE and user.data in (operator.eq, operator.ne) for user in users):
+            return []
+        return [arg.origin.data for user in users for arg in user.args if arg.origin.op is Op.CONST]
+
+    def needs_float32(self, name: str) -> bool:
+        """Triton's math functions refuse 16-bit floats."""
+        plain = (Op.SAME, Op.ADD, Op.SUB, Op.MUL, Op.WHERE, Op.MERGE, Op.SUM, Op.MIN, Op.MAX)
+        reached = ancestors(self.reads.get(name, ()), lambda v: [u for u in self.flow.users[v] if u.op in plain])
+        users = (user for value in reached for user in self.flow.users[value] if not _mixed(value))
+        return any(user.op is Op.OPAQUE and user.data in FLOAT_MATH for user in users)
+
+    def content(self, name: str) -> Content:
+        reads = self.reads.get(name, [])
+        if not any(read in self._counting for read in reads):
+            users = [user for read in reads for user in self.users(read, casts=True)]
+            if any(user.op in _INTEGERS_ONLY or (user.op is Op.AND and user not in self._tests) for user in users):
+                return Content.BITS
+            equated = (u for u in users if u.op is Op.COMPARE and u.data in (operator.eq, operator.ne))
+            tested = any(read in self._tests for read in reads) or any(u.args[1].number is not None for u in equated)
+            return Content.FLAGS if tested else Content.DATA
+        if _OFFSET_TABLE.search(names.words(name)) or any(_is_length(value, reads) for value in self.flow.values):
+            return Content.OFFSETS
+        if any(read.data.writes for read in reads):
+            return Content.COUNTERS
+        if len(reads) > 1 and all(map(_steps_by_two, reads)):
+            return Content.PAIRS
+        return Content.LENGTHS if _LENGTHS.search(names.words(name)) or self._only_limits(reads) else Content.IDS
+
+    def _only_limits(self, reads: list[Value]) -> bool:
+        offsets = (offset for _, offset in self.addresses.additions())
+        direct = set(ancestors(offsets, lambda v: () if v.op in (Op.COUNTER, Op.MIN) else magnitude_inputs(v)))
+        return direct.isdisjoint(reads) and not any(user.op is Op.MOD for read in reads for user in self.users(read))
+
+    def id_role(self, name: str) -> Role:
+        called = [name, *(copy.name for read in self.reads[name] for copy in self._copies(read, casts=True))]
+        return next(filter(None, map(names.loaded_role, called)), Role.ROWS)
+
+    def limits_of(self, name: str) -> set[str]:
+        """The parameters that the indices in a tensor are tested to be below."""
+        tests = [user for read in self.reads[name] for user in self.users(read, casts=True) if user.op is Op.COMPARE]
+        facts = [fact for test in tests for holds in (True, False) for fact in comparisons(test, holds)]
+        return {large.data for _, large, strictly in facts if strictly and large.op is Op.PARAM and not large.constexpr}
+
+
+def loaded(value: Value) -> Value:
+    """The value behind names and casts."""
+    value = value.origin
+    return loaded(value.args[0]) if value.op is Op.CAST else value
+
+
+def _is_length(value: Value, reads: list[Value]) -> bool:
+    """Whether `value` is the difference of two entries of one table."""
+    return value.op is Op.SUB and all(loaded(arg) in reads for arg in value.args)
+
+
+def _mixed(value: Value) -> bool:
+    """Whether a 32-bit float is already among the operands."""
+    return any(arg.origin.op is Op.OPAQUE and arg.origin.data == "float" for arg in value.args)
+
+
+def _steps_by_two(read: Value) -> bool:
+    terms = ancestors(read.args[:1], lambda v: v.args if v.op in (Op.ADD, Op.SAME) else ())
+    return any(term.op is Op.MUL and any(arg.number == 2 for arg in term.args) for term in terms)

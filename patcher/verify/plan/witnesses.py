@@ -1,0 +1,263 @@
+"""Launches on which 32-bit offsets wrap, yet whose right answer is that of a small launch.
+
+Each takes the small launch's data and moves it: apart, by a huge stride; to the end of a huge batch; or to where
+huge indices point.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from codemods.sizes import INT32_LIMIT, ORDINARY, Role
+from codemods.triton.addresses import magnitude_inputs
+from codemods.triton.overflows import Overflows
+from codemods.triton.values import Op, Value, ancestors
+from codemods.triton.widths import width_inputs
+from patcher.verify.jobs import Placement, Spread, Trial, Witness
+from patcher.verify.plan.pairing import Pairing
+from patcher.verify.plan.ranges import Ranges
+from patcher.verify.plan.scenarios import Scenarios, fits_grid
+from patcher.verify.plan.sketch import Sketch
+from patcher.verify.plan.uses import Content
+
+# Memory is mapped in pages of 2 MiB, so data can repeat every 2^21 elements whatever their size.
+_PAGE = 2**21
+_STRIDE_LEVELS = 48
+_STRIDE_REACH = 3 * 2**30
+_MAX_COPIES = 512
+_MAX_SHIFT = 2**34
+_MAX_PROGRAMS = 2**26
+_MAX_WITNESSES = 3
+# A move keeps every tile in its place.
+_GRANULES = {Role.BATCH: 16, Role.ROWS: 2**10, Role.ELEMENTS: 2**16}
+
+
+@dataclass(frozen=True)
+class _Stretch:
+    """A way to make a launch larger by any number of steps."""
+
+    description: str
+    base: Sketch
+    at: Callable[[int], tuple[Sketch, dict[str, Placement]]]
+    control: int
+    far: int
+    within_model: bool = True
+
+
+class Witnesses:
+    def __init__(self, pairing: Pairing, overflows: Overflows, cures_all: bool) -> None:
+        self.pairing, self.sketcher, self.overflows, self.cures_all = pairing, pairing.sketcher, overflows, cures_all
+        self.scenarios = Scenarios(self.sketcher)
+
+    def plan(self, sketches: Sequence[Sketch]) -> tuple[Witness, ...]:
+        """Those that make the most of the kernel's findings wrap come first."""
+        found: list[tuple[int, _Stretch]] = []
+        for sketch in sketches:
+            if len(found) < _MAX_WITNESSES - 1:
+                stretches = (*self._strides(sketch), *self._indices(sketch), *self._counts(sketch))
+                found += [(len(self._wrapping(s.at(s.far)[0]) & self.overflows.risks.keys()), s) for s in stretches]
+        ranked = sorted((item for item in found if item[0]), key=lambda item: -item[0])
+        return tuple(self._witness(stretch) for _, stretch in ranked[:_MAX_WITNESSES])
+
+    def _witness(self, stretch: _Stretch) -> Witness:
+        compact = self.pairing.trial(stretch.base)
+
+        def spread(steps: int) -> Spread:
+            sketch, placements = stretch.at(steps)
+            return Spread(self.pairing.trial(sketch, compact), placements)
+
+        far, edge = spread(stretch.far), _last_like(compact, spread, stretch)
+        return Witness(
+            stretch.description, compact, spread(stretch.control), far, edge, self.cures_all and stretch.within_model
+        )
+
+    def _wrapping(self, sketch: Sketch) -> set[Value]:
+        """The 32-bit offsets that pass 2^31."""
+        addresses, ranges = self.sketcher.kernel.addresses, sketch.ranges
+        narrow = (v for v in addresses.offsets if v not in self.overflows.wide and v not in addresses.pointers)
+        large = [v for v in narrow if not v.constexpr and _high(ranges, v) >= INT32_LIMIT and ranges.reaches(v)]
+        arguments = {v for v in large if v.op is Op.PARAM}  # These arrive as 64 bits.
+        growing = (v for v in large if v.op in (Op.ADD, Op.SUB, Op.MUL, Op.SHL, Op.CARRIED))
+        return {v for v in growing if not arguments or arguments.isdisjoint(ancestors([v], width_inputs))}
+
+    def _slope(self, base: Sketch, moved: Sketch, by: int) -> float:
+        """How fast the fastest overflow grows."""
+        risks = [value for value in self.overflows.risks if base.ranges.reaches(value)]
+        return max((_high(moved.ranges, value) - _high(base.ranges, value) for value in risks), default=0) / by
+
+    def _adding(self, base: Sketch, scalars: Mapping[str, int], indices: Mapping[str, int] | None = None) -> Sketch:
+        inputs = base.inputs
+        added = {name: value + scalars[name] for name, value in inputs.scalars.items() if name in scalars}  # type: ignore[operator]
+        columns = {
+            name: tuple(replace(column, start=column.start + (indices or {}).get(name, 0)) for column in table)
+            for name, table in inputs.columns.items()
+        }
+        moved = replace(inputs, scalars={**inputs.scalars, **added}, columns=columns)
+        return Sketch(base.scenario, base.valuation, Ranges(self.sketcher.uses, moved), base.strides)
+
+    # A huge stride
+
+    def _strides(self, base: Sketch) -> Iterator[_Stretch]:
+        """Adding whole pages to a stride spreads the rows apart, and each such page shows the same memory."""
+        behind = ancestors(self.overflows.starts, magnitude_inputs)
+        steps: dict[str, int] = {}
+        copies: dict[str, tuple[str, range]] = {}
+        for name in self._pitches(base, [value.data for value in behind if value.op is Op.PARAM]):
+            probe = self._adding(base, {name: _PAGE})
+            rows = self._slope(base, probe, _PAGE)
+            moved = {
+                t: [a - b for a, b in zip(probe.footprints[t], span, strict=True)]
+                for t, span in base.footprints.items()
+            }
+            moved = {tensor: ends for tensor, ends in moved.items() if any(ends)}
+            if (
+                rows < 2
+                or not moved
+                or any(t in copies or low % _PAGE or high % _PAGE for t, (low, high) in moved.items())
+            ):
+                continue
+            step = int(_STRIDE_REACH / rows) // _PAGE * _PAGE
+            fits = all(
+                8 * base.footprints[t].high < step and high - low < _MAX_COPIES * _PAGE
+                for t, (low, high) in moved.items()
+            )
+            if (
+                fits
+                and step >= 3 * _PAGE
+                and self._wrapping(self._adding(base, {name: step})) <= self.overflows.risks.keys()
+            ):
+                steps[name] = step
+                copies |= {
+                    t: (name, range(min(low // _PAGE, 0), high // _PAGE + 1)) for t, (low, high) in moved.items()
+                }
+
+        def at(level: int) -> tuple[Sketch, dict[str, Placement]]:
+            added = {name: step * level // _STRIDE_LEVELS // _PAGE * _PAGE for name, step in steps.items()}
+            return self._adding(base, added), {t: Placement(0, added[name], each) for t, (name, each) in copies.items()}
+
+        if steps:
+            inflated = at(_STRIDE_LEVELS)[0].inputs.scalars
+            description = "the same data with " + ", ".join(f"{name} = {inflated[name]:,}" for name in list(steps)[:3])
+            yield _Stretch(description + ", …" * (len(steps) > 3), base, at, _STRIDE_LEVELS // 2, _STRIDE_LEVELS)
+
+    def _pitches(self, base: Sketch, parameters: Sequence[str]) -> list[str]:
+        """The parameters that do nothing but scale addresses, largest first."""
+        flow, addresses = self.sketcher.kernel.flow, self.sketcher.kernel.addresses
+        linear = (Op.PARAM, Op.SAME, Op.MUL, Op.ADD, Op.SUB, Op.CAST, Op.CARRIED, Op.MERGE, Op.TUPLE, Op.BLOCK)
+        found: dict[str, int] = {}
+        for name in parameters:
+            reached = ancestors([flow.parameters[name]], lambda v: () if v in addresses.pointers else flow.users[v])
+            if (
+                isinstance(value := base.inputs.scalars.get(name), int)
+                and value > 1
+                and all(v.op in linear for v in reached)
+            ):
+                found[name] = value
+        return sorted(found, key=lambda name: -found[name])
+
+    # Huge indices and counts
+
+    def _indices(self, base: Sketch) -> Iterator[_Stretch]:
+        uses, risky = self.sketcher.uses, set(ancestors(self.overflows.risks, magnitude_inputs))
+        movable = (Content.IDS, Content.OFFSETS, Content.COUNTERS)
+        tables = [
+            n
+            for n in base.inputs.columns
+            if self.sketcher.contents[n] in movable and not risky.isdisjoint(uses.reads[n])
+        ]
+        for table in tables:
+            limits = [name for name in uses.limits_of(table) if isinstance(base.inputs.scalars.get(name), int)]
+
+            def move(by: int, table: str = table, limits: list[str] = limits) -> Sketch:
+                return self._adding(base, dict.fromkeys(limits, by), {table: by})
+
+            role = uses.id_role(table) if self.sketcher.contents[table] is Content.IDS else Role.ROWS
+            yield from self._translation(base, move, 64, ORDINARY[role], f"the same data with {{}} added to {table}")
+
+    def _counts(self, small: Sketch) -> Iterator[_Stretch]:
+        if any(self.sketcher.contents[name] in (Content.OFFSETS, Content.PAIRS) for name in small.inputs.columns):
+            return
+        for role, granule in _GRANULES.items():
+            if role not in {found for found, _ in small.valuation.sizes_read.values()}:
+                continue
+            # The grid caps a batch, so its sequences have to be long.
+            base = self.sketcher.sketch(self.scenarios.lengthened(small.scenario)) if role is Role.BATCH else small
+            sizes = {key: size for key, (found, size) in base.valuation.sizes_read.items() if found is role}
+            what = "sequences" if role is Role.BATCH else role.value
+            for keys in [list(sizes), *([key] for key in list(sizes)[:3] if len(sizes) > 1)]:
+
+                def move(by: int, base: Sketch = base, grown: dict[str, int] = {k: sizes[k] for k in keys}) -> Sketch:  # noqa: B006
+                    choices = {key: size + by for key, size in grown.items()}
+                    return self.sketcher.outline(base.scenario.choosing(choices), base.strides)
+
+                found = list(
+                    self._translation(base, move, granule, ORDINARY[role], f"the same data after {{}} more {what}")
+                )
+                if found:
+                    yield from found
+                    break
+            else:
+                continue
+            if role is Role.BATCH:
+                return  # A longer sequence would not merely move the data of a batch.
+
+    def _translation(
+        self, base: Sketch, move: Callable[[int], Sketch], granule: int, limit: int, description: str
+    ) -> Iterator[_Stretch]:
+        """A stretch under which each tensor's data only moves up."""
+
+        def at(steps: int) -> tuple[Sketch, dict[str, Placement]]:
+            sketch = move(steps * granule)
+            ends = {name: sketch.footprints.get(name, span).high - span.high for name, span in base.footprints.items()}
+            return sketch, {name: Placement(shift) for name, shift in ends.items() if shift > 0}
+
+        probe, shifts = at(4)
+        fastest = self._slope(base, probe, 4)
+        addresses = self.sketcher.kernel.addresses
+        exposed = {name for value in self.overflows.risks for name in addresses.bases(addresses.offsets[value])}
+        slopes = [shifts[name].shift / 4 for name in exposed if name in shifts]
+        if fastest <= 0 or not slopes:
+            return
+        needed = sorted({_power_above(INT32_LIMIT / slope) for slope in (*slopes, fastest)})
+        control = _power_above(INT32_LIMIT / max(fastest, *slopes)) // 4
+        for far in reversed([steps for steps in needed if steps <= 8 * needed[0] or steps == needed[1]]):
+            sketch, placements = at(far)
+            linear = all(p.shift * 4 == shifts.get(name, Placement()).shift * far for name, p in placements.items())
+            small = max(p.shift for p in placements.values()) <= _MAX_SHIFT if placements else False
+            if (
+                control
+                and linear
+                and small
+                and sketch.programs <= _MAX_PROGRAMS
+                and self.scenarios.is_like(base, sketch)
+            ):
+                within = far * granule <= limit and self._wrapping(sketch) <= self.overflows.risks.keys()
+                if within or far == needed[0] or far * granule <= limit:
+                    yield _Stretch(
+                        description.format(f"{far * granule:,}"), base, at, control, far, far * granule <= limit
+                    )
+                    return
+
+
+def _high(ranges: Ranges, value: Value) -> int:
+    span = ranges.of(value)
+    return max(span.high, -span.low) if span else 0
+
+
+def _power_above(number: float) -> int:
+    return 1 << max(int(number + 0.999) - 1, 0).bit_length()
+
+
+def _last_like(compact: Trial, spread: Callable[[int], Spread], stretch: _Stretch) -> Spread | None:
+    """The largest spread for which the patched launch passes the same flags as for the small one."""
+    if compact.unseen is None:
+        return None
+    flags = [name for name in compact.patched.scalars if name not in compact.unseen.scalars]
+    low, high, found = stretch.control // 2, stretch.far + 1, None
+    while high - low > 1:
+        middle = (low + high) // 2
+        tried = spread(middle)
+        if all(tried.trial.patched.scalars[name] == compact.patched.scalars[name] for name in flags):
+            low, found = middle, tried
+        else:
+            high = middle
+    return found

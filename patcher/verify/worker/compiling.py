@@ -1,0 +1,29 @@
+"""The first check, with or without a GPU: the patch compiles wherever the original does."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from patcher.verify.jobs import Buffer, Call, Trial
+from patcher.verify.worker.stages import COMPILE_SECONDS, Progress, Rejected, summary
+
+Compiler = Callable[[Any, Call, Mapping[str, Buffer]], Any]
+
+
+def compile_both(
+    compiler: Compiler, original: Any, patched: Any, trial: Trial, progress: Progress, where: str = ""
+) -> bool:
+    """False if the original does not compile for this trial, which then shows nothing."""
+    progress.stage(f"compiling the original{where}", COMPILE_SECONDS)
+    try:
+        compiler(original, trial.original, trial.buffers)
+    except Exception as error:
+        reason = f"the original does not compile{where} with made-up arguments: {summary(error)}"
+        progress.note(reason=progress.result.evidence.reason or reason)
+        return False
+    progress.stage(f"compiling the patch{where}", 2 * COMPILE_SECONDS, blames_patch=True)
+    try:
+        for call in filter(None, (trial.patched, trial.unseen)):
+            compiler(patched, call, trial.buffers)
+    except Exception as error:
+        raise Rejected(f"it does not compile{where}: {summary(error)}") from None
+    return True

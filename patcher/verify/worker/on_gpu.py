@@ -1,0 +1,134 @@
+"""The checks of one job on a GPU: compile, compare, time, witness."""
+
+import math
+import re
+from dataclasses import replace
+from typing import Any
+
+import torch
+import triton
+
+from patcher.verify import ratios
+from patcher.verify.jobs import Call, Job, Trial
+from patcher.verify.messages import Machine
+from patcher.verify.verdicts import Verdict
+from patcher.verify.worker.compiling import compile_both
+from patcher.verify.worker.loading import load
+from patcher.verify.worker.memory import allocate, prepare
+from patcher.verify.worker.results import Inconclusive, Reference
+from patcher.verify.worker.stages import COMPILE_SECONDS, RUN_SECONDS, Progress, Rejected
+from patcher.verify.worker.timing import Stopwatch, host_microseconds
+from patcher.verify.worker.witnessing import run_witness
+
+_LONG_ENOUGH = 150  # microseconds
+_PROGRAMS_PER_PROCESSOR = 2
+_COMMENTS = re.compile(r"//.*|;.*(?<!;)$", re.MULTILINE)
+
+if hasattr(triton, "set_allocator"):
+    # Descriptors that a kernel makes itself need scratch memory.
+    triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device="cuda"))
+
+
+def check(job: Job, machine: Machine, progress: Progress) -> None:
+    progress.stage("loading the kernel", COMPILE_SECONDS)
+    run = _Checks(job, load(job.original), load(job.patched), progress)
+    if run.compile() and run.compare() and run.time():
+        run.witness()
+    if not progress.result.broken:
+        torch.cuda.empty_cache()
+
+
+class _Checks:
+    def __init__(self, job: Job, original: Any, patched: Any, progress: Progress) -> None:
+        self.job, self.original, self.patched, self.progress = job, original, patched, progress
+
+    def _compiles(self, trial: Trial) -> bool:
+        return compile_both(prepare, self.original, self.patched, trial, self.progress)
+
+    def _remark(self, note: str) -> None:
+        self.progress.note(notes=tuple(dict.fromkeys((*self.progress.result.evidence.notes, note))))
+
+    def compile(self) -> bool:
+        compiled = frozenset(index for index, trial in enumerate(self.job.trials) if self._compiles(trial))
+        if compiled:
+            self.progress.result = replace(self.progress.result, compiled=compiled)
+            self.progress.note(verdict=Verdict.COMPILED, reason=None)
+        return bool(compiled)
+
+    def compare(self) -> bool:
+        progress = self.progress
+        with progress.gpu():
+            for index in sorted(progress.result.compiled):
+                try:
+                    self._compare(self.job.trials[index])
+                    progress.result = replace(progress.result, ran=progress.result.ran | {index})
+                except Inconclusive as reason:
+                    progress.note(reason=str(reason))
+        return bool(progress.result.ran)
+
+    def _compare(self, trial: Trial) -> None:
+        self.progress.stage("running the original", RUN_SECONDS)
+        memory = allocate(trial, "cuda")
+        reference = Reference(memory, self.original, trial.original)
+        for call in filter(None, (trial.patched, trial.unseen)):
+            self.progress.stage("running the patch", RUN_SECONDS, blames_patch=True)
+            if wrong := reference.differences(memory.run(self.patched, call, reference.initial)):
+                raise Rejected(f"it changes the results in {', '.join(wrong)}")
+        for name in reference.noise:
+            self._remark(f"{name} was compared within a tolerance, since the original differs from itself there")
+        if trial.recording:
+            self._remark("compared on recorded launches")
+
+    def _same_code(self, trial: Trial, call: Call) -> bool:
+        versions = (prepare(self.original, trial.original, trial.buffers), prepare(self.patched, call, trial.buffers))
+        before, after = (_COMMENTS.sub("", v.asm.get("ptx") or v.asm["amdgcn"]).split() for v in versions)
+        return bool(before == after and trial.original.grid == call.grid) and not self.job.always_time
+
+    def time(self) -> bool:
+        progress, job = self.progress, self.job
+        usable = [trial for trial in job.timings if self._compiles(trial)]
+        if not usable:
+            progress.note(reason="its results match, but there is no launch to time it on")
+            return False
+        if not job.host_code and all(self._same_code(trial, trial.patched) for trial in usable):
+            progress.note(verdict=Verdict.VERIFIED, reason=None, time_ratio=1.0)
+            self._remark("it compiles to the original's machine code")
+            return True
+        host = host_microseconds(job.host_code, self.original, self.patched, usable[-1]) if job.host_code else 0
+        with progress.gpu(alone=True):
+            progress.stage("timing", 2 * RUN_SECONDS)
+            trial, stopwatch = self._filling(usable)
+            wide = stopwatch.ratio(self.patched, trial.unseen, None) if trial.unseen else None
+            same = self._same_code(trial, trial.patched)
+            ratio = 1.0 if same else stopwatch.ratio(self.patched, trial.patched, job.max_slowdown)
+            microseconds = stopwatch.microseconds
+            del stopwatch
+            torch.cuda.empty_cache()
+        ratio += host / microseconds
+        progress.note(time_ratio=round(ratio, 4), wide_time_ratio=wide and round(wide, 4))
+        if ratio > ratios.allowed_ratio(job.max_slowdown, microseconds):
+            progress.note(too_slow=True)
+            raise Rejected(f"it is {ratio - 1:.1%} slower, on a launch of {microseconds:,.0f} µs")
+        progress.note(verdict=Verdict.VERIFIED, reason=None)
+        return True
+
+    def _filling(self, trials: list[Trial]) -> tuple[Trial, Stopwatch]:
+        enough = _PROGRAMS_PER_PROCESSOR * torch.cuda.get_device_properties(0).multi_processor_count
+        for trial in trials[:-1]:
+            if math.prod(trial.original.grid) >= enough:
+                stopwatch = Stopwatch(allocate(trial, "cuda"), trial, self.original)
+                if stopwatch.microseconds >= _LONG_ENOUGH:
+                    return trial, stopwatch
+        return trials[-1], Stopwatch(allocate(trials[-1], "cuda"), trials[-1], self.original)
+
+    def witness(self) -> None:
+        if torch.version.hip:
+            return self.progress.note(reason="no witness: they need CUDA's virtual memory calls")
+        reasons = []
+        for witness in self.job.witnesses:
+            try:
+                shown = run_witness(witness, self.original, self.patched, self.progress)
+                return self.progress.note(verdict=Verdict.PROVED, witness=shown)
+            except Inconclusive as reason:
+                reasons.append(str(reason))
+        return self.progress.note(reason="no witness: " + (reasons[0] if reasons else "none could be made up"))
