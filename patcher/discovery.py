@@ -1,6 +1,7 @@
 """Finding the Python files to work on, and the project around them."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +12,9 @@ from codemods.findings import Skipped
 from codemods.triton.modules import Project
 from patcher.errors import KpatchError
 
-_EXCLUDED = frozenset(
-    ".bzr .direnv .eggs .git .git-rewrite .hg .ipynb_checkpoints .mypy_cache .nox .pants.d .pyenv .pytest_cache "
-    ".pytype .ruff_cache .svn .tox .venv .vscode __pycache__ __pypackages__ _build buck-out dist node_modules "
-    "site-packages venv".split()
+_EXCLUDED = re.compile(
+    r"\.(?:bzr|direnv|eggs|git|git-rewrite|hg|ipynb_checkpoints|nox|pants\.d|pyenv|pytype|svn|tox|venv|vscode)"
+    r"|\.(?:mypy|pytest|ruff)_cache|__pycache__|__pypackages__|_build|buck-out|dist|node_modules|site-packages|venv"
 )
 _Ignore = tuple[Path, GitIgnoreSpec]
 
@@ -24,6 +24,10 @@ class Workspace:
     project: Project
     paths: frozenset[Path]
     """The files inside the paths that the user gave."""
+
+    @property
+    def skipped(self) -> list[Skipped]:
+        return [item for path, item in sorted(self.project.skipped.items()) if path in self.paths]
 
 
 def repository_root(path: Path) -> Path | None:
@@ -93,7 +97,7 @@ def _walk(folder: Path, ignores: list[_Ignore]) -> Iterator[Path]:
         path = folder / entry.name
         if entry.is_dir(follow_symlinks=False):
             environment = (path / "pyvenv.cfg").exists() or (path / "conda-meta").exists()
-            if entry.name not in _EXCLUDED and not environment and not _ignored(path, True, ignores):
+            if not _EXCLUDED.fullmatch(entry.name) and not environment and not _ignored(path, True, ignores):
                 yield from _walk(path, ignores)
         elif entry.name.endswith(".py") and entry.is_file(follow_symlinks=False) and not _ignored(path, False, ignores):
             yield path

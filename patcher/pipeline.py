@@ -14,7 +14,7 @@ from patcher.survey import Survey
 from patcher.verify.checker import Checker
 from patcher.verify.jobs import Trial
 from patcher.verify.plan.planner import Change
-from patcher.verify.policy import Policy, shortfall
+from patcher.verify.policy import NOT_CHECKED, Policy, shortfall
 from patcher.verify.pool import Pool
 from patcher.verify.verdicts import Evidence, Verdict, weakest
 
@@ -24,8 +24,7 @@ Recorded = Mapping[KernelId, Sequence[Trial]]
 def decide(found: Survey, policy: Policy) -> list[Outcome]:
     patches = [patch for patch in found.patches if patch.candidates]
     if policy.bar is Verdict.UNCHECKED or not patches:
-        unchecked = Evidence(Verdict.UNCHECKED, "neither compiled nor run, under --require none")
-        return [Outcome(patch, patch.candidates[0], unchecked) for patch in patches]
+        return [Outcome(patch, patch.candidates[0], NOT_CHECKED) for patch in patches]
     kernels = [kernel for patch in patches for kernel in patch.kernels]
     with ExitStack() as stack:
         recorded = stack.enter_context(record(policy.command, found.project, kernels)) if policy.command else {}

@@ -20,27 +20,30 @@ class Survey:
     project: Project
     request: Request
     patches: list[Patch]
+    skipped: list[Skipped]
 
     @property
     def findings(self) -> list[Finding]:
         return sorted((finding for patch in self.patches for finding in patch.findings), key=lambda f: f.place)
 
-    @property
-    def skipped(self) -> list[Skipped]:
-        return [item for path, item in sorted(self.project.skipped.items()) if path in self.request.paths]
 
-
-def survey(paths: Sequence[Path], select: str | None, possible: bool, fixes: bool) -> Survey:
+def selected_rules(select: str | None) -> list[str]:
     rules = list(RULES) if select is None else list(dict.fromkeys(name.strip() for name in select.split(",")))
     if unknown := [name for name in rules if name not in RULES]:
         raise KpatchError(f"unknown rule {unknown[0]!r}; the rules are: {', '.join(RULES)}")
+    return rules
+
+
+def survey(paths: Sequence[Path], select: str | None, possible: bool, fixes: bool) -> Survey:
+    rules = selected_rules(select)
     # Syntax trees are millions of objects that all stay alive, and scanning them for cycles doubles the time.
     gc.disable()
     try:
         with progress("Reading kernels"):
             workspace = open_workspace(paths)
             request = Request(workspace.paths, possible, fixes)
-            return Survey(workspace.project, request, find_patches(workspace.project, request, rules))
+            patches = find_patches(workspace.project, request, rules)
+            return Survey(workspace.project, request, patches, workspace.skipped)
     finally:
         gc.freeze()
         gc.enable()

@@ -71,7 +71,7 @@ def _condition(site: Site, sizes: Sequence[str]) -> str:
     if len(sizes) == 1:
         return f"({sizes[0]}) >= 2**31" if sizes[0].startswith("0 if") else f"{sizes[0]} >= 2**31"
     source = site.module.source
-    line = source.lines[[*site.call.args, *site.call.keywords, site.call][-2].lineno - 1]
+    line = source.lines[(site.call.keywords or site.call.args)[-1].lineno - 1]
     indent, newline = line[: len(line) - len(line.lstrip())], source.newline(site.call.lineno)
     if len(one_line := f"max({', '.join(sizes)}) >= 2**31") + len(indent) + len(FLAG) < _LINE_LENGTH:
         return one_line

@@ -46,7 +46,7 @@ class _Limits:
     def _carries(self, value: Value, user: Value) -> bool:
         if user in self.addresses.pointers or user in self.overflows.wide:
             return False
-        return user.op in _MODULAR or value in arms(user) or user in self.overflows.risks and user.op is Op.CAST
+        return user.op in _MODULAR or value in arms(user) or (user in self.overflows.risks and user.op is Op.CAST)
 
     def _reach_only_addresses(self, value: Value) -> bool:
         """For a value that is already 64 bits wide."""
@@ -107,7 +107,7 @@ class _Limits:
                 yield Polynomial.of(Term(text, may_be_zero=True)) * margin
 
     def _own_axis(self, scalar: str, tensor: str) -> int | None:
-        """The axis of `tensor` that `scalar` is the stride of, or None if it is a size. Anything else may be any pitch."""
+        """The axis of `tensor` whose stride `scalar` is, or None for a size. Other values may be any pitch."""
         arguments = self.terms.launch.arguments
         if source := stride_source(arguments[scalar]):
             if source.args[0].data is not symbol_of(arguments[tensor]):

@@ -1,6 +1,5 @@
 """Adding a last parameter to a kernel, or a last argument to a launch, laid out like the others."""
 
-import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeVar
 
@@ -21,13 +20,10 @@ def add_parameter(function: JitFunction, name: str, annotation: str, default: st
     source = function.module.source
     start, end = source.span(function.node)
     opening = source.text.index("(", start)
-    # Inside brackets, indentation is kept as written, so a nested function parses like any other.
-    module = cst.parse_module(
-        f"if 1:{source.newline(function.node.lineno)}" * bool(source.prefix(function.node))
-        + source.prefix(function.node)
-        + source.text[start:end]
-    )
-    (node,) = module.body if isinstance(module.body[0], cst.FunctionDef) else module.body[0].body.body  # type: ignore[attr-defined]
+    # A nested function is parsed under an `if`, so that it keeps its indentation.
+    indent, newline = source.prefix(function.node), source.newline(function.node.lineno)
+    module = cst.parse_module(f"if 1:{newline}" * bool(indent) + indent + source.text[start:end])
+    node = cst.ensure_type(module.body[0], cst.If).body.body[0] if indent else module.body[0]
     assert isinstance(node, cst.FunctionDef)
     added = cst.Param(
         cst.Name(name), cst.Annotation(cst.parse_expression(annotation)), default=cst.parse_expression(default)
@@ -61,8 +57,8 @@ def _appended(
     """Where the list runs over several lines, the new item gets its own, and a comment stays with its item."""
     import libcst as cst
 
-    last, commas = items[-1], [item.comma for item in items[:-1] if isinstance(item.comma, cst.Comma)]
-    gaps = [opening, *(comma.whitespace_after for comma in commas)]
+    *earlier, last = items
+    gaps = [opening, *(cst.ensure_type(item.comma, cst.Comma).whitespace_after for item in earlier)]
     breaks = [gap for gap in gaps if isinstance(gap, cst.ParenthesizedWhitespace)]
     tail = getattr(last, trailing)
     if isinstance(last.comma, cst.Comma) and isinstance(last.comma.whitespace_after, cst.ParenthesizedWhitespace):
@@ -75,11 +71,15 @@ def _appended(
             tail = tail.with_changes(first_line=cst.TrailingWhitespace(newline=tail.first_line.newline), empty_lines=())
     comma = cst.Comma() if isinstance(last.comma, cst.Comma) else cst.MaybeSentinel.DEFAULT
     closed = last.with_changes(comma=cst.Comma(whitespace_after=between), **{trailing: cst.SimpleWhitespace("")})
-    return [*items[:-1], closed, added.with_changes(comma=comma, **{trailing: tail})]
+    return [*earlier, closed, added.with_changes(comma=comma, **{trailing: tail})]
 
 
 def _edit(source: Source, start: int, old: str, new: str) -> Edit:
     """Only the part that differs, so that it cannot overlap an edit in the body."""
-    head = len(os.path.commonprefix([old, new]))
-    tail = len(os.path.commonprefix([old[head:][::-1], new[head:][::-1]]))
+    head = _shared(old, new)
+    tail = _shared(old[head:][::-1], new[head:][::-1])
     return Edit(source.path, start + head, start + len(old) - tail, new[head : len(new) - tail])
+
+
+def _shared(a: str, b: str) -> int:
+    return next((i for i, pair in enumerate(zip(a, b, strict=False)) if pair[0] != pair[1]), min(len(a), len(b)))

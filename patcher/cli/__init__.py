@@ -10,11 +10,12 @@ import typer
 
 from patcher.cli.apply import apply
 from patcher.cli.check import check
+from patcher.cli.verify import verify
 from patcher.errors import KpatchError
 from patcher.report.text import printable
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-for command in (check, apply):
+for command in (check, apply, verify):
     app.command()(command)
 
 

@@ -67,7 +67,8 @@ def findings_summary(findings: Sequence[Finding]) -> str:
         return "No findings."
     kernels = {(finding.path, finding.kernel) for finding in findings}
     fixable = sum(finding.fixable for finding in findings)
-    return f"{counted(len(findings), 'finding')} in {counted(len(kernels), 'kernel')}; `kpatch apply` has a fix for {fixable}."
+    where = f"{counted(len(findings), 'finding')} in {counted(len(kernels), 'kernel')}"
+    return f"{where}; `kpatch apply` has a fix for {fixable}."
 
 
 def outcomes_summary(outcomes: Sequence[Outcome], findings: Sequence[Finding], verb: str) -> str:

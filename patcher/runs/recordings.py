@@ -33,7 +33,7 @@ def _locate(project: Project, kernel: KernelId) -> tuple[str, str, int]:
     """Python gives a function's line as that of its first decorator."""
     function = find_function(project, kernel)
     assert function is not None
-    return str(kernel.path), kernel.name, min(node.lineno for node in (function.node, *function.node.decorator_list))
+    return str(kernel.path), kernel.name, min([function.node.lineno, *(d.lineno for d in function.node.decorator_list)])
 
 
 def _trial(path: Path) -> Trial:

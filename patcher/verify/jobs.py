@@ -33,6 +33,8 @@ class Column:
     step: int = 1
     divisor: int = 1
     modulus: int = ENDLESS
+    sentinel: int | None = None
+    """What every other row holds instead."""
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ def lift(project: Project, kernel: JitFunction) -> Lifted:
     # The variables of an enclosing function become globals.
     enclosing = [scope for scope in kernel.module.scopes[kernel.node] if isinstance(scope, ast.FunctionDef)]
     lifter.scopes[kernel.module] = [kernel.module.tree, *reversed(enclosing)]
-    lifter.need(entry, kernel.node)
+    lifter.need(entry, kernel.node, is_entry=True)
     lifter.close()
     modules = {part.name: lifter.render(part, kernel if part is entry else None) for part in lifter.slices.values()}
     return Lifted(modules, entry.name, kernel.name, str(_import_root(project, kernel.module.path)))
@@ -76,9 +76,9 @@ class _Lifter:
             self.slices[module] = _Slice(module, f"lifted_{digest[:10]}")
         return self.slices[module]
 
-    def need(self, part: _Slice, node: ast.AST) -> None:
+    def need(self, part: _Slice, node: ast.AST, is_entry: bool = False) -> None:
         function = jit_functions(part.module).get(node) if isinstance(node, ast.stmt) else None
-        names = sorted(set(_reads(_bare(function) if function else node)))
+        names = sorted(set(_reads(_bare(function, is_entry) if function else node)))
         if function:
             part.read_by_kernels.update(name.partition(".")[0] for name in names)
         self._pending += [(part, name) for name in names]
@@ -94,7 +94,7 @@ class _Lifter:
                 continue
             for scope in self.scopes.get(part.module, [part.module.tree]):
                 bindings = part.module.bindings(scope)
-                for statement in bindings.get(first) or bindings.get("*", ()):
+                for statement in bindings.get(first) or bindings.get("*", []):
                     self._keep(part, scope, statement, first, rest)
 
     def _keep(self, part: _Slice, scope: ast.AST, statement: ast.stmt, first: str, rest: str) -> None:
@@ -123,7 +123,7 @@ class _Lifter:
         member, package = alias.name if alias else name, statement.module or ""
         owner = self.project.imported(module, package, statement.level)
         inner = self.project.imported(module, f"{package}.{member}", statement.level)
-        if inner and (owner in (None, module) or self.project.resolve(owner, member)[:1] in ([], [inner])):  # type: ignore[arg-type]
+        if inner and (owner in (None, module) or self.project.resolve(owner, member)[:1] in ([], [inner])):
             return inner, ""
         return owner, member
 
@@ -139,7 +139,7 @@ class _Lifter:
         for name in sorted(part.read_by_kernels & module.bindings(module.tree).keys()):
             lookup = f"__import__('importlib').import_module({real.removesuffix('.__init__')!r}).{name}"
             body += _guarded(f"if {name!r} not in globals(): {name} = {lookup}")
-        body += [_bare(kernel)] if kernel else []
+        body += [_bare(kernel, is_entry=True)] if kernel else []
         return ast.unparse(ast.fix_missing_locations(ast.Module(body, []))) + "\n"
 
     def _block(self, part: _Slice, statements: Iterable[ast.stmt], roots: list[str]) -> list[ast.stmt]:
@@ -153,7 +153,9 @@ class _Lifter:
                 return [*_guarded(f"_holds = bool({ast.unparse(test)})", "_holds = False"), choice] if any(arms) else []
             case ast.Try(body=body, handlers=handlers, orelse=orelse):
                 # Every statement is guarded on its own, so the fallbacks go first and whatever works replaces them.
-                return self._block(part, [*(s for handler in handlers for s in handler.body), *body, *orelse], roots)
+                tried = {name for inner in (*body, *orelse) for name in bound_names(inner)}
+                fallbacks = [s for handler in handlers for s in handler.body if tried.intersection(bound_names(s))]
+                return self._block(part, [*fallbacks, *body, *orelse], roots)
             case ast.With(body=body):
                 return self._block(part, body, roots)
             case _ if statement not in part.kept:
@@ -190,12 +192,16 @@ def _rewraps(module: Module, statement: ast.stmt) -> bool:
     return isinstance(statement, ast.Assign) and bool(defined & set(bound_names(statement)) & set(_reads(statement)))
 
 
-def _bare(function: JitFunction) -> ast.FunctionDef:
+def _bare(function: JitFunction, is_entry: bool = False) -> ast.FunctionDef:
     """The function under a plain `jit`: a launch spells out what autotuning and heuristics would supply."""
     calls = [wrapper for wrapper in function.wrappers if isinstance(wrapper, ast.Call)]
     options = [keyword for call in calls for keyword in call.keywords if keyword.arg in _JIT_OPTIONS]
     names = [dotted(w.func if isinstance(w, ast.Call) else w) for w in function.wrappers]
     jit = next((name for name in names if name.startswith("gluon.")), "triton.jit")
     node = copy.copy(function.node)
+    if is_entry:
+        # Every argument is given, and a computed default would need the project.
+        node.args = copy.copy(node.args)
+        node.args.defaults = [d if isinstance(d, ast.Constant) else ast.Constant(None) for d in node.args.defaults]
     node.decorator_list = [ast.Call(ast.parse(jit, mode="eval").body, [], options)]
     return node

@@ -6,6 +6,7 @@ from patcher.errors import KpatchError
 from patcher.verify.verdicts import Evidence, Verdict
 
 DEFAULT_SLOWDOWN = 2.0
+NOT_CHECKED = Evidence(Verdict.UNCHECKED, "neither compiled nor run, under --require none")
 
 
 @dataclass(frozen=True)

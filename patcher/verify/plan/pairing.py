@@ -33,9 +33,10 @@ class Pairing:
         self.uses = Uses(patched)
         self._roles = [Roles(launch) for launch in patched.launches]
         self.added = [name for name in patched.flow.parameters if name not in sketcher.kinds]
+        self._kinds = {name: sketcher.kinds.get(name) or self.uses.kind(name) for name in patched.flow.parameters}
         if len(patched.launches) != len(sketcher.kernel.launches):
             raise Unplannable("the change adds or removes a launch of the kernel")
-        if tensors := [name for name in self.added if self.uses.kind(name) is Kind.POINTER]:
+        if tensors := [name for name in self.added if self._kinds[name] is Kind.POINTER]:
             raise Unplannable(f"the change adds the tensor parameter {tensors[0]}, which the original has no match for")
 
     def changed_arguments(self, index: int) -> dict[str, ast.expr]:
@@ -51,10 +52,17 @@ class Pairing:
     def call(self, sketch: Sketch) -> Call:
         valuation, known = self._valuation(sketch), sketch.inputs.scalars
         scalars = {name: known[name] for name in self.patched.flow.parameters if name in known}
-        scalars |= {name: valuation.argument(name, self.uses.kind(name)) for name in self.added}
+        for name, kind in self._kinds.items():
+            value = valuation.argument(name, kind)
+            # The code before the launch may compute another value for the same expression.
+            recomputed = (
+                name in scalars and name not in sketch.strides and value != sketch.valuation.argument(name, kind)
+            )
+            if (name in self.added or recomputed) and not isinstance(value, Symbol):
+                scalars[name] = value
         for name, node in self.changed_arguments(sketch.scenario.launch).items():
             if name in scalars:
-                scalars[name] = self._evaluate(node, self.uses.kind(name), sketch, valuation)
+                scalars[name] = self._evaluate(node, self._kinds[name], sketch, valuation)
         return Call(valuation.grid() or tuple(sketch.inputs.grid), scalars, valuation.options())
 
     def ranges(self, sketch: Sketch) -> Ranges:
@@ -98,14 +106,16 @@ class Pairing:
         added = [node for name, node in self.changed_arguments(sketch.scenario.launch).items() if name in self.added]
         if not added:
             return None
-        valuation, stand_ins = self._valuation(sketch), {}
+        valuation, stand_ins = self._valuation(sketch), dict[str, ast.expr]()
         names: dict[str, Scalar] = {}
         for node, is_tensor in (operand for expression in added for operand in _operands(expression)):
             placeholder = stand_ins.setdefault(ast.unparse(node), ast.Name(f"value{len(stand_ins)}"))
             value: object = None if is_tensor else 1
             with contextlib.suppress(Unplannable):
                 value = value and self._evaluate(node, Kind.INTEGER, sketch, valuation)
-            names[placeholder.id] = None if isinstance(value, Symbol) else value if isinstance(value, int | None) else 1
+            names[dotted(placeholder)] = (
+                None if isinstance(value, Symbol) else value if isinstance(value, int | None) else 1
+            )
         return HostCode(ast.unparse(_substituted(ast.Tuple(added), stand_ins)), names)
 
 
@@ -145,7 +155,7 @@ def _count(extent: int, step: int, sketch: Sketch, tensor: Symbol) -> int:
     return -(-min([extent, *(other for other in own if isinstance(other, int) and other > step)]) // step)
 
 
-def _substituted(node: ast.expr, replacements: dict[str, ast.expr] | dict[str, ast.Name]) -> ast.expr:
+def _substituted(node: ast.expr, replacements: dict[str, ast.expr]) -> ast.expr:
     class Substitute(ast.NodeTransformer):
         def visit(self, node: ast.AST) -> ast.AST:
             found = replacements.get(ast.unparse(node)) if isinstance(node, ast.expr) else None

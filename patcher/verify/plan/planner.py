@@ -1,7 +1,7 @@
 """Planning the jobs that check one changed kernel."""
 
 import difflib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -17,6 +17,7 @@ from patcher.verify.plan.pairing import Pairing, Unplannable
 from patcher.verify.plan.ranges import Ranges
 from patcher.verify.plan.scenarios import Scenarios, fits_grid
 from patcher.verify.plan.sketch import Sketch, Sketcher
+from patcher.verify.plan.uses import loaded
 from patcher.verify.plan.valuation import Scenario
 from patcher.verify.plan.witnesses import Witnesses
 
@@ -54,6 +55,21 @@ class Plan:
     job: Job
     reached: Sequence[frozenset[Line]]
     """The changed lines that each of its trials runs."""
+
+
+@dataclass(frozen=True)
+class _Goal:
+    """A value that some launch should compute, in the version of the kernel that `ranges_in` reads."""
+
+    value: Value
+    ranges_in: Callable[[Sketch], Ranges]
+
+    def is_met(self, sketch: Sketch) -> bool:
+        return self.ranges_in(sketch).reaches(self.value)
+
+
+def _own_ranges(sketch: Sketch) -> Ranges:
+    return sketch.ranges
 
 
 class Planner:
@@ -135,25 +151,31 @@ class Planner:
         order = sorted(range(len(launches)), key=lambda index: launches[index].grid is None)
         first = self._first_usable([replace(profile, launch=index) for index in order])
         sketches = [first]
-        wanted = [(value, self.pairing.ranges) for value in self._targets]
-        wanted += [(value, lambda sketch: sketch.ranges) for value in self.change.overflows.starts]  # type: ignore[misc]
-        wanted = list({(ranges_in == self.pairing.ranges, v.guard): (v, ranges_in) for v, ranges_in in wanted}.values())
-        while len(sketches) < _MAX_TRIALS and (wanted := [w for w in wanted if not w[1](sketches[-1]).reaches(w[0])]):
-            sketch, met = replace(first, scenario=replace(first.scenario, config=profile.config + len(sketches))), []
-            for value, ranges_in in wanted:
-                if not (met and ranges_in(sketch).reaches(value)):
-                    scenario = self.scenarios.reaching(sketch.scenario, value, ranges_in)
-                    tried = self.sketcher.sketch(scenario) if scenario else None
-                    if not tried or _obstacle(tried) or not all(r(tried).reaches(v) for v, r in met):
-                        continue
-                    sketch = tried
-                met.append((value, ranges_in))
-            if not met:
+        wanted = [_Goal(value, self.pairing.ranges) for value in {v.guard: v for v in self._targets}.values()]
+        wanted += [_Goal(value, _own_ranges) for value in {v.guard: v for v in self.change.overflows.starts}.values()]
+        while len(sketches) < _MAX_TRIALS and (wanted := [goal for goal in wanted if not goal.is_met(sketches[-1])]):
+            # Each launch needs a compile of its own anyway, so it may as well try another autotune config.
+            sketch = self._meeting(wanted, replace(first.scenario, config=profile.config + len(sketches)))
+            if sketch is None:
                 break
             sketches.append(sketch)
         sites = {launches[index].site: index for index in reversed(order) if self.pairing.changed_arguments(index)}
         others = [index for site, index in sites.items() if site is not launches[first.scenario.launch].site]
         return sketches + [self._first_usable([replace(profile, launch=index)]) for index in others]
+
+    def _meeting(self, goals: Sequence[_Goal], scenario: Scenario) -> Sketch | None:
+        """A launch that meets as many of `goals` as go together."""
+        best: Sketch | None = None
+        met: list[_Goal] = []
+        for goal in goals:
+            if best is None or not goal.is_met(best):
+                found = self.scenarios.reaching(best.scenario if best else scenario, goal.value, goal.ranges_in)
+                sketch = self.sketcher.sketch(found) if found else None
+                if sketch is None or _obstacle(sketch) or not all(earlier.is_met(sketch) for earlier in met):
+                    continue
+                best = sketch
+            met.append(goal)
+        return best
 
     def _first_usable(self, scenarios: Sequence[Scenario]) -> Sketch:
         obstacles = []
@@ -171,9 +193,10 @@ def _line(value: Value) -> Line:
 
 
 def _obstacle(sketch: Sketch) -> str | None:
-    for access in sketch.ranges.accesses:
-        if not sketch.ranges.uses.addresses.bases(access.address):
-            return "it reads pointers from memory or from a tuple"
+    addresses = sketch.ranges.uses.addresses
+    casts = (value for value in addresses.pointers if value.op is Op.CAST and loaded(value).op is Op.LOAD)
+    if any(map(sketch.ranges.reaches, casts)) or not all(addresses.bases(a.address) for a in sketch.ranges.accesses):
+        return "it reads pointers from memory or from a tuple"
     if any(
         value.op is Op.BLOCK and value.data == "host" and sketch.ranges.reaches(value)
         for value in sketch.ranges.uses.flow.values

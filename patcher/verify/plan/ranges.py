@@ -12,7 +12,7 @@ from typing import NamedTuple
 from codemods.triton.addresses import steps
 from codemods.triton.values import ARITHMETIC, Access, Condition, Op, Value, ancestors, comparisons
 from patcher.verify.jobs import Column, DType, Scalar
-from patcher.verify.plan.uses import Uses, loaded
+from patcher.verify.plan.uses import REARRANGING, Uses, loaded
 
 _UNKNOWN_TRIPS = 16
 _MAX_DEPTH = 2
@@ -114,7 +114,7 @@ class Ranges:
     def _compute(self, value: Value) -> Span | None:
         args = value.args
         match value.op:
-            case Op.PARAM if value.data not in self.inputs.scalars or value in self.uses.addresses.pointers:
+            case Op.PARAM if value in self.uses.addresses.pointers and self.inputs.scalars.get(value.data) is None:
                 return Span(0, 0)
             case Op.CONST | Op.PARAM:
                 (number,) = self._exact(value) or (None,)
@@ -126,6 +126,8 @@ class Ranges:
                 start, end = map(self.of, args)
                 return Span(start.low, max(end.high - 1, start.low)) if start and end else None
             case Op.SAME | Op.CAST | Op.BLOCK | Op.BLOCK_INDEX:
+                return self.of(args[0])
+            case Op.OPAQUE if value.data in REARRANGING and args:
                 return self.of(args[0])
             case Op.LOAD:
                 return self._loaded(value)
@@ -222,6 +224,8 @@ class Ranges:
         first, last = (max(place, 0) // len(columns) // column.divisor for place in places)
         first, last = (first, last) if last < column.modulus else (0, column.modulus - 1)
         span = Span(column.start + column.step * first, column.start + column.step * last)
+        if column.sentinel is not None and places.high > 0:
+            span = hull([span, Span(column.sentinel, column.sentinel)])
         if value.data.writes:
             tickets = self.inputs.grid[0] * self.inputs.grid[1] * self.inputs.grid[2]
             return Span(span.low, span.high + tickets * _UNKNOWN_TRIPS)

@@ -4,13 +4,14 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from codemods.sizes import Role
 from codemods.triton.bounds import GRID_YZ_LIMIT
 from codemods.triton.values import Condition, Op, Symbol, Value, ancestors
 from patcher.verify.jobs import Scalar
 from patcher.verify.plan.ranges import Ranges
-from patcher.verify.plan.sketch import Sketch, Sketcher
+from patcher.verify.plan.sketch import SHORT_KEY, Sketch, Sketcher, sentinel_key
 from patcher.verify.plan.uses import Kind
 from patcher.verify.plan.valuation import Scenario, absence
 
@@ -21,6 +22,7 @@ _MAX_TIMED_PROGRAMS = 2**21
 _MAX_PER_PROGRAM = 2**22
 _PROCESSORS = 132
 _LONG_SEQUENCE = 2048
+_DIVIDING = (Op.DIV, Op.CDIV, Op.MOD)
 _READS = frozenset(
     {Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.CDIV, Op.MOD, Op.CAST, Op.ARANGE, Op.COUNTER, Op.LOAD, Op.OPAQUE}
 )
@@ -39,24 +41,26 @@ class Scenarios:
     def accepted(self, scenario: Scenario) -> Scenario:
         """The nearest scenario that passes the asserts and `if`s on the way to the launch."""
         for test, holds in _conjuncts(self.sketcher.kernel.launches[scenario.launch].conditions):
-            scenario = (
-                self._solve(scenario, [test], lambda s, t=test, h=holds: s.valuation.holds(t) is not (not h))
-                or scenario
-            )  # type: ignore[misc]
+            scenario = self._solve(scenario, [test], partial(_host_allows, test, holds)) or scenario
         sketch = self.sketcher.outline(scenario)
         for name, value in sketch.inputs.scalars.items():
             modes, argument = self.sketcher.uses.modes(name), sketch.valuation.launch.arguments[name]
-            if modes and value not in modes and argument.op is Op.SYMBOL and not argument.data.axis_of:
-                scenario = scenario.choosing({argument.data.key: modes[0]})
+            if modes and value not in modes and argument.op is Op.SYMBOL and not argument.data.default:
+                sizes = [mode for mode in modes if isinstance(mode, int) and argument.data.axis_of]
+                scenario = scenario.choosing({argument.data.key: max(sizes) if sizes else modes[0]})
         return self.repaired(scenario)
 
     def repaired(self, scenario: Scenario) -> Scenario:
         """With no None where the kernel computes, tiles that Triton takes, and buffers that stay small."""
-        for name in self._needed_but_none(self.sketcher.outline(scenario)):
-            argument = self.sketcher.kernel.launches[scenario.launch].arguments[name]
-            scenario = (
-                self._solve(scenario, [argument], lambda s, n=name: s.inputs.scalars.get(n, 0) is not None) or scenario
-            )  # type: ignore[misc]
+        outline = self.sketcher.outline(scenario := self._numbers_for_pointers(scenario))
+        for name in self._unusable(outline):
+            argument, before = outline.valuation.launch.arguments[name], outline.inputs.scalars[name]
+            direct: Change = {name: {Kind.INTEGER: 1, Kind.FLOAT: 0.5}.get(self.sketcher.kinds[name], True)}
+
+            def changed(sketch: Sketch, name: str = name, before: Scalar = before) -> bool:
+                return sketch.inputs.scalars.get(name, True) not in (before, None)
+
+            scenario = self._solve(scenario, [argument], changed, [direct]) or scenario
         if any(size & (size - 1) for size in _tiles(self.sketcher.outline(scenario).ranges)):
             whole = {role: 1 << (size - 1).bit_length() for role, size in scenario.sizes.items()}
             scenario = replace(scenario, sizes=whole, sequence=whole[Role.ROWS])
@@ -69,11 +73,37 @@ class Scenarios:
             )
         return scenario
 
-    def _needed_but_none(self, sketch: Sketch) -> list[str]:
+    def _unusable(self, sketch: Sketch) -> Iterator[str]:
+        """The parameters that are None where the kernel computes with them, or 0 where it divides by them."""
         uses = self.sketcher.uses
-        absent = [name for name, value in sketch.inputs.scalars.items() if value is None]
-        users = {name: uses.users(uses.flow.parameters[name]) for name in absent}
-        return [name for name in absent if any(u.op in _READS and sketch.ranges.reaches(u) for u in users[name])]
+        for name, value in sketch.inputs.scalars.items():
+            parameter = uses.flow.parameters[name]
+            users = [user for user in uses.users(parameter) if sketch.ranges.reaches(user)] if not value else []
+            if value is None and self.sketcher.kinds[name] is not Kind.OPTION:
+                yield from [name] * any(user.op in _READS for user in users)
+            else:
+                yield from [name] * any(user.op in _DIVIDING and user.args[1].origin is parameter for user in users)
+
+    def _numbers_for_pointers(self, scenario: Scenario) -> Scenario:
+        """Some parameters are a table in one variant of a kernel and a plain number in another."""
+        ranges, uses = self.sketcher.outline(scenario).ranges, self.sketcher.uses
+        changes: dict[str, Scalar] = {}
+        for name in self.sketcher.contents:
+            reads = uses.reads.get(name, [])
+            added = [
+                u for u in uses.users(uses.flow.parameters[name]) if ranges.reaches(u) and u.op in (Op.ADD, Op.MUL)
+            ]
+            added = [user for user in added if user.op is Op.MUL or user.vector]
+            if (
+                reads
+                and added
+                and name not in uses.written
+                and not any(read.vector or ranges.reaches(read) for read in reads)
+            ):
+                changes[name] = scenario.sizes[Role.TILE] if any(user.op is Op.MUL for user in added) else 0
+            elif type(scenario.choices.get(name)) is int:
+                changes[name] = True
+        return scenario.choosing(changes)
 
     def reaching(self, scenario: Scenario, target: Value, ranges_in: Callable[[Sketch], Ranges]) -> Scenario | None:
         """A scenario near this one in which `target` is computed. `ranges_in` reads the kernel that it belongs to."""
@@ -86,6 +116,8 @@ class Scenarios:
 
             # A branch that no launch in sight takes is still the kernel's, so its parameter is set directly.
             direct = [{name: value} for name in parameters for value in self._direct(name, test)]
+            direct += [{sentinel_key(name): entry} for name, entry in self.sketcher.uses.sentinels(test)]
+            direct.append({SHORT_KEY: True})
             solved = self._solve(scenario, [*(arguments[name] for name in parameters), test], passes, direct)
             if solved is None:
                 return None
@@ -154,6 +186,10 @@ class Scenarios:
         return fits_grid(large.inputs.grid) and tiles[1] <= max(tiles[0], _MAX_TILE // 2)
 
 
+def _host_allows(test: Value, holds: bool, sketch: Sketch) -> bool:
+    return sketch.valuation.holds(test) in (holds, None)
+
+
 def _tiles(ranges: Ranges) -> list[int]:
     """The length of each distinct tile axis."""
     lanes = [value for value in ranges.uses.flow.values if value.op is Op.ARANGE and ranges.reaches(value)]
@@ -176,7 +212,8 @@ def _flips(symbol: Symbol, now: Sketch) -> Iterator[Change]:
     if not symbol.axis_of:
         yield {absence(symbol): not now.scenario.choices.get(absence(symbol), symbol.optional)}
     if not symbol.tensor and not symbol.axis_of and symbol.key not in now.valuation.sizes_read:
-        yield from ({absence(symbol): False, symbol.key: value} for value in (True, False))
+        for value in (True, False):
+            yield {absence(symbol): False, symbol.key: value}
 
 
 def _constants(sources: Iterable[Value]) -> list[Scalar]:

@@ -19,6 +19,7 @@ from patcher.verify.plan.uses import Content, Kind, Uses
 from patcher.verify.plan.valuation import Scenario, Valuation
 
 GRID_KEY = "(grid)"
+SHORT_KEY = "(sequences of one token)"
 _PADDING = 4096
 _ALIGNMENT = 16
 _SMALLEST_TILE = 16
@@ -49,6 +50,10 @@ class Sketch:
         return sum(span.high - min(span.low, 0) + 1 for span in self.footprints.values())
 
 
+def sentinel_key(table: str) -> str:
+    return f"{table} holds"
+
+
 class Sketcher:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.uses = kernel, Uses(kernel)
@@ -64,6 +69,7 @@ class Sketcher:
             valuation = Valuation(launch, valuation.roles, replace(scenario, choices={**packed, **scenario.choices}))
         values = {name: valuation.argument(name, kind) for name, kind in self.kinds.items()}
         given = [name for name, value in values.items() if isinstance(value, Symbol) or self._is_tensor(name, value)]
+        given = [name for name in given if type(scenario.choices.get(name)) is not int]
         scalars: dict[str, Scalar] = {name: value for name, value in values.items() if name not in given}
         columns = {name: found for name in given if (found := self._columns(name, given, valuation))}
         inputs = Inputs(valuation.grid() or self._any_grid(valuation), {**scalars, **(strides or {})}, columns)
@@ -101,13 +107,17 @@ class Sketcher:
     def _columns(self, name: str, given: list[str], valuation: Valuation) -> tuple[Column, ...]:
         """Indices that stay in range, and that keep programs from writing to the same place."""
         scenario = valuation.scenario
-        length, packed = scenario.sequence, any(self.contents.get(other) is Content.OFFSETS for other in given)
+        length, tables = scenario.sequence, [other for other in given if self.contents.get(other) is Content.OFFSETS]
+        length = 1 if scenario.choices.get(SHORT_KEY) else length
         match self.contents.get(name):
             case Content.OFFSETS:
                 return (Column(step=-(-length // _SMALLEST_TILE) if names.size_role(name) is Role.TILE else length),)
             case Content.LENGTHS:
-                small = self.uses.id_role(name) is Role.SMALL
-                return (Column(start=1 if small else length if packed else scenario.sizes[Role.ROWS], step=0),)
+                if self.uses.id_role(name) is Role.SMALL:
+                    return (Column(start=1, step=0),)
+                # Beside a table that gives the new tokens' lengths, these include a context.
+                whole = length * (2 if any(map(self.uses.gives_lengths, tables)) else 1)
+                return (Column(start=whole if tables else scenario.sizes[Role.ROWS], step=0),)
             case Content.PAIRS:
                 return Column(divisor=2), Column(modulus=2)
             case Content.COUNTERS:
@@ -115,7 +125,8 @@ class Sketcher:
             case Content.FLAGS:
                 return (Column(modulus=2),)
             case Content.IDS:
-                return (self._ids(name, valuation),)
+                entry = scenario.choices.get(sentinel_key(name))
+                return (replace(self._ids(name, valuation), sentinel=entry if isinstance(entry, int) else None),)
         return ()
 
     def _ids(self, name: str, valuation: Valuation) -> Column:
@@ -136,7 +147,7 @@ class Sketcher:
         groups: dict[object, list[str]] = {}
         for name in stride_order(self.kernel.addresses, launch):
             source = stride_source(launch.arguments[name])
-            if isinstance(inputs.scalars.get(name), int) and (inputs.scalars[name] or not source):
+            if isinstance(inputs.scalars.get(name), int) and not self.stepped(name) <= inputs.scalars.keys():
                 groups.setdefault(source.args[0].data.shape if source else frozenset(self.stepped(name)), []).append(
                     name
                 )

@@ -15,8 +15,10 @@ from patcher.verify.jobs import Scalar
 
 _COUNTS = frozenset({Op.PID, Op.PROGRAMS, Op.ARANGE, Op.COUNTER, Op.BLOCK_INDEX})
 _INTEGERS_ONLY = frozenset({Op.DIV, Op.CDIV, Op.MOD, Op.SHL, Op.SHR, Op.POW2})
-_OFFSET_TABLE = re.compile(r"(?:^|_)(?:cu|indptr|start_loc|offsets|starts?)(?:_|$)")
+_OFFSET_TABLE = re.compile(r"(?:^|_)(?:cu|indptr|start_loc|lens_loc|offsets|starts?)(?:_|$)")
 _LENGTHS = re.compile(r"(?:^|_)(?:seq_?|ctx)?len(?:s|gths?)?(?:_|$)|^num_")
+REARRANGING = frozenset({"interleave", "join", "split", "cat", "item"})
+_FRACTIONS = re.compile(r"scal(?:e|ing)$|eps")
 _LOGIC = frozenset({Op.NOT, Op.AND, Op.OR})
 
 
@@ -26,6 +28,8 @@ class Kind(Enum):
     FLAG = auto()
     DTYPE = auto()
     FLOAT = auto()
+    OPTION = auto()
+    """Of `tl.dot`, such as its precision, which None leaves to Triton."""
 
 
 class Content(Enum):
@@ -44,6 +48,8 @@ class Content(Enum):
 
 def operands(value: Value) -> tuple[Value, ...]:
     """The inputs of integer arithmetic."""
+    if value.op is Op.OPAQUE:
+        return value.args if value.data in REARRANGING else ()
     return (
         value.args if value.op in _INTEGERS_ONLY or value.op in (Op.ARANGE, Op.AND, Op.OR) else magnitude_inputs(value)
     )
@@ -81,7 +87,8 @@ class Uses:
     def _copies(self, value: Value, casts: bool = False) -> list[Value]:
         def copies(source: Value) -> list[Value]:
             users = self.flow.users[source]
-            return [u for u in users if source in arms(u) or (casts and u.op is Op.CAST and u.args[0] is source)]
+            converting = (Op.CAST, Op.OPAQUE) if casts else ()
+            return [u for u in users if source in (operands(u) if u.op in converting else arms(u))]
 
         return ancestors([value], copies)
 
@@ -101,17 +108,37 @@ class Uses:
             return Kind.FLAG
         if "dtype" in name.lower() or any(u.op is Op.CAST and u.args[1].origin is parameter for u in users):
             return Kind.DTYPE
+        if users and all(user.op is Op.OPAQUE and user.data == "dot" for user in users):
+            return Kind.OPTION
+        if is_fraction(name):
+            return Kind.FLOAT
         compared = any(isinstance(arg.origin.data, int) for u in users if u.op is Op.COMPARE for arg in u.args)
         sized = names.size_role(name) or names.is_stride(name) or "seed" in name.lower() or len(name) == 1
         shapes = any(user.op is Op.TUPLE for user in users)
         return Kind.INTEGER if sized or shapes or (compared and parameter.constexpr) or not users else Kind.FLOAT
 
     def modes(self, name: str) -> list[Scalar]:
-        """The constants that a parameter selects between, if that is all it does."""
+        """The constants that a parameter selects between."""
         users = self.users(self.flow.parameters[name])
-        if not all(user.op is Op.COMPARE and user.data in (operator.eq, operator.ne) for user in users):
-            return []
-        return [arg.origin.data for user in users for arg in user.args if arg.origin.op is Op.CONST]
+        found = list(dict.fromkeys(constant for user in users for constant in _equated(user)))
+        return found if len(found) > 1 or all(map(_equated, users)) else []
+
+    def sentinels(self, test: Value) -> list[tuple[str, Scalar]]:
+        """Each index tensor and special entry, such as -1 for padding, that a condition looks for."""
+        compared = [
+            value for value in ancestors([test], lambda v: () if v.op is Op.LOAD else v.args) if _equated(value)
+        ]
+        return [
+            (name, _equated(value)[0])
+            for value in compared
+            for name, reads in self.reads.items()
+            if any(loaded(side) in reads for side in value.args)
+        ]
+
+    def gives_lengths(self, name: str) -> bool:
+        """Whether the kernel subtracts two entries of a table."""
+        differences = (value for value in self.flow.values if value.op is Op.SUB)
+        return any(all(loaded(arg) in self.reads.get(name, ()) for arg in value.args) for value in differences)
 
     def needs_float32(self, name: str) -> bool:
         """Triton's math functions refuse 16-bit floats."""
@@ -126,10 +153,10 @@ class Uses:
             users = [user for read in reads for user in self.users(read, casts=True)]
             if any(user.op in _INTEGERS_ONLY or (user.op is Op.AND and user not in self._tests) for user in users):
                 return Content.BITS
-            equated = (u for u in users if u.op is Op.COMPARE and u.data in (operator.eq, operator.ne))
-            tested = any(read in self._tests for read in reads) or any(u.args[1].number is not None for u in equated)
-            return Content.FLAGS if tested else Content.DATA
-        if _OFFSET_TABLE.search(names.words(name)) or any(_is_length(value, reads) for value in self.flow.values):
+            equated = any(isinstance(constant, int) for user in users for constant in _equated(user))
+            tested = equated or any(read in self._tests for read in reads)
+            return Content.FLAGS if tested else Content.BITS if names.is_index_tensor(name) else Content.DATA
+        if _OFFSET_TABLE.search(names.words(name)) or self.gives_lengths(name):
             return Content.OFFSETS
         if any(read.data.writes for read in reads):
             return Content.COUNTERS
@@ -153,15 +180,20 @@ class Uses:
         return {large.data for _, large, strictly in facts if strictly and large.op is Op.PARAM and not large.constexpr}
 
 
+def is_fraction(name: str) -> bool:
+    return bool(_FRACTIONS.search(names.words(name)))
+
+
 def loaded(value: Value) -> Value:
     """The value behind names and casts."""
     value = value.origin
     return loaded(value.args[0]) if value.op is Op.CAST else value
 
 
-def _is_length(value: Value, reads: list[Value]) -> bool:
-    """Whether `value` is the difference of two entries of one table."""
-    return value.op is Op.SUB and all(loaded(arg) in reads for arg in value.args)
+def _equated(value: Value) -> list[Scalar]:
+    """The constant in `x == constant` or `x != constant`."""
+    equality = value.op is Op.COMPARE and value.data in (operator.eq, operator.ne)
+    return [arg.origin.data for arg in value.args if arg.origin.op is Op.CONST] if equality else []
 
 
 def _mixed(value: Value) -> bool:

@@ -11,9 +11,9 @@ from codemods.sizes import Role
 from codemods.triton import tensors
 from codemods.triton.launches import Launch
 from codemods.triton.roles import Roles
-from codemods.triton.values import ARITHMETIC, Op, Symbol, Value
+from codemods.triton.values import ARITHMETIC, Op, Symbol, Value, ancestors
 from patcher.verify.jobs import DType, Scalar
-from patcher.verify.plan.uses import Kind
+from patcher.verify.plan.uses import Kind, is_fraction
 
 # Rows and elements end in a partial tile, but stay multiples of 16: Triton compiles other code for other numbers.
 SMALL: Mapping[Role, int] = {
@@ -128,6 +128,8 @@ class Valuation:
     def _compute(self, value: Value, kind: Kind) -> Any:
         args = value.args
         match value.op:
+            case Op.SYMBOL | Op.MERGE if kind is Kind.INTEGER and _counts_processors(value):
+                return self.scenario.processors
             case Op.CONST if isinstance(value.data, int | float | str | None):
                 return value.data
             case Op.DTYPE:
@@ -178,16 +180,33 @@ class Valuation:
             return choices[symbol.key]
         if symbol.equals or (symbol.default and not symbol.tensor):
             return self.of(symbol.equals or symbol.default, kind)  # type: ignore[arg-type]
-        if symbol.axis_of or kind is Kind.INTEGER or (kind is Kind.FLOAT and any(map(names.size_role, symbol.names))):
+        sized = any(map(names.size_role, symbol.names)) and not any(map(is_fraction, symbol.names))
+        if symbol.axis_of or kind is Kind.INTEGER or (kind is Kind.FLOAT and sized):
             return self._size(symbol)
         if kind is Kind.POINTER or symbol.tensor:
             return symbol
-        return False if kind is Kind.FLAG else DType("float32") if kind is Kind.DTYPE else _FLOAT
+        return {Kind.FLAG: False, Kind.DTYPE: DType(self.scenario.dtype), Kind.OPTION: None}.get(kind, _FLOAT)
 
     def _size(self, symbol: Symbol) -> int:
-        role = self.roles.of(symbol)
-        if any(map(names.counts_processors, symbol.names)):
-            return self.scenario.processors
+        role = self._role(symbol)
         size = self.scenario.sizes[role]
         self.sizes_read[symbol.key] = role, size
         return size
+
+    def _role(self, symbol: Symbol) -> Role:
+        """Where the host's names for a size disagree, the parameter that it is passed for decides."""
+        role, named = self.roles.of(symbol), set(filter(None, map(self.roles.named, symbol.names)))
+        if len(named) > 1 or (role is Role.ELEMENTS and Role.HEADS in named):
+            for name, value in self.launch.arguments.items():
+                while value.op is Op.MERGE and not any(v.op is Op.COMPARE for v in ancestors(value.args[:1])):
+                    value = value.args[1 if self.holds(value.args[0]) else 2]
+                if value.data is symbol and self.roles.named(name) in (Role.HEADS, Role.ROWS, Role.HIDDEN):
+                    return self.roles.named(name) or role
+        return role
+
+
+def _counts_processors(value: Value) -> bool:
+    """Whether this is the GPU's number of processors, or else a fallback for it."""
+    options = ancestors([value], lambda v: v.args[1:] if v.op is Op.MERGE else ())
+    called = (name for v in options if v.op is Op.SYMBOL and not v.data.axis_of for name in v.data.names)
+    return any(names.counts_processors(name) and not is_fraction(name) for name in called)

@@ -4,8 +4,11 @@ Each takes the small launch's data and moves it: apart, by a huge stride; to the
 huge indices point.
 """
 
+import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from codemods.sizes import INT32_LIMIT, ORDINARY, Role
 from codemods.triton.addresses import magnitude_inputs
@@ -15,7 +18,7 @@ from codemods.triton.widths import width_inputs
 from patcher.verify.jobs import Placement, Spread, Trial, Witness
 from patcher.verify.plan.pairing import Pairing
 from patcher.verify.plan.ranges import Ranges
-from patcher.verify.plan.scenarios import Scenarios, fits_grid
+from patcher.verify.plan.scenarios import Scenarios
 from patcher.verify.plan.sketch import Sketch
 from patcher.verify.plan.uses import Content
 
@@ -179,26 +182,23 @@ class Witnesses:
         for role, granule in _GRANULES.items():
             if role not in {found for found, _ in small.valuation.sizes_read.values()}:
                 continue
-            # The grid caps a batch, so its sequences have to be long.
-            base = self.sketcher.sketch(self.scenarios.lengthened(small.scenario)) if role is Role.BATCH else small
+            # The grid caps a batch, so its sequences have to be long. More rows only move the data of a batch of one.
+            single = small.scenario.sized({Role.BATCH: 1})
+            base = self.sketcher.sketch(self.scenarios.lengthened(small.scenario) if role is Role.BATCH else single)
             sizes = {key: size for key, (found, size) in base.valuation.sizes_read.items() if found is role}
-            what = "sequences" if role is Role.BATCH else role.value
-            for keys in [list(sizes), *([key] for key in list(sizes)[:3] if len(sizes) > 1)]:
+            description = "the same data after {} more " + ("sequences" if role is Role.BATCH else role.value)
+            # Sizes with one role are mostly one dimension under several names, but may be two, as in a matmul.
+            choices = [sizes, *({key: size} for key, size in list(sizes.items())[:3] if len(sizes) > 1)]
+            tries = (
+                self._translation(base, partial(self._grown, base, c), granule, ORDINARY[role], description)
+                for c in choices
+            )
+            yield from itertools.islice(itertools.chain.from_iterable(tries), 1)
 
-                def move(by: int, base: Sketch = base, grown: dict[str, int] = {k: sizes[k] for k in keys}) -> Sketch:  # noqa: B006
-                    choices = {key: size + by for key, size in grown.items()}
-                    return self.sketcher.outline(base.scenario.choosing(choices), base.strides)
-
-                found = list(
-                    self._translation(base, move, granule, ORDINARY[role], f"the same data after {{}} more {what}")
-                )
-                if found:
-                    yield from found
-                    break
-            else:
-                continue
-            if role is Role.BATCH:
-                return  # A longer sequence would not merely move the data of a batch.
+    def _grown(self, base: Sketch, sizes: Mapping[str, int], by: int) -> Sketch:
+        return self.sketcher.outline(
+            base.scenario.choosing({key: size + by for key, size in sizes.items()}), base.strides
+        )
 
     def _translation(
         self, base: Sketch, move: Callable[[int], Sketch], granule: int, limit: int, description: str
@@ -217,25 +217,17 @@ class Witnesses:
         slopes = [shifts[name].shift / 4 for name in exposed if name in shifts]
         if fastest <= 0 or not slopes:
             return
-        needed = sorted({_power_above(INT32_LIMIT / slope) for slope in (*slopes, fastest)})
-        control = _power_above(INT32_LIMIT / max(fastest, *slopes)) // 4
-        for far in reversed([steps for steps in needed if steps <= 8 * needed[0] or steps == needed[1]]):
+        needed = sorted(set(map(_steps_to_wrap, slopes)))
+        control = _steps_to_wrap(max(fastest, *slopes)) // 4
+        for far in reversed([steps for steps in needed if steps <= 8 * needed[0]]):
             sketch, placements = at(far)
             linear = all(p.shift * 4 == shifts.get(name, Placement()).shift * far for name, p in placements.items())
             small = max(p.shift for p in placements.values()) <= _MAX_SHIFT if placements else False
-            if (
-                control
-                and linear
-                and small
-                and sketch.programs <= _MAX_PROGRAMS
-                and self.scenarios.is_like(base, sketch)
-            ):
-                within = far * granule <= limit and self._wrapping(sketch) <= self.overflows.risks.keys()
-                if within or far == needed[0] or far * granule <= limit:
-                    yield _Stretch(
-                        description.format(f"{far * granule:,}"), base, at, control, far, far * granule <= limit
-                    )
-                    return
+            valid = sketch.programs <= _MAX_PROGRAMS and self.scenarios.is_like(base, sketch)
+            within = far * granule <= limit
+            if control and linear and small and valid and (within or far == needed[0]):
+                yield _Stretch(description.format(f"{far * granule:,}"), base, at, control, far, within)
+                return
 
 
 def _high(ranges: Ranges, value: Value) -> int:
@@ -243,8 +235,9 @@ def _high(ranges: Ranges, value: Value) -> int:
     return max(span.high, -span.low) if span else 0
 
 
-def _power_above(number: float) -> int:
-    return 1 << max(int(number + 0.999) - 1, 0).bit_length()
+def _steps_to_wrap(slope: float) -> int:
+    """A power of two."""
+    return 1 << (math.ceil(INT32_LIMIT / slope) - 1).bit_length()
 
 
 def _last_like(compact: Trial, spread: Callable[[int], Spread], stretch: _Stretch) -> Spread | None:
@@ -252,7 +245,7 @@ def _last_like(compact: Trial, spread: Callable[[int], Spread], stretch: _Stretc
     if compact.unseen is None:
         return None
     flags = [name for name in compact.patched.scalars if name not in compact.unseen.scalars]
-    low, high, found = stretch.control // 2, stretch.far + 1, None
+    low, high, found = stretch.control // 4, stretch.far + 1, None
     while high - low > 1:
         middle = (low + high) // 2
         tried = spread(middle)

@@ -73,6 +73,8 @@ def filled(name: str, buffer: Buffer, device: str) -> Tensor:
             entries = table[buffer.before + offset :: len(buffer.columns)]
             rows = torch.arange(len(entries), device=device)
             entries.copy_(column.start + column.step * (rows // column.divisor % column.modulus))
+            if column.sentinel is not None:
+                entries[1::2] = column.sentinel
         return table.to(dtype)
     seeded = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
     if not dtype.is_floating_point:
@@ -87,7 +89,8 @@ def filled(name: str, buffer: Buffer, device: str) -> Tensor:
 def _recorded(path: str, buffers: Mapping[str, Buffer], device: str) -> Memory:
     """A kernel sees only a pointer, so each argument is its storage from its own offset on."""
     saved = torch.load(path, map_location=device, weights_only=True)
-    arguments, regions = {}, {}
+    arguments: Contents = {}
+    regions: dict[int, tuple[str, Tensor]] = {}
     for name, (index, offset) in saved["views"].items():
         storage = saved["storages"][index]
         dtype = getattr(torch, buffers[name].dtype)

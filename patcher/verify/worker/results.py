@@ -1,6 +1,7 @@
 """Comparing what two versions of a kernel leave in memory."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ class Reference:
 
     def __init__(self, memory: Memory, original: Any, call: Call) -> None:
         self.initial = memory.snapshot()
-        self._rerun = lambda: memory.run(original, call, self.initial)
+        self._rerun = partial(memory.run, original, call, self.initial)
         self.expected = self._rerun()
         self.noise: dict[str, float] = {}
         self.look_for_noise(1)
