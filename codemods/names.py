@@ -21,10 +21,17 @@ _SIZES = (
     (Role.PAGES, _word(r"max_(?:num_)?(?:blocks|pages)\w*|(?:blocks|pages)_per_(?:seq|req)\w*|table_(?:width|cols?)")),
     (Role.TILE, _word(r"(?:rows|tokens|elements|elems|items|cols)_per_(?:block|thread|tile|cta|page|warp)")),
     (Role.HEADS, _word(r"(?:heads?|queries|q)_per_\w+|(?:gqa|kv)_group\w*|\w*heads_\w*ratio")),
-    (Role.SPLITS, _word(r"sms?|sm_count|multi_processor_count|cus|n?splits?|ksplit|segments|n?parts|partitions|ctas")),
+    (
+        Role.SPLITS,
+        _word(r"sms?|sm_count|multi_processor_count|cus|n?splits?|ksplit|splitk|segments|n?parts|partitions|ctas"),
+    ),
     (Role.SPLITS, _word(rf"{_COUNT}(?:chunks|programs|layers|warps|stages|workers|cores)|layers")),
     (Role.ROWS, _word(rf"{_COUNT}(?:\w+_)?(?:blocks|pages|tiles)")),
+    (Role.HIDDEN, _word(r"(?:page|row|token|slot|item)_(?:bytes|words)")),
     (Role.TILE, _word(r"block|blk|tile|page|chunk|[xyr]block|vec|group_(?:size|[mnk])|window")),
+    (Role.SMALL, _word(r"(?:spec|speculative)_(?:tokens|len)|draft_token_num|(?:state|conv)_len|pad_[hwd]|ngram")),
+    (Role.SMALL, _word(r"(?:[tdcep]p|dcp|local|my|world)_rank|rank_in_group")),
+    (Role.ROWS, _word(rf"{_COUNT}\w+_rows$")),
     (Role.TOP_K, _word(r"top_?k")),
     (Role.EXPERTS, _word(r"experts?")),
     (Role.VOCABULARY, _word(r"vocab\w*|classes")),
@@ -34,9 +41,12 @@ _SIZES = (
     ),
     (
         Role.HEAD_SIZE,
-        _word(r"(?:rope|nope|rot|rotary|qk|[qkv]|pe|half|scale)_dim|rank|rot|rotary|rope|nope|half|dmodel"),
+        _word(r"(?:qk|[qkv]|key|value|pe|scale)_dim|rank|rot|rotary|rope|nope|half|dmodel"),
     ),
-    (Role.HEADS, _word(r"n?_?heads|head_num|num_(?:\w+_)?head|n_?[qkv]*h|n_head|h_?(?:q|k|v|kv|g|qo)|[qkv]h|n?groups")),
+    (
+        Role.HEADS,
+        _word(r"n?_?heads|^head$|head_num|num_(?:\w+_)?head|n_?[qkv]*h|n_head|h_?(?:q|k|v|kv|g|qo)|[qkv]h|n?groups"),
+    ),
     (Role.ELEMENTS, _word(r"[xn]?numel|n?elements?|n?elems?|elem_cnt|num_tasks|total_(?:size|work)")),
     (Role.HIDDEN, _word(r"hidden|n?cols?|columns|d_model|intermediate|inter|features?|channels|embed\w*|dim")),
     (Role.OTHER, _word(r"width|height")),
@@ -70,7 +80,9 @@ _INDEXES = (
     (Role.SPLITS, _word(r"split|k|v|d|layer")),
 )
 _USUALLY_INT64 = _word(r"positions|position_ids|slot_mappings?|labels?|targets?|input_ids|\w*cache_loc")
-_INDEX_TENSOR = _word(r"ids?|idx|index|indices|positions|mapping|lens|seqlens|locs?|indptr|offsets|slots|labels|counts")
+_INDEX_TENSOR = _word(
+    r"ids?|idx|index|indices|positions|mapping|lens|seqlens|lengths|locs?|indptr|offsets|starts|slots|pages|labels|counts"
+)
 _PER_SEQUENCE = _word(r"cu|indptr|start_loc|(?:seq|context|query|prefix)_?lens")
 _PROCESSORS = _word(r"sms?|multi_?processor_count|cus|cores|programs|workers")
 _STRIDE = re.compile(r"stride|pitch|_s\d$|^s_?[a-z]{1,2}\d$|^ld[a-z]$")
@@ -123,6 +135,11 @@ def counts_processors(name: str) -> bool:
 
 def is_stride(name: str) -> bool:
     return bool(_STRIDE.search(words(name)))
+
+
+def abbreviates_stride(name: str) -> bool:
+    """`sb` or `sxm`, which are only strides if the kernel also uses them as such."""
+    return bool(re.fullmatch(r"s[a-z]{1,2}\d?", name)) and size_role(name) is None
 
 
 def is_page_table(name: str) -> bool:

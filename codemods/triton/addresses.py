@@ -80,7 +80,7 @@ class Addresses:
         return score
 
     def _parameter_likelihood(self, parameter: Value) -> int:
-        aliases = ancestors([parameter], lambda v: [u for u in self.flow.users[v] if u.op is Op.SAME])
+        aliases = self.flow.aliases(parameter)
         if parameter.constexpr or any(user.op in _INTEGERS_ONLY for v in aliases for user in self.flow.users[v]):
             return 0
         symbols = [symbol_of(launch.arguments[parameter.data]) for launch in self.launches]

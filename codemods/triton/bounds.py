@@ -9,7 +9,7 @@ from functools import cached_property, reduce
 
 from codemods import names
 from codemods.polynomial import Polynomial, Product, divides
-from codemods.sizes import Dimension, Magnitude, Role, SizeModel
+from codemods.sizes import INT32_LIMIT, Dimension, Magnitude, Role, SizeModel
 from codemods.triton import tensors
 from codemods.triton.addresses import Addresses, arms, steps
 from codemods.triton.launches import Launch
@@ -20,6 +20,8 @@ from codemods.triton.widths import cast_target
 
 GRID_YZ_LIMIT = 65_535
 _MAX_TERMS = 4
+# A constant this large marks "none" or masks bits. It is no size.
+_SENTINEL = INT32_LIMIT - 1
 _NARROW_TYPES = {"bool": 1, "int8": 2**7, "uint8": 2**8, "int16": 2**15, "uint16": 2**16}
 ZERO: Magnitude = Polynomial({})
 ONE: Magnitude = Polynomial.number(1)
@@ -52,6 +54,9 @@ class Bounds:
             # A value that a loop computes from itself is as large as it starts, until that is worked out.
             self._known[value] = ZERO
             magnitude = self._prune(self._compute(value))
+            if value in self._tile_starts and self._size(magnitude) > self.model.limits[Role.ROWS]:
+                along = self._larger(self.of(self._tile_starts[value]), self._dimension((value, Role.ROWS), Role.ROWS))
+                magnitude = self._smaller(magnitude, along)
             if value in self._stated and value.op is not Op.SYMBOL:
                 magnitude = self._smaller(magnitude, Polynomial.number(self._stated[value]))
             self._known[value] = magnitude
@@ -122,12 +127,16 @@ class Bounds:
                 )
             case Op.ADD | Op.OR:
                 return self.of(args[0]) + self.of(args[1])
+            case Op.SUB if (args[0].number or 0) >= _SENTINEL:
+                return self.of(args[1])
             case Op.SUB:
                 return self.of(divisor) if (divisor := _remainder_of(value)) else self._larger(*map(self.of, args))
             case Op.MUL:
-                return self.of(args[0]) * self.of(args[1])
+                return self._product(*args)
             case Op.DIV | Op.CDIV:
                 return self._quotient(self.of(args[0]), args[1])
+            case Op.AND if any((arg.number or 0) >= _SENTINEL for arg in args):
+                return self._dimension(value, Role.ROWS)  # An index that was packed into half of a sort key.
             case Op.MOD | Op.MIN | Op.AND:
                 # `x & ~15` and `x & -16` round down: a negative mask bounds nothing.
                 usable = [arg for arg in args if (arg.number or 0) >= 0 and arg.origin.op is not Op.NOT]
@@ -141,7 +150,8 @@ class Bounds:
                 return ONE
             case Op.MERGE | Op.WHERE:
                 narrow = [arm for arm in arms(value) if arm not in self.wide] if value.op is Op.MERGE else []
-                return self._larger(*map(self.of, narrow or arms(value)))
+                real = [arm for arm in narrow or arms(value) if (arm.number or 0) < _SENTINEL]
+                return self._larger(ZERO, *map(self.of, real))
             case Op.COUNTER:
                 return self._larger(self.of(args[0]), self.of(args[1]))
             case Op.CARRIED:
@@ -158,6 +168,31 @@ class Bounds:
         if symbol.equals:
             return self.of(symbol.equals)
         return self._dimension(symbol, self.roles.of(symbol), self._stated.get(value, math.inf))
+
+    def _product(self, left: Value, right: Value) -> Magnitude:
+        product = self.of(left) * self.of(right)
+        if self._size(product) > INT32_LIMIT:
+            for index, step in ((left, self.of(right)), (right, self.of(left))):
+                if _roles(step) == [Role.PAGES]:
+                    # A page table has a row for each request, however many tokens look it up.
+                    return self._smaller(product, self._dimension((index, Role.PAGES), Role.REQUESTS) * step)
+                if index.origin.op is Op.PID and index.origin.data and self._size(step) * GRID_YZ_LIMIT < INT32_LIMIT:
+                    return step * Polynomial.number(GRID_YZ_LIMIT)
+        return product
+
+    @cached_property
+    def _tile_starts(self) -> dict[Value, Value]:
+        """The steps from a program id, split by `//` and `%`, to a masked position, each with the mask's limit.
+
+        The host and the kernel seldom spell a tile count so alike that the division cancels.
+        """
+        wrapped = [(v.args[0], v.args[1]) for v in self.addresses.flow.values if v.op is Op.MOD and v.vector]
+        found: dict[Value, Value] = {}
+        for position, limit in (*wrapped, *((small, limits[0]) for small, limits in self._limits.items())):
+            parts = ancestors([position], _tile_inputs)
+            if _is_size(limit) and any(_splits_program_id(part) for part in parts):
+                found |= {part: limit for part in parts if part.op in (Op.ADD, Op.MUL, Op.DIV) and not _is_size(part)}
+        return found
 
     def _quotient(self, dividend: Magnitude, divisor: Value) -> Magnitude:
         return dividend if divisor.origin.op is Op.LOAD else dividend.over(*self.leading(self.of(divisor)))
@@ -197,7 +232,10 @@ class Bounds:
                 if any(factor.op is Op.PID and factor.data == axis for factor in factors):
                     tiles = [factor for factor in factors if factor.op is not Op.PID]
                     if all(map(_is_size, tiles)):
-                        return reduce(self._quotient, tiles, self._larger(*map(self.of, limits)))
+                        limit = self._larger(*map(self.of, limits))
+                        if axis == 0 and _roles(limit) == [Role.OTHER]:
+                            limit = self._dimension((Op.PID, axis), Role.ROWS)
+                        return reduce(self._quotient, tiles, limit)
         called = [v.name for v in self.addresses.flow.values if v.op is Op.PID and v.data == axis]
         role = next(filter(None, map(names.index_role, called)), Role.ROWS if axis == 0 else Role.OTHER)
         return self._dimension((Op.PID, axis), role)
@@ -215,11 +253,8 @@ class Bounds:
             limit = self._larger(*limits)
             if all(d.role is not Role.OTHER for product in limit.terms for d, _ in product) and self._size(limit) > 1:
                 return self._smaller(limit, self._dimension((value, Role.ROWS), Role.ROWS))
-        called = [
-            value.name,
-            *(user.name for user in self.addresses.flow.users[value]),
-            *self.addresses.bases(value.args[0]),
-        ]
+        aliases = self.addresses.flow.aliases(value, (Op.SAME, Op.CAST, Op.MERGE))
+        called = [*(alias.name for alias in aliases), *self.addresses.bases(value.args[0])]
         return self._dimension(value, next(filter(None, map(names.loaded_role, called)), Role.ROWS))
 
     def _carried(self, value: Value) -> Magnitude:
@@ -263,12 +298,12 @@ class Bounds:
         solved: dict[Dimension, Magnitude] = {}
         for name in order:
             mark, source = marks[name], stride_source(self.launch.arguments[name])
-            inner = [
-                self._substitute(offset, solved, set(marks.values()) - set(solved))
-                for offset in offsets
-                if any(mark in _strides_in(product) for product in offset.terms)
-            ]
-            solved[mark] = self._stride(name, source, self._larger(ONE, *inner))
+            using = [offset for offset in offsets if any(mark in _strides_in(product) for product in offset.terms)]
+            seen = self._larger(ONE, *(self._substitute(o, solved, set(marks.values()) - set(solved)) for o in using))
+            alone = all(_strides_in(product) <= {mark} for offset in using for product in offset.terms)
+            if alone and _roles(seen) == [Role.TILE]:
+                seen = self._dimension((name, Role.TILE), Role.HIDDEN)  # One tile of unknown size covers the row.
+            solved[mark] = self._stride(name, source, seen)
         self._known = {}
         self._strides = {name: solved[mark] + self._unusual(name) for name, mark in marks.items()}
 
@@ -301,6 +336,10 @@ def _strides_in(product: Product[Dimension]) -> set[Dimension]:
     return {dimension for dimension, _ in product if dimension.role is Role.STRIDE}
 
 
+def _roles(magnitude: Magnitude) -> list[Role]:
+    return [dimension.role for product in magnitude.terms for dimension, _ in product]
+
+
 def _both_rows(a: Product[Dimension], b: Product[Dimension]) -> bool:
     """A start plus a position is still a row."""
     return all([d.role for d, _ in product if d.role is not Role.BATCH] == [Role.ROWS] for product in (a, b))
@@ -309,6 +348,22 @@ def _both_rows(a: Product[Dimension], b: Product[Dimension]) -> bool:
 def _is_size(value: Value) -> bool:
     """Whether a value is the same in every program, and so may be a dimension."""
     return not any(v.op in (Op.PID, Op.LOAD, Op.ARANGE, Op.COUNTER, Op.CARRIED) for v in ancestors([value]))
+
+
+def _tile_inputs(value: Value) -> tuple[Value, ...]:
+    if value.op is Op.MUL:
+        return value.args if any(arg.constexpr for arg in value.args) else ()
+    if value.op is Op.CAST:
+        return value.args[:1]
+    return value.args if value.op is Op.ADD else arms(value)
+
+
+def _splits_program_id(value: Value) -> bool:
+    """Whether this divides a program id, or a persistent kernel's tile number, by a count of tiles."""
+    if value.op not in (Op.DIV, Op.MOD) or value.vector:
+        return False
+    index, count = ({v.op for v in ancestors([arg])} for arg in value.args)
+    return Op.PID in index and Op.CDIV in count
 
 
 def _guarded(read: Value, guard: Iterable[Condition]) -> Iterable[Value]:

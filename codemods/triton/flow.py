@@ -3,7 +3,7 @@
 import ast
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 
@@ -12,7 +12,7 @@ from codemods.triton import intrinsics
 from codemods.triton.host import Frame, Host
 from codemods.triton.kernels import JitFunction, functions_named, is_language
 from codemods.triton.modules import Project, bound_names, dotted, scope_statements
-from codemods.triton.values import BINARY, COMPARISONS, Access, Condition, Op, Value, compute
+from codemods.triton.values import BINARY, COMPARISONS, Access, Condition, Op, Value, ancestors, compute
 
 _MAX_CALL_DEPTH = 8
 _CASTS = re.compile(r"\.to\(\w+\.int(?:32|64)\)|\w+\.cast\(|, \w+\.int(?:32|64)\)|[()]")
@@ -38,6 +38,10 @@ class Flow:
             for arg in dict.fromkeys(value.args):
                 users[arg].append(value)
         return users
+
+    def aliases(self, value: Value, through: Container[Op] = (Op.SAME,)) -> list[Value]:
+        """`value` and its later reads, bindings and reshapes."""
+        return ancestors([value], lambda v: [user for user in self.users[v] if user.op in through])
 
 
 def trace(project: Project, kernel: JitFunction) -> Flow:
@@ -141,6 +145,8 @@ class Tracer:
         whole = value.origin
         if whole.op is Op.TUPLE and -len(whole.args) <= position < len(whole.args):
             return whole.args[position]
+        if whole.op is Op.MERGE and any(arm.origin.op in (Op.TUPLE, Op.MERGE) for arm in whole.args[1:]):
+            return self._merge(whole.args[0], self.item(whole.args[1], position), self.item(whole.args[2], position))
         return self.make(Op.OPAQUE, value, data="item")
 
     def _branch(self, statement: ast.If) -> bool:
@@ -173,7 +179,7 @@ class Tracer:
         return merged
 
     def _loop(self, loop: ast.For | ast.While) -> None:
-        outside = self.guard
+        outside, before = self.guard, dict(self.names)
         assigned = dict.fromkeys(name for statement in scope_statements(loop) for name in bound_names(statement))
         counter = self._counter(loop.iter) if isinstance(loop, ast.For) else None
         own = bound_names(loop)
@@ -193,7 +199,8 @@ class Tracer:
         for name, value in carried.items():
             value.args, value.data, value.name = (value.args[0], self.names[name]), counter, name
             value.vector |= self.names[name].vector
-        self.names, self.guard = self.names | carried, outside
+        # What a loop defines ends with it, unless the loop is unrolled.
+        self.names, self.guard = (self.names if counter.constexpr else before) | carried, outside
 
     def _counter(self, node: ast.expr) -> Value:
         if not (isinstance(node, ast.Call) and dotted(node.func).endswith("range") and node.args):
@@ -285,8 +292,12 @@ class Tracer:
     def _compare(self, op: ast.cmpop, left: Value, right: Value) -> Value:
         function = COMPARISONS[type(op)]
         if right.op is Op.CONST and right.data is None:
+            if left.origin.op is Op.CONST or not _may_be_none(left):
+                return self.constant(function(left.origin.op is Op.CONST and left.origin.data is None, True))
             absent = self.make(Op.IS_NONE, left, constexpr=True)
             return absent if function is operator.eq else self.make(Op.NOT, absent)
+        if left.constexpr and right.constexpr and None not in (left.number, right.number):
+            return self.constant(function(left.number, right.number))
         return self.make(Op.COMPARE, left, right, data=function)
 
     def _choice(self, node: ast.IfExp) -> Value:
@@ -330,6 +341,10 @@ class Tracer:
         if root == name and name in ("int", "float", "abs", "exp", "exp2", "log", "log2"):
             return intrinsics.call(self, name, args, keywords)
         return self.make(Op.OPAQUE, *args, *keywords.values(), data=name)
+
+
+def _may_be_none(value: Value) -> bool:
+    return value.origin.op in (Op.PARAM, Op.MERGE, Op.CARRIED, Op.OPAQUE)
 
 
 def _wide_arm(test: ast.expr, first: Sequence[ast.AST], second: Sequence[ast.AST]) -> bool | None:

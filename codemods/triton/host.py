@@ -1,23 +1,33 @@
 """Reads the Python around a launch into values, without running it."""
 
 import ast
-import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 
 from codemods.triton import tensors
+from codemods.triton.folding import (
+    MAX_ITEMS,
+    builtin,
+    compare,
+    entries,
+    give_name,
+    is_spread,
+    logical,
+    mapping,
+    merge,
+    negate,
+    same,
+    unknown_items,
+)
 from codemods.triton.kernels import defaults, jit_functions
 from codemods.triton.modules import Definition, Module, Project, bound_names, dotted, scope_statements
 from codemods.triton.tensors import sequence, symbol_of
-from codemods.triton.values import BINARY, COMPARISONS, Condition, Op, Symbol, Value, compute, const
+from codemods.triton.values import BINARY, Condition, Op, Symbol, Value, compute, const
 
-_FUNCTIONS = {"cdiv": Op.CDIV, "ceil_div": Op.CDIV, "ceildiv": Op.CDIV, "min": Op.MIN, "max": Op.MAX, "gcd": Op.MIN}
-_IDENTITIES = frozenset({"int", "bool", "constexpr", "tuple", "list", "sorted", "floor"})
 _MAX_CALL_DEPTH = 3
 _MAX_INLINED_LINES = 80
-_MAX_ITEMS = 64
 
 
 @dataclass
@@ -139,12 +149,12 @@ class Host:
                 outcomes.append((frame.names, frame.conditions))
         if len(outcomes) == 2:
             first, second = outcomes[0][0], outcomes[1][0]
-            merged = {name: _merge(test, first.get(name, value), value) for name, value in second.items()}
+            merged = {name: merge(test, first.get(name, value), value) for name, value in second.items()}
             frame.names, frame.conditions = first | merged, known
         else:
             frame.names, frame.conditions = outcomes[0] if outcomes else (before, known)
             if statement.body and isinstance(statement.body[-1], ast.Raise):
-                tensors.learn(_negate(test))
+                tensors.learn(negate(test))
         return bool(outcomes)
 
     def _loop_item(self, node: ast.expr, frame: Frame) -> Value:
@@ -194,18 +204,18 @@ class Host:
             case ast.BinOp(left=left, op=op, right=right):
                 return self._binary(op, self.value(left, frame), self.value(right, frame))
             case ast.UnaryOp(op=ast.Not(), operand=operand):
-                return _negate(self.value(operand, frame))
+                return negate(self.value(operand, frame))
             case ast.UnaryOp(op=ast.USub(), operand=operand):
                 inner = self.value(operand, frame)
                 return const(-inner.data) if isinstance(inner.data, float) else compute(Op.SUB, const(0), inner)
             case ast.BoolOp(op=op, values=operands):
-                return reduce(lambda a, b: _logical(op, a, b), [self.value(operand, frame) for operand in operands])
+                return reduce(lambda a, b: logical(op, a, b), [self.value(operand, frame) for operand in operands])
             case ast.Compare(left=left, ops=ops, comparators=rest):
                 sides = [self.value(side, frame) for side in (left, *rest)]
-                tests = [_compare(op, a, b) for op, a, b in zip(ops, sides, sides[1:], strict=False)]
+                tests = [compare(op, a, b) for op, a, b in zip(ops, sides, sides[1:], strict=False)]
                 return reduce(lambda a, b: Value(Op.AND, (a, b)), tests)
             case ast.IfExp(test=test, body=first, orelse=second):
-                return _merge(self.value(test, frame), self.value(first, frame), self.value(second, frame))
+                return merge(self.value(test, frame), self.value(first, frame), self.value(second, frame))
             case ast.Tuple(elts=items) | ast.List(elts=items) | ast.Set(elts=items):
                 return Value(Op.TUPLE, tuple(self._spread(items, frame)))
             case ast.Dict(keys=keys, values=values):
@@ -297,7 +307,7 @@ class Host:
     def _binary(self, op: ast.operator, left: Value, right: Value) -> Value:
         if isinstance(op, ast.Add) and Op.TUPLE in (left.op, right.op):
             return Value(
-                Op.TUPLE, tuple(item for side in (left, right) for item in sequence(side) or [_unknown_items()])
+                Op.TUPLE, tuple(item for side in (left, right) for item in sequence(side) or [unknown_items()])
             )
         if isinstance(op, ast.Pow) and left.number is not None and right.number in range(65):
             return const(left.number ** (right.number or 0))
@@ -306,7 +316,7 @@ class Host:
         if type(op) not in BINARY or any(_is_tensor(side) or isinstance(side.data, float) for side in (left, right)):
             return self.symbol("value") if _is_tensor(left) or _is_tensor(right) else Value(Op.OPAQUE, (), "float")
         divided = left.args[0] if left.op is Op.SUB and left.args[1].number == 1 else None
-        if isinstance(op, ast.FloorDiv) and divided and divided.op is Op.ADD and _same(divided.args[1], right):
+        if isinstance(op, ast.FloorDiv) and divided and divided.op is Op.ADD and same(divided.args[1], right):
             return compute(Op.CDIV, divided.args[0], right)
         return compute(BINARY[type(op)], left, right)
 
@@ -335,11 +345,11 @@ class Host:
         found: list[Value] = []
         items = sequence(self.value(loops[0].iter, frame))
         if items is None:
-            return [_unknown_items()]
+            return [unknown_items()]
         for value in items:
             self._assign(loops[0].target, value, frame)
             tests = [self.value(test, frame) for test in loops[0].ifs]
-            if len(found) < _MAX_ITEMS and not any(test.op is Op.CONST and not test.data for test in tests):
+            if len(found) < MAX_ITEMS and not any(test.op is Op.CONST and not test.data for test in tests):
                 found += self._comprehension(item, loops[1:], frame)
         return found
 
@@ -349,7 +359,7 @@ class Host:
             return Value(Op.TUPLE, tuple(items[low:high]))
         if owner.op in (Op.SHAPE, Op.STRIDES):
             axes = range(low, high or 0) if low and low < 0 else range(low or 0, high or 0)
-            return Value(Op.TUPLE, tuple(self._item(owner, const(axis)) for axis in axes) or (_unknown_items(),))
+            return Value(Op.TUPLE, tuple(self._item(owner, const(axis)) for axis in axes) or (unknown_items(),))
         return self._part_of(owner, "slice")
 
     def _part_of(self, owner: Value, key: str) -> Value:
@@ -384,7 +394,7 @@ class Host:
             and dotted(node.func.value) != "self"
         ):
             return self._method(node.func, (positional, keywords), frame)
-        if value := self._builtin(name, positional, keywords):
+        if value := builtin(name, positional, keywords):
             return value
         result = self.symbol(name)
         if root == "torch":
@@ -399,31 +409,6 @@ class Host:
                 return value
         result.data.names.append(name)
         return result
-
-    def _builtin(self, name: str, args: list[Value], keywords: dict[str, Value]) -> Value | None:
-        first = args[0] if args else None
-        if name.lstrip("_") in _FUNCTIONS and first:
-            operands = args if len(args) > 1 else sequence(first)
-            return reduce(lambda a, b: compute(_FUNCTIONS[name.lstrip("_")], a, b), operands) if operands else None
-        if name in ("dict", "Config"):
-            return mapping((entries(first or keywords.pop("kwargs", const(None)))) | keywords)
-        if first is None:
-            return None
-        if first.op is Op.OPAQUE and first.data == "ratio" and name in ("ceil", "int", "floor"):
-            return compute(Op.CDIV if name == "ceil" else Op.DIV, *first.args)
-        if name in _IDENTITIES:
-            return first
-        if name.lstrip("_").startswith(("next_power_of_2", "next_pow2", "next_power_of_two")):
-            return compute(Op.POW2, first)
-        if name == "len" and first.op is Op.SHAPE:
-            return Value(Op.OPAQUE, first.args, "ndim")
-        if name == "len" and (symbol := symbol_of(first)):
-            return tensors.dim(symbol, 0)
-        if name in ("len", "prod") and (items := sequence(first)) and not any(map(is_spread, items)):
-            return const(len(items)) if name == "len" else tensors.product(items)
-        if name == "range" and None not in (numbers := [arg.number for arg in args]) and 0 not in numbers[2:]:
-            return Value(Op.TUPLE, tuple(map(const, range(*(n or 0 for n in numbers[:3]))[:_MAX_ITEMS])))
-        return Value(Op.OPAQUE, (), name) if name in ("iinfo", "float", "sqrt", "log") else None
 
     def _method(self, method: ast.Attribute, given: Arguments, frame: Frame) -> Value:
         (args, keywords), name, owner = given, method.attr, self.value(method.value, frame)
@@ -471,38 +456,10 @@ class Host:
         conditions, result = frame.returned[-1]
         for earlier, value in reversed(frame.returned[:-1]):
             test, holds = earlier[-1] if earlier else (self.symbol("case"), True)
-            result = _merge(test if holds else _negate(test), value, result)
+            result = merge(test if holds else negate(test), value, result)
         if len(frame.returned) == 1:
             caller.conditions += conditions
         return result
-
-
-def give_name(value: Value, name: str) -> None:
-    """Record a name that the code uses for a size or tensor."""
-    value.name = value.name or name
-    for arm in value.args[1:] if value.op is Op.MERGE else [value]:
-        if arm.op is Op.SYMBOL and name not in arm.data.names:
-            arm.data.names.append(name)
-
-
-def mapping(items: dict[str, Value]) -> Value:
-    return Value(Op.DICT, tuple(items.values()), tuple(items))
-
-
-def entries(value: Value) -> dict[str, Value]:
-    if value.op is Op.MERGE:
-        first, second = entries(value.args[1]), entries(value.args[2])
-        return first | {key: _merge(value.args[0], first.get(key, item), item) for key, item in second.items()}
-    return dict(zip(value.data, value.args, strict=True)) if value.op is Op.DICT else {}
-
-
-def is_spread(value: Value) -> bool:
-    """Whether this stands for an unknown number of items."""
-    return value.op is Op.OPAQUE and value.data == "items"
-
-
-def _unknown_items() -> Value:
-    return Value(Op.OPAQUE, (), "items")
 
 
 def _stores(method: ast.FunctionDef) -> set[str]:
@@ -516,48 +473,3 @@ def _stores(method: ast.FunctionDef) -> set[str]:
 
 def _is_tensor(value: Value) -> bool:
     return value.op is Op.SYMBOL and bool(value.data.tensor)
-
-
-def _same(a: Value, b: Value) -> bool:
-    return a is b or (a.number is not None and a.number == b.number)
-
-
-def _merge(test: Value, first: Value, second: Value) -> Value:
-    if test.op is Op.CONST:
-        return first if test.data else second
-    return first if _same(first, second) else Value(Op.MERGE, (test, first, second))
-
-
-def _negate(value: Value) -> Value:
-    if value.op is Op.CONST:
-        return const(not value.data)
-    if value.op is Op.COMPARE and value.data is operator.ne:
-        return Value(Op.COMPARE, value.args, operator.eq)
-    if value.op is Op.OR:
-        return Value(Op.AND, tuple(map(_negate, value.args)))
-    return value.args[0] if value.op is Op.NOT else Value(Op.NOT, (value,))
-
-
-def _logical(op: ast.boolop, a: Value, b: Value) -> Value:
-    if a.op is Op.CONST:
-        return b if bool(a.data) == isinstance(op, ast.And) else a
-    if isinstance(op, ast.Or) and (b.number or 0) > 1:
-        return _merge(a, a, b)
-    return Value(Op.AND if isinstance(op, ast.And) else Op.OR, (a, b))
-
-
-def _compare(op: ast.cmpop, left: Value, right: Value) -> Value:
-    if isinstance(op, ast.In | ast.NotIn):
-        options = [_compare(ast.Eq(), left, item) for item in sequence(right) or ()]
-        found = reduce(lambda a, b: _logical(ast.Or(), a, b), options) if options else Value(Op.OPAQUE, (), "in")
-        return found if isinstance(op, ast.In) else _negate(found)
-    function = COMPARISONS[type(op)]
-    if (
-        left.op is Op.CONST
-        and right.op is Op.CONST
-        and (None not in (left.number, right.number) or function in (operator.eq, operator.ne))
-    ):
-        return const(function(left.data, right.data))
-    if right.op is Op.CONST and right.data is None:
-        return Value(Op.IS_NONE, (left,)) if function is operator.eq else Value(Op.NOT, (Value(Op.IS_NONE, (left,)),))
-    return Value(Op.COMPARE, (left, right), function)

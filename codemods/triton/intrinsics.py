@@ -10,14 +10,15 @@ if TYPE_CHECKING:
     from codemods.triton.flow import Tracer
 
 _UNCHANGED = frozenset(
-    "multiple_of max_contiguous max_constancy reshape view expand_dims broadcast_to trans permute ravel flip sort "
-    "constexpr int abs convert_layout".split()
+    {"multiple_of", "max_contiguous", "max_constancy", "reshape", "view", "expand_dims", "broadcast_to", "trans"}
+    | {"permute", "ravel", "flip", "sort", "constexpr", "int", "abs", "convert_layout"}
 )
 _BINARY = {"cdiv": Op.CDIV, "minimum": Op.MIN, "maximum": Op.MAX, "add": Op.ADD, "sub": Op.SUB, "mul": Op.MUL}
 FLOAT_MATH = frozenset(
-    "exp exp2 log log2 sqrt sqrt_rn rsqrt sin cos erf sigmoid softmax tanh floor ceil fast_expf log1p".split()
+    {"exp", "exp2", "log", "log2", "sqrt", "sqrt_rn", "rsqrt", "sin"}
+    | {"cos", "erf", "sigmoid", "softmax", "tanh", "floor", "ceil", "fast_expf", "log1p"}
 )
-_FLOATS = FLOAT_MATH | {"float", "dot", "fma", "div_rn", "fdiv", "pow"}
+FLOATS = FLOAT_MATH | {"float", "dot", "fma", "div_rn", "fdiv", "pow"}
 _BLOCKS = {
     "make_block_ptr": ("base", "shape", "strides", "offsets", "block_shape"),
     "make_tensor_descriptor": ("base", "shape", "strides", "block_shape"),
@@ -66,6 +67,9 @@ def call(tracer: "Tracer", name: str, args: list[Value], keywords: dict[str, Val
             )
             filled.vector = bool(first.origin.args)
             return filled
+        case "swizzle2d" if len(everything) == 5:
+            place = tracer.make(Op.ADD, *everything[:2])
+            return tracer.make(Op.TUPLE, *(tracer.make(Op.MOD, place, size) for size in everything[2:4]))
         case "zeros_like":
             return tracer.make(Op.MUL, first, tracer.constant(0))
         case "next_power_of_2":
@@ -83,7 +87,7 @@ def call(tracer: "Tracer", name: str, args: list[Value], keywords: dict[str, Val
             return tracer.make(Op.SAME, first)
     is_type = name in ("pointer_type", "get_int_dtype") or name.startswith("is_")
     result = tracer.make(Op.OPAQUE, *everything, data="dtype" if is_type else name, constexpr=is_type)
-    return tracer.make(Op.OPAQUE, result, data="float") if name in _FLOATS else result
+    return tracer.make(Op.OPAQUE, result, data="float") if name in FLOATS else result
 
 
 def _cast(tracer: "Tracer", value: Value, dtype: Value, bitcast: bool) -> Value:

@@ -42,7 +42,7 @@ class JitFunction:
 
     @cached_property
     def language(self) -> str | None:
-        """How this code spells `triton.language`: by its own calls, or else by its module's."""
+        """How this code spells `triton.language`: by its own calls, or else by its module's calls or imports."""
         for scope in (self.node, self.module.tree):
             owners = [
                 owner
@@ -52,7 +52,7 @@ class JitFunction:
             ]
             if owners:
                 return max(owners, key=owners.count)
-        return None
+        return next((name for name in self.module.bindings(self.module.tree) if is_language(self.module, name)), None)
 
 
 def defaults(signature: ast.arguments) -> dict[str, ast.expr]:

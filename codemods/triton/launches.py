@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from codemods.triton import tensors
-from codemods.triton.host import Arguments, Closure, Frame, Host, entries, give_name, is_spread, mapping
+from codemods.triton.folding import entries, give_name, is_spread, mapping
+from codemods.triton.host import Arguments, Closure, Frame, Host
 from codemods.triton.kernels import JitFunction, functions_named
 from codemods.triton.modules import Module, Project, dotted
 from codemods.triton.values import Condition, Op, Value, const
@@ -117,7 +118,11 @@ def _read_site(project: Project, kernel: JitFunction, site: Site) -> list[Launch
         host.run(getattr(scope, "body", []), host.enter(site.module, scope))
     if not found:
         caller, host = None, Host(project, watch)
-        host.run(getattr(site.scope, "body", []), _enter_nested(host, site.module, site.scope))
+        frame = _enter_nested(host, site.module, site.scope)
+        host.run(getattr(site.scope, "body", []), frame)
+        if not found:
+            # A launch in a lambda or a comprehension is never stepped through, and sees the names as they end up.
+            watch(site.call, frame)
     return found
 
 

@@ -203,7 +203,8 @@ class Project:
     def _lookup(self, module: Module, name: str, scope: ast.AST | None, depth: int) -> list[Referent]:
         chain = (scope, *module.scopes.get(scope, ())) if scope else (module.tree,)
         if name in ("self", "cls"):
-            return [Definition(module, owner, owner.name) for owner in chain if isinstance(owner, ast.ClassDef)][:1]
+            around = next((owner for owner in chain if isinstance(owner, ast.ClassDef)), None)
+            return [Definition(module, around, around.name)] if around else []
         for owner in chain:
             if not isinstance(owner, ast.ClassDef) and (statements := module.bindings(owner).get(name)):
                 return [found for s in statements for found in self._bound(module, s, name, owner, depth + 1)]

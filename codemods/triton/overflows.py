@@ -1,18 +1,19 @@
 """The 32-bit arithmetic in a kernel's addresses that the size model lets wrap."""
 
 import ast
+from collections.abc import Container
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from codemods import names
 from codemods.findings import Confidence
 from codemods.sizes import INT32_LIMIT, Role, SizeModel
-from codemods.triton.addresses import magnitude_inputs
+from codemods.triton.addresses import arms, magnitude_inputs
 from codemods.triton.analysis import Kernel
 from codemods.triton.bounds import Bounds
 from codemods.triton.launches import Launch
 from codemods.triton.values import Op, Value, ancestors
-from codemods.triton.widths import wide_values, width_inputs
+from codemods.triton.widths import float_values, is_hash_step, wide_values, width_inputs
 
 _GROWING = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.SHL, Op.CAST, Op.CARRIED})
 # Bounds are counts, not last indices, so 2^24 rows of 128 still fit.
@@ -54,39 +55,55 @@ class Overflows:
         A product wraps before a factor from an earlier statement does, so it is a start of its own. So is a likely
         overflow that follows a merely possible one.
         """
-        return [
+        first = (
             value
             for value, risk in self.risks.items()
             if not any(
                 self.risks[cause].confidence in (risk.confidence, Confidence.LIKELY)
                 for cause in self.causes(value, across_statements=value.op is not Op.MUL)
             )
-        ]
+        )
+        # A loop-carried variable has no place in the source, so its update stands for it.
+        shown = (_updates(value, self.risks)[0] if value.op is Op.CARRIED else value for value in first)
+        return list(dict.fromkeys(shown))
+
+
+def _updates(carried: Value, risks: Container[Value]) -> list[Value]:
+    """The arithmetic at risk whose result a loop hands to its next trip."""
+    return [value for value in ancestors(carried.args[1:], arms) if value in risks and value.op is not Op.CARRIED]
 
 
 def find_overflows(kernel: Kernel, model: SizeModel, possible: bool) -> Overflows:
     tiers = [(Confidence.LIKELY, model), *([(Confidence.POSSIBLE, model.stretched())] if possible else [])]
     found: dict[Value, Risk] = {}
+    floats = float_values(kernel.addresses)
     for confidence, sizes in tiers:
         likely = confidence is Confidence.LIKELY
         wide = wide_values(kernel.addresses, trust_names=likely)
-        suspects = [value for value in kernel.flow.values if _may_wrap(kernel, value, wide)]
+        suspects = [value for value in kernel.flow.values if _may_wrap(kernel, value, wide) and value not in floats]
         launches = [] if not suspects or (likely and any(map(_checks_size, kernel.launches))) else kernel.launches
         for launch in launches:
             bounds = Bounds(kernel.addresses, launch, wide, sizes)
             for value in suspects:
-                if value not in found and bounds.largest(value) > _WRAPS and not _widens_itself(value, bounds):
+                if value in found or bounds.largest(value) <= _WRAPS or _widens_itself(value, bounds):
+                    continue
+                if _can_start(value, wide) or not found.keys().isdisjoint(ancestors([value], magnitude_inputs)):
                     found[value] = Risk(confidence, _factors(value, bounds))
-    risks = {value: found[value] for value in kernel.flow.values if value in found}
+    risks = {v: found[v] for v in kernel.flow.values if v in found and (v.op is not Op.CARRIED or _updates(v, found))}
     return Overflows(kernel, wide_values(kernel.addresses, trust_names=not possible), risks)
 
 
 def _may_wrap(kernel: Kernel, value: Value, wide: set[Value]) -> bool:
     if value.op not in _GROWING or value.constexpr or value in wide or value in kernel.flow.gated:
         return False
-    # A large odd multiplier is a hash, which is meant to wrap.
-    hashes = value.op is Op.MUL and any((arg.number or 0) > 2**20 and (arg.number or 0) % 2 for arg in value.args)
-    return value in kernel.addresses.offsets and value not in kernel.addresses.pointers and not hashes
+    return value in kernel.addresses.offsets and value not in kernel.addresses.pointers and not is_hash_step(value)
+
+
+def _can_start(value: Value, wide: set[Value]) -> bool:
+    """Whether `value` can wrap though its operands have not. A difference cannot, and bit fields are cut on purpose."""
+    if value.op is Op.CAST:
+        return value.args[0] in wide and value.args[0].origin.op not in (Op.AND, Op.OR, Op.SHR)
+    return value.op is not Op.SUB
 
 
 def _widens_itself(value: Value, bounds: Bounds) -> bool:

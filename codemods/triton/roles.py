@@ -58,7 +58,8 @@ class Roles:
                 return Role.BATCH
             if lettered in (Role.BATCH, Role.HEADS, Role.EXPERTS) and rank != 2:
                 return lettered or Role.ROWS
-            return Role.HIDDEN if {"K", "D"} & set(symbol.names) else Role.ROWS
+            weight_rows = "N" in symbol.names and {"M", "N", "K"} <= self._launch.arguments.keys()
+            return Role.HIDDEN if weight_rows or {"K", "D"} & set(symbol.names) else Role.ROWS
         if axis == -1 or axis + 1 == rank:
             if any(map(names.is_page_table, tensor.names)):
                 return Role.PAGES

@@ -14,7 +14,7 @@ def stride_source(argument: Value) -> Value | None:
 
 
 def stride_order(addresses: Addresses, launch: Launch) -> list[str]:
-    """The stride parameters, innermost first: by the tensor's axes, or else by the habit of listing outer ones first."""
+    """The stride parameters, innermost first: by the tensor's axes, or else as listed, outer ones first."""
     ranked: dict[str, tuple[int, int]] = {}
     first_seen: dict[object, int] = {}
     for position, (name, parameter) in enumerate(addresses.flow.parameters.items()):
@@ -25,6 +25,13 @@ def stride_order(addresses: Addresses, launch: Launch) -> list[str]:
             shape = source.args[0].data.shape
             axis = _MAX_RANK if source.data == shape.unit_axis else source.data % (shape.rank or _MAX_RANK)
             ranked[name] = (first_seen.setdefault(shape, position), axis)
-        elif names.is_stride(name) and argument.op is Op.SYMBOL and not argument.data.axis_of:
+        elif argument.op is Op.SYMBOL and not argument.data.axis_of and _reads_as_stride(addresses, parameter):
             ranked[name] = (position, 0)
     return sorted(ranked, key=ranked.__getitem__, reverse=True)
+
+
+def _reads_as_stride(addresses: Addresses, parameter: Value) -> bool:
+    if names.abbreviates_stride(parameter.data):
+        users = addresses.flow.users
+        return all(user.op in (Op.SAME, Op.MUL) for alias in addresses.flow.aliases(parameter) for user in users[alias])
+    return names.is_stride(parameter.data)

@@ -124,6 +124,8 @@ def _shape_from(sizes: Sequence[Value], source: Symbol | None, result: Symbol) -
 
 
 def _is_dtype(value: Value) -> bool:
+    if value.op is Op.MERGE and any(map(_is_dtype, value.args[1:])):
+        return True
     return value.op is Op.DTYPE or value.name.endswith("dtype") or (value.op is Op.OPAQUE and value.data == "dtype")
 
 

@@ -1,5 +1,6 @@
 """Which integers of a kernel are 64 bits wide."""
 
+import ast
 from collections.abc import Callable, Iterable
 
 from codemods import names
@@ -10,6 +11,9 @@ from codemods.triton.values import Op, Value, ancestors
 _PROMOTING = frozenset(
     {Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.CDIV, Op.MOD, Op.MIN, Op.MAX, Op.SHL, Op.SHR, Op.AND, Op.OR, Op.NOT}
     | {Op.SAME, Op.SUM, Op.COUNTER, Op.CARRIED}
+)
+_KEEP_TYPE = frozenset(
+    {"bits", "item", "gather", "split", "join", "cat", "interleave", "broadcast", "clamp", "reduce", "associative_scan"}
 )
 
 
@@ -53,6 +57,8 @@ def wide_values(addresses: Addresses, trust_names: bool) -> set[Value]:
                 found = True
             case Op.LOAD:
                 found = _holds_int64(addresses, addresses.bases(value.args[0]), trust_names)
+            case Op.OPAQUE:
+                found = trust_names and value.data in _KEEP_TYPE and bool(value.args) and value.args[0] in wide
             case Op.MERGE if must_agree(value):
                 found = any(arm in wide for arm in value.args[1:])
             case _:
@@ -60,6 +66,48 @@ def wide_values(addresses: Addresses, trust_names: bool) -> set[Value]:
         if found:
             wide.add(value)
     return wide
+
+
+def float_values(addresses: Addresses) -> set[Value]:
+    """The values that are known to be floats on some path."""
+    floats = set[Value]()
+    for value in addresses.flow.values:
+        match value.op:
+            case Op.PARAM:
+                arguments = (launch.arguments[value.data] for launch in addresses.launches)
+                found = value not in addresses.pointers and any(map(_is_host_float, arguments))
+            case Op.LOAD:
+                bases = addresses.bases(value.args[0])
+                dtypes = (dtype_of(launch.arguments[name]) for name in bases for launch in addresses.launches)
+                found = bool(bases) and all("float" in (dtype or "") for dtype in dtypes)
+            case _:
+                found = _is_plain_float(value) or any(arg in floats for arg in width_inputs(value))
+        if found:
+            floats.add(value)
+    return floats
+
+
+def _is_plain_float(value: Value) -> bool:
+    return isinstance(value.data, float) or (value.op is Op.OPAQUE and value.data in ("float", "ratio"))
+
+
+def _is_host_float(argument: Value) -> bool:
+    return any(map(_is_plain_float, ancestors([argument], width_inputs)))
+
+
+def is_hash_step(value: Value) -> bool:
+    """A large odd multiplier is a hash, which is meant to wrap."""
+    return value.op is Op.MUL and any(abs(arg.number or 0) > 2**20 and (arg.number or 0) % 2 for arg in value.args)
+
+
+def is_tensor(value: Value) -> bool:
+    """Whether `.to()` is sure to exist: an argument equal to 1, a constexpr and a loop's counter may be plain ints."""
+    if value.op in (Op.PID, Op.PROGRAMS, Op.ARANGE, Op.LOAD, Op.CAST, Op.WHERE, Op.SUM):
+        return True
+    if value.op is Op.COUNTER or isinstance(value.syntax, ast.arg):
+        return False
+    inputs = value.args[:1] if value.op is Op.CARRIED else width_inputs(value)
+    return (all if value.op in (Op.MERGE, Op.MIN, Op.MAX) else any)(map(is_tensor, inputs))
 
 
 def _holds_int64(addresses: Addresses, bases: Iterable[str], trust_names: bool) -> bool:
