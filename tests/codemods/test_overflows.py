@@ -1,0 +1,126 @@
+"""What is reported, and where."""
+
+import pytest
+
+from codemods.findings import Confidence
+from tests.codemods.snippets import findings, module, row_kernel
+
+SPLIT = """
+    @triton.jit
+    def split(X: tl.constexpr, Y: tl.constexpr = None):
+        pid = tl.program_id(0).to(tl.int64)
+        if Y is None:
+            return pid % X, pid // X
+        else:
+            return pid % X, pid // X % Y, pid // (X * Y)
+"""
+SILENT = {
+    "pointer additions are each 64 bits": "tl.store(x_ptr + tl.program_id(0) + n_rows + n_cols, 0)",
+    "product only in a mask": "tl.store(x_ptr, 0, mask=tl.program_id(0) * stride < n_rows)",
+    "product only stored": "tl.store(x_ptr, tl.program_id(0) * stride)",
+    "tile times a stride": "tl.store(x_ptr + tl.arange(0, BLOCK) * stride, 0)",
+    "clamped": "tl.store(x_ptr + tl.minimum(tl.program_id(0), 100) * stride, 0)",
+    "early return": "row = tl.program_id(0)\nif row >= 100:\n    return\ntl.store(x_ptr + row * stride, 0)",
+    "asserted": "tl.device_assert(n_rows <= 100)\ntl.store(x_ptr + n_rows * stride, 0)",
+    "16-bit index": "tl.store(x_ptr + tl.load(ids_ptr).to(tl.int8) * stride, 0)",
+    "wide loop bound": "for row in range(tl.cast(n_rows, tl.int64)):\n    tl.store(x_ptr + row * stride, 0)",
+    "wide through a helper's tuple": "_, row = split(4)\ntl.store(x_ptr + row * stride, 0)",
+    "wide through a helper's longer tuple": "_, _, row = split(4, n_cols)\ntl.store(x_ptr + row * stride, 0)",
+    "wide through a swizzle": "row, _ = tl.swizzle2d(tl.program_id(0).to(tl.int64), 0, n_rows, n_cols, 8)\n"
+    "tl.store(x_ptr + row * stride, 0)",
+    "dtype chosen by a flag": "row = tl.program_id(0).to(tl.int64 if FLAG else tl.int32)\n"
+    "tl.store(x_ptr + row * stride, 0)",
+    "cast chosen by a flag": "row = tl.program_id(0)\nif FLAG:\n    row = row.to(tl.int64)\n"
+    "tl.store(x_ptr + row * stride, 0)",
+    "index unpacked from a sort key": "key = tl.load(ids_ptr).to(tl.int64)\n"
+    "tl.store(x_ptr + (0xFFFFFFFF - (key & 0xFFFFFFFF)).to(tl.int32), 0)",
+    "sentinel": "row = tl.where(FLAG, tl.program_id(0), 2**31 - 1)\ntl.store(x_ptr + row * 2, 0)",
+    "float arithmetic": "tl.store(x_ptr + (tl.program_id(0) * 0.5 * n_cols).to(tl.int64), 0)",
+}
+
+
+@pytest.mark.parametrize("body", SILENT.values(), ids=SILENT)
+def test_is_silent(body):
+    assert findings(row_kernel(body, SPLIT, "FLAG: tl.constexpr")) == []
+
+
+def starts(text):
+    return [finding.message.partition(" wraps")[0] for finding in findings(text)]
+
+
+def test_finding_points_at_the_arithmetic_and_says_when():
+    text = row_kernel("é = tl.program_id(0)\ntl.store(x_ptr + é * 2 + é * stride, 0)")
+    [finding] = findings(text)
+    assert text.splitlines()[finding.line - 1][finding.column - 1 :] == "é * stride, 0)"
+    assert finding.message == "é * stride wraps once x_ptr holds more than 2^31 elements (rows × hidden size)"
+
+
+def test_what_inherits_a_wrap_is_no_second_finding():
+    body = "start = tl.program_id(0) * stride\noffsets = start + tl.arange(0, BLOCK)\ntl.store(x_ptr + offsets, 0)"
+    assert starts(row_kernel(body)) == ["tl.program_id(0) * stride"]
+
+
+def test_each_product_needs_its_own_wide_operand():
+    body = "tl.store(x_ptr + tl.program_id(0).to(tl.int64) * stride + n_rows * n_cols, 0)"
+    assert starts(row_kernel(body)) == ["n_rows * n_cols"]
+
+
+def test_a_running_offset_updated_under_an_if_in_a_nested_loop():
+    body = """
+        offset = 0
+        for i in range(n_rows):
+            for j in range(2):
+                if tl.load(ids_ptr + i) > j:
+                    offset += stride
+            tl.store(x_ptr + offset, 0)
+    """
+    assert starts(row_kernel(body)) == ["offset += stride"]
+
+
+def test_a_running_offset_that_counts_down():
+    body = "offset = 0\nfor i in range(n_rows):\n    tl.store(x_ptr + offset, 0)\n    offset -= stride"
+    assert starts(row_kernel(body)) == ["offset -= stride"]
+
+
+def test_grouped_matmul_is_reported_at_its_strides_and_not_its_tile_numbers():
+    text = module("""
+        @triton.jit
+        def kernel(c_ptr, M, N, stride_m, stride_n, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
+            pid = tl.program_id(0)
+            in_group = 8 * tl.cdiv(N, BLOCK_N)
+            pid_m = pid // in_group * 8 + pid % 8
+            rows = pid_m * BLOCK_M + tl.arange(0, BLOCK_M)
+            cols = pid % in_group // 8 * BLOCK_N + tl.arange(0, BLOCK_N)
+            tl.store(c_ptr + rows[:, None] * stride_m + cols[None, :] * stride_n, 0, mask=rows[:, None] < M)
+
+        def launch(c, n_tokens, n_cols, n_features):
+            grid = (triton.cdiv(n_tokens, 256) * triton.cdiv(n_cols, 16),)
+            kernel[grid](c, n_tokens, n_features, c.stride(0), c.stride(1), 256, 16)
+    """)
+    assert starts(text) == ["rows[:, None] * stride_m"]
+
+
+def test_grid_y_is_at_most_65535():
+    text = module("""
+        @triton.jit
+        def kernel(x_ptr, head_dim):
+            tl.store(x_ptr + tl.program_id(1) * head_dim, 0)
+
+        def launch(x):
+            batch, heads, head_dim = x.shape
+            kernel[(1, batch * heads)](x, head_dim)
+    """)
+    assert findings(text) == []
+    on_x = text.replace("(1, batch * heads)", "(batch * heads,)").replace("program_id(1)", "program_id(0)")
+    assert len(findings(on_x)) == 1
+
+
+def test_a_launcher_that_refuses_large_inputs_is_trusted():
+    text = row_kernel("tl.store(x_ptr + tl.program_id(0) * stride, 0)")
+    assert findings(text.replace("x.shape\n", "x.shape\n    assert x.numel() < 2**31\n")) == []
+
+
+def test_an_innermost_stride_is_only_possible():
+    text = row_kernel("tl.store(x_ptr + tl.arange(0, BLOCK) * stride, 0)").replace("stride(0)", "stride(-1)")
+    assert findings(text) == []
+    assert [finding.confidence for finding in findings(text, possible=True)] == [Confidence.POSSIBLE]
