@@ -142,6 +142,11 @@ def abbreviates_stride(name: str) -> bool:
     return bool(re.fullmatch(r"s[a-z]{1,2}\d?", name)) and size_role(name) is None
 
 
+def is_dimension(name: str) -> bool:
+    """Whether a name says that this is one dimension or a stride, and so a 32-bit integer."""
+    return (size_role(name) or letter_role(name, per_head=False)) not in (None, Role.ELEMENTS) or is_stride(name)
+
+
 def is_page_table(name: str) -> bool:
     return bool(_PAGE_TABLE.search(words(name)))
 

@@ -107,7 +107,9 @@ class SizeModel:
         for first, second, joint in _SHARED:
             while pair := _take_pair(factors, first, second):
                 factors.append((joint, min(pair, self.limits[joint])))
-        return math.prod(size for _, size in factors) / float(_SMALLEST_TILE ** divisors[Role.TILE])
+        # A tile may be thin along one axis, but not along two.
+        tile = _SMALLEST_TILE if divisors[Role.TILE] < 2 else self.limits[Role.TILE]
+        return math.prod(size for _, size in factors) / float(tile ** divisors[Role.TILE])
 
 
 def _take_pair(factors: list[tuple[Role, float]], first: Role, second: Role) -> float | None:

@@ -15,7 +15,8 @@ from codemods.triton.addresses import Addresses, arms, steps
 from codemods.triton.launches import Launch
 from codemods.triton.roles import Roles
 from codemods.triton.strides import stride_order, stride_source
-from codemods.triton.values import Condition, Op, Symbol, Value, ancestors, comparisons
+from codemods.triton.tiles import tile_starts
+from codemods.triton.values import Condition, Op, Symbol, Value, ancestors, comparisons, is_uniform
 from codemods.triton.widths import cast_target
 
 GRID_YZ_LIMIT = 65_535
@@ -55,8 +56,7 @@ class Bounds:
             self._known[value] = ZERO
             magnitude = self._prune(self._compute(value))
             if value in self._tile_starts and self._size(magnitude) > self.model.limits[Role.ROWS]:
-                along = self._larger(self.of(self._tile_starts[value]), self._dimension((value, Role.ROWS), Role.ROWS))
-                magnitude = self._smaller(magnitude, along)
+                magnitude = self._along_one_axis(value, magnitude)
             if value in self._stated and value.op is not Op.SYMBOL:
                 magnitude = self._smaller(magnitude, Polynomial.number(self._stated[value]))
             self._known[value] = magnitude
@@ -181,18 +181,14 @@ class Bounds:
         return product
 
     @cached_property
-    def _tile_starts(self) -> dict[Value, Value]:
-        """The steps from a program id, split by `//` and `%`, to a masked position, each with the mask's limit.
+    def _tile_starts(self) -> dict[Value, Value | None]:
+        return tile_starts(self.addresses.flow, [(small, limits[0]) for small, limits in self._limits.items()])
 
-        The host and the kernel seldom spell a tile count so alike that the division cancels.
-        """
-        wrapped = [(v.args[0], v.args[1]) for v in self.addresses.flow.values if v.op is Op.MOD and v.vector]
-        found: dict[Value, Value] = {}
-        for position, limit in (*wrapped, *((small, limits[0]) for small, limits in self._limits.items())):
-            parts = ancestors([position], _tile_inputs)
-            if _is_size(limit) and any(_splits_program_id(part) for part in parts):
-                found |= {part: limit for part in parts if part.op in (Op.ADD, Op.MUL, Op.DIV) and not _is_size(part)}
-        return found
+    def _along_one_axis(self, value: Value, magnitude: Magnitude) -> Magnitude:
+        rows, limit = self._dimension((value, Role.ROWS), Role.ROWS), self._tile_starts[value]
+        if limit is None:
+            return magnitude if Role.ELEMENTS in _roles(magnitude) else rows
+        return self._smaller(magnitude, self._larger(self.of(limit), rows))
 
     def _quotient(self, dividend: Magnitude, divisor: Value) -> Magnitude:
         return dividend if divisor.origin.op is Op.LOAD else dividend.over(*self.leading(self.of(divisor)))
@@ -205,7 +201,7 @@ class Bounds:
             if value.op is Op.COMPARE:
                 for holds in (True, False):
                     for small, large, strictly in comparisons(value, holds):
-                        if strictly and _is_size(large):
+                        if strictly and is_uniform(large):
                             found.setdefault(small, []).append(large)
         return found
 
@@ -231,7 +227,7 @@ class Bounds:
                 factors = [arg.origin for arg in term.args] if term.op is Op.MUL else [term]
                 if any(factor.op is Op.PID and factor.data == axis for factor in factors):
                     tiles = [factor for factor in factors if factor.op is not Op.PID]
-                    if all(map(_is_size, tiles)):
+                    if all(map(is_uniform, tiles)):
                         limit = self._larger(*map(self.of, limits))
                         if axis == 0 and _roles(limit) == [Role.OTHER]:
                             limit = self._dimension((Op.PID, axis), Role.ROWS)
@@ -345,32 +341,11 @@ def _both_rows(a: Product[Dimension], b: Product[Dimension]) -> bool:
     return all([d.role for d, _ in product if d.role is not Role.BATCH] == [Role.ROWS] for product in (a, b))
 
 
-def _is_size(value: Value) -> bool:
-    """Whether a value is the same in every program, and so may be a dimension."""
-    return not any(v.op in (Op.PID, Op.LOAD, Op.ARANGE, Op.COUNTER, Op.CARRIED) for v in ancestors([value]))
-
-
-def _tile_inputs(value: Value) -> tuple[Value, ...]:
-    if value.op is Op.MUL:
-        return value.args if any(arg.constexpr for arg in value.args) else ()
-    if value.op is Op.CAST:
-        return value.args[:1]
-    return value.args if value.op is Op.ADD else arms(value)
-
-
-def _splits_program_id(value: Value) -> bool:
-    """Whether this divides a program id, or a persistent kernel's tile number, by a count of tiles."""
-    if value.op not in (Op.DIV, Op.MOD) or value.vector:
-        return False
-    index, count = ({v.op for v in ancestors([arg])} for arg in value.args)
-    return Op.PID in index and Op.CDIV in count
-
-
 def _guarded(read: Value, guard: Iterable[Condition]) -> Iterable[Value]:
     origin = read.origin
     if origin.op in (Op.PID, Op.LOAD, Op.COUNTER, Op.PARAM):
         for test, holds in guard:
-            yield from (large for small, large, _ in comparisons(test, holds) if small is origin and _is_size(large))
+            yield from (large for small, large, _ in comparisons(test, holds) if small is origin and is_uniform(large))
 
 
 def _remainder_of(value: Value) -> Value | None:

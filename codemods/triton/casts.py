@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from codemods import names
+from codemods.triton.addresses import arms
 from codemods.triton.effects import Cast, Effects
-from codemods.triton.modules import bound_names, scope_statements
+from codemods.triton.modules import bound_names
 from codemods.triton.overflows import Overflows
 from codemods.triton.repairs import NoFix, Repairs
 from codemods.triton.values import Op, Value, ancestors
@@ -16,6 +18,7 @@ __all__ = ["Cast", "Plan", "Planner", "is_tensor"]
 
 _ADDRESS_ARITHMETIC = frozenset({Op.SAME, Op.ADD, Op.SUB, Op.MUL})
 _CAN_TAKE_A_CAST = frozenset({Op.PID, Op.LOAD, Op.CAST, Op.DIV, Op.MOD, Op.MERGE}) | _ADDRESS_ARITHMETIC
+_CHEAP_FOR_SCALARS = frozenset({Op.COUNTER, Op.MIN, Op.MAX})
 
 
 @dataclass
@@ -86,8 +89,7 @@ class Planner(Effects):
             site = self.values_at(cast)[0]
             is_source = site.op in (Op.PID, Op.LOAD, Op.CAST)
             style = (order >= plain and not is_source, not is_tensor(site), site.constexpr, not is_source)
-            may_be_float = site not in self._integers and not _is_counted(site)
-            ranked.append(((may_be_float, -gained, any(v.vector for v in extra), *style, order), cast))
+            ranked.append(((not self._is_integer(site), -gained, any(v.vector for v in extra), *style, order), cast))
         failure = NoFix("no operand of it can take a cast")
         for _, cast in sorted(ranked, key=lambda option: option[0]):
             try:
@@ -106,6 +108,15 @@ class Planner(Effects):
             if cast.function.language is None:
                 raise NoFix("its file does not import triton.language under a name")
         return casts
+
+    def _is_integer(self, value: Value) -> bool:
+        return all(
+            source in self._integers
+            or source.op in (Op.PID, Op.PROGRAMS, Op.ARANGE, Op.CAST, Op.CONST)
+            or (source.op is Op.PARAM and names.is_dimension(source.data))
+            for source in ancestors([value], width_inputs)
+            if not width_inputs(source)
+        )
 
     def _feeds_block_index(self, value: Value) -> bool:
         def grown(part: Value) -> list[Value]:
@@ -136,8 +147,9 @@ class Planner(Effects):
         behind = ancestors(operands, lambda v: v.args if v.op in _ADDRESS_ARITHMETIC and not v.constexpr else ())
         for value in behind[len(operands) :]:
             whole = any(user.op is Op.SAME and not isinstance(user.syntax, ast.expr) for user in self.users[value])
-            usable = whole or value.op is Op.PID or isinstance(value.syntax, ast.Name)
-            if usable and value.function and isinstance(value.syntax, ast.expr) and is_tensor(value):
+            named = isinstance(value.syntax, ast.Name) and is_tensor(value)
+            usable = (whole and not value.constexpr) or value.op is Op.PID or named
+            if usable and value.function and isinstance(value.syntax, ast.expr):
                 yield Cast(value.function, (value.syntax,))
 
     def _rebinding(self, read: Value) -> Cast | None:
@@ -147,22 +159,22 @@ class Planner(Effects):
             return None
         body = function.node.body
         at = next(i for i, statement in enumerate(body) if _end(statement) >= (node.lineno, node.col_offset))
-        later = [inner for statement in body[at:] for inner in (statement, *scope_statements(statement))]
+        reads = [name for name in function.mentions[node.id] if name.lineno >= body[at].lineno]
         always_bound = node.id in function.parameters or any(_always_binds(s, node.id) for s in body[:at])
         # What is only read under a constexpr `if` may be None, which cannot be cast.
         optional = any(test.constexpr and test.op is not Op.COUNTER for test, _ in read.guard)
-        maybe_none = read.origin.op in (Op.PARAM, Op.MERGE) and optional
-        if any(node.id in bound_names(s) for s in later) or not always_bound or maybe_none:
+        maybe_none = optional and _may_be_none(read)
+        if any(isinstance(name.ctx, ast.Store) for name in reads) or not always_bound or maybe_none:
             return None
         if function.module.source.prefix(body[at]).strip():
             return None
-        reads = [n for s in body[at:] for n in ast.walk(s) if isinstance(n, ast.Name) and n.id == node.id]
         return Cast(function, tuple(reads), body[at]) if all(n in self.at for n in reads) else None
 
     def _only_addresses(self, extra: set[Value]) -> bool:
-        """Whether 64 bits would reach nothing but address arithmetic, and at most a scalar comparison."""
+        """Whether 64 bits would reach nothing but address arithmetic, and at most scalar comparisons and loops."""
         for value in extra:
-            if value.op not in _CAN_TAKE_A_CAST or must_agree(value):
+            cheap = value.op in _CAN_TAKE_A_CAST or (value.op in _CHEAP_FOR_SCALARS and not value.vector)
+            if not cheap or must_agree(value):
                 return False
             if value.op in (Op.DIV, Op.MOD) and any(arg in extra for arg in value.args):
                 return False
@@ -176,10 +188,8 @@ class Planner(Effects):
         return True
 
 
-def _is_counted(value: Value) -> bool:
-    """Whether `value` is made of program ids, lanes, counters and casts alone, and so is an integer."""
-    sources = (v for v in ancestors([value], width_inputs) if not width_inputs(v))
-    return all(v.op in (Op.PID, Op.PROGRAMS, Op.ARANGE, Op.CAST) or v.constexpr for v in sources)
+def _may_be_none(value: Value) -> bool:
+    return any(v.op in (Op.PARAM, Op.CONST) and v.number is None for v in ancestors([value], arms))
 
 
 def _always_binds(statement: ast.stmt, name: str) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from codemods.triton.kernels import JitFunction
 from codemods.triton.overflows import Overflows
 from codemods.triton.values import Op, Value, ancestors
-from codemods.triton.widths import cast_target, float_values, follows, width_inputs
+from codemods.triton.widths import cast_target, follows, width_inputs
 
 Site = ast.expr | ast.arg
 
@@ -37,7 +37,7 @@ class Effects:
         self.kernels = kernels
         self.pointers = {value for k in kernels for value in k.kernel.addresses.pointers}
         self.indices = {value for k in kernels for value in k.kernel.addresses.indices}
-        self.floats = {value for k in kernels for value in float_values(k.kernel.addresses)}
+        self.floats = {value for k in kernels for value in k.floats}
         self.already_wide = {value for k in kernels for value in k.wide}
         self.risks = {value: k for k in kernels for value in k.risks}
         self.users = _without_unpacked_tuples({v: users for k in kernels for v, users in k.kernel.flow.users.items()})

@@ -36,6 +36,15 @@ class JitFunction:
     def defaults(self) -> dict[str, ast.expr]:
         return defaults(self.node.args)
 
+    @cached_property
+    def mentions(self) -> dict[str, list[ast.Name]]:
+        """Where its body reads or binds each name."""
+        found: dict[str, list[ast.Name]] = {}
+        for node in (node for statement in self.node.body for node in ast.walk(statement)):
+            if isinstance(node, ast.Name):
+                found.setdefault(node.id, []).append(node)
+        return found
+
     def annotation(self, parameter: str) -> str:
         node = self.parameters[parameter].annotation
         return ast.unparse(node).strip("'") if node else ""

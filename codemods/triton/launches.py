@@ -67,10 +67,13 @@ def find_sites(project: Project, kernels: Collection[JitFunction]) -> dict[JitFu
     return sites
 
 
-def _calls(node: ast.AST, scope: ast.AST) -> Iterator[tuple[ast.Call, ast.AST]]:
-    pending = [(node, scope)]
+def _calls(module: Module, *hints: str) -> Iterator[tuple[ast.Call, ast.AST]]:
+    """Each call with its scope, passing over the functions whose text holds none of `hints`."""
+    pending: list[tuple[ast.AST, ast.AST]] = [(module.tree, module.tree)]
     while pending:
         node, scope = pending.pop()
+        if isinstance(node, ast.FunctionDef) and not any(map(module.source.segment(node).__contains__, hints)):
+            continue
         if isinstance(node, ast.Call):
             yield node, scope
         inner = node if isinstance(node, ast.FunctionDef) else scope
@@ -78,7 +81,7 @@ def _calls(node: ast.AST, scope: ast.AST) -> Iterator[tuple[ast.Call, ast.AST]]:
 
 
 def _sites_in(project: Project, module: Module) -> Iterator[Site]:
-    for call, scope in _calls(module.tree, module.tree):
+    for call, scope in _calls(module, "](", ".run("):
         match call.func:
             case ast.Subscript(value=target, slice=grid):
                 pass
@@ -147,7 +150,7 @@ def _private_callers(site: Site) -> list[tuple[ast.Call, ast.AST]]:
         return []
     calls = [
         (call, scope)
-        for call, scope in _calls(site.module.tree, site.module.tree)
+        for call, scope in _calls(site.module, launcher.name)
         if dotted(call.func) == launcher.name and scope is not launcher
     ]
     spread = any(isinstance(arg, ast.Starred) for call, _ in calls for arg in call.args)

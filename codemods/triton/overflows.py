@@ -12,6 +12,7 @@ from codemods.triton.addresses import arms, magnitude_inputs
 from codemods.triton.analysis import Kernel
 from codemods.triton.bounds import Bounds
 from codemods.triton.launches import Launch
+from codemods.triton.tiles import tile_numbers
 from codemods.triton.values import Op, Value, ancestors
 from codemods.triton.widths import float_values, is_hash_step, wide_values, width_inputs
 
@@ -33,6 +34,7 @@ class Overflows:
     wide: set[Value]
     risks: dict[Value, Risk] = field(default_factory=dict)
     """Every value that can wrap, in the order they are computed."""
+    floats: set[Value] = field(default_factory=set)
 
     @cached_property
     def _order(self) -> dict[Value, int]:
@@ -77,10 +79,11 @@ def find_overflows(kernel: Kernel, model: SizeModel, possible: bool) -> Overflow
     tiers = [(Confidence.LIKELY, model), *([(Confidence.POSSIBLE, model.stretched())] if possible else [])]
     found: dict[Value, Risk] = {}
     floats = float_values(kernel.addresses)
+    harmless = floats | tile_numbers(kernel.flow)
     for confidence, sizes in tiers:
         likely = confidence is Confidence.LIKELY
         wide = wide_values(kernel.addresses, trust_names=likely)
-        suspects = [value for value in kernel.flow.values if _may_wrap(kernel, value, wide) and value not in floats]
+        suspects = [value for value in kernel.flow.values if _may_wrap(kernel, value, wide) and value not in harmless]
         launches = [] if not suspects or (likely and any(map(_checks_size, kernel.launches))) else kernel.launches
         for launch in launches:
             bounds = Bounds(kernel.addresses, launch, wide, sizes)
@@ -90,7 +93,7 @@ def find_overflows(kernel: Kernel, model: SizeModel, possible: bool) -> Overflow
                 if _can_start(value, wide) or not found.keys().isdisjoint(ancestors([value], magnitude_inputs)):
                     found[value] = Risk(confidence, _factors(value, bounds))
     risks = {v: found[v] for v in kernel.flow.values if v in found and (v.op is not Op.CARRIED or _updates(v, found))}
-    return Overflows(kernel, wide_values(kernel.addresses, trust_names=not possible), risks)
+    return Overflows(kernel, wide_values(kernel.addresses, trust_names=not possible), risks, floats)
 
 
 def _may_wrap(kernel: Kernel, value: Value, wide: set[Value]) -> bool:

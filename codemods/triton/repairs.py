@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from codemods import names
-from codemods.sizes import Role
 from codemods.triton.addresses import arms
 from codemods.triton.effects import Cast, Effects
 from codemods.triton.intrinsics import FLOATS
@@ -117,9 +116,8 @@ class Repairs:
 def _is_int32(source: Value) -> bool:
     if source.op is Op.PARAM and not source.constexpr:
         # A seed or a flat count may arrive as 64 bits. One dimension or stride does not.
-        role = names.size_role(source.data) or names.letter_role(source.data, per_head=False)
-        is_size = role not in (None, Role.ELEMENTS) or names.is_stride(source.data)
-        return is_size and source.function is not None and "64" not in source.function.annotation(source.data)
+        annotation = source.function.annotation(source.data) if source.function else ""
+        return names.is_dimension(source.data) and "64" not in annotation
     if source.op is Op.CAST:
         return cast_target(source) == {"int32"}
     return source.constexpr or source.op in (Op.PID, Op.PROGRAMS, Op.ARANGE)

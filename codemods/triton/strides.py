@@ -32,6 +32,6 @@ def stride_order(addresses: Addresses, launch: Launch) -> list[str]:
 
 def _reads_as_stride(addresses: Addresses, parameter: Value) -> bool:
     if names.abbreviates_stride(parameter.data):
-        users = addresses.flow.users
-        return all(user.op in (Op.SAME, Op.MUL) for alias in addresses.flow.aliases(parameter) for user in users[alias])
+        aliases = addresses.flow.aliases(parameter, (Op.SAME, Op.CAST))
+        return all(user.op is Op.MUL or user in aliases for alias in aliases for user in addresses.flow.users[alias])
     return names.is_stride(parameter.data)

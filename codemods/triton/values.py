@@ -200,6 +200,11 @@ def ancestors(values: Iterable[Value], inputs: Callable[[Value], Iterable[Value]
     return list(found)
 
 
+def is_uniform(value: Value) -> bool:
+    """Whether a value is the same in every program, and so may be a dimension."""
+    return not any(v.op in (Op.PID, Op.LOAD, Op.ARANGE, Op.COUNTER, Op.CARRIED) for v in ancestors([value]))
+
+
 def comparisons(condition: Value, holds: bool = True) -> Iterator[tuple[Value, Value, bool]]:
     """Each `(small, large, strictly)` that follows from a condition being true, or false."""
     condition = condition.origin

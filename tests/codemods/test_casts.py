@@ -10,6 +10,16 @@ CASTS = {
         "row = tl.program_id(0)\ntl.store(x_ptr + row * stride, tl.load(ids_ptr + row * n_cols))",
         ["row = tl.program_id(0).to(tl.int64)"],
     ),
+    "once, though it also bounds a loop": (
+        """
+        first = tl.program_id(0)
+        x_ptr += first * stride
+        ids_ptr += first * n_cols
+        for _ in range(first, min(first + 4, n_rows)):
+            tl.store(x_ptr, tl.load(ids_ptr))
+        """,
+        ["first = tl.program_id(0).to(tl.int64)"],
+    ),
     "after the division": (
         "row = tl.program_id(0)\ntl.store(x_ptr + row // 3 * stride + row % 3, 0)",
         ["tl.store(x_ptr + (row // 3).to(tl.int64) * stride + row % 3, 0)"],

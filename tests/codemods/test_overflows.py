@@ -100,6 +100,16 @@ def test_grouped_matmul_is_reported_at_its_strides_and_not_its_tile_numbers():
     assert starts(text) == ["rows[:, None] * stride_m"]
 
 
+def test_a_persistent_kernel_counts_its_tiles_in_32_bits():
+    body = """
+        row_tiles, col_tiles = tl.cdiv(n_rows, BLOCK), tl.cdiv(n_cols, 2)
+        for tile in range(tl.program_id(0), row_tiles * col_tiles, 128):
+            rows = tile // col_tiles * BLOCK + tl.arange(0, BLOCK)
+            tl.store(x_ptr + rows * stride + tile % col_tiles * 2, 0)
+    """
+    assert starts(row_kernel(body)) == ["rows * stride"]
+
+
 def test_grid_y_is_at_most_65535():
     text = module("""
         @triton.jit
