@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from codemods.patches import Edit
-from codemods.polynomial import Polynomial
+from codemods.polynomial import Polynomial, Product
 from codemods.request import Request
 from codemods.triton.casts import Cast, Planner
 from codemods.triton.gate_limits import limits
@@ -84,19 +84,25 @@ def _covers(large: Polynomial[Term], small: Polynomial[Term]) -> bool:
 
 
 def _in_site_terms(polynomial: Polynomial[Term]) -> Polynomial[Term]:
-    """With each tuned size at its largest, and each divisor that did not cancel at 1."""
+    """With each tuned size at its largest, or at 1 where it divides."""
     total: Polynomial[Term] = Polynomial({})
     for product, factor in polynomial.terms.items():
-        above = [(term, power) for term, power in product if power > 0]
-        tuned = math.prod(term.at_most**power for term, power in above if term.at_most)
-        total += Polynomial({frozenset(item for item in above if not item[0].at_most): factor * tuned})
+        tuned = math.prod(term.at_most**power for term, power in product if term.at_most and power > 0)
+        total += Polynomial({frozenset(item for item in product if not item[0].at_most): factor * tuned})
     return Polynomial({product: math.ceil(factor) for product, factor in total.terms.items()})
 
 
 def _text(polynomial: Polynomial[Term]) -> str:
-    products = []
-    for product, factor in polynomial.terms.items():
-        ordered = sorted(product, key=lambda item: (item[0].may_be_zero, item[0].text))
-        factors = [term.text for term, power in ordered for _ in range(power)]
-        products.append([str(int(factor))] * (factor != 1 or not factors) + factors)
-    return " + ".join(" * ".join(factors) for factors in sorted(products, key=lambda f: (-len(f), f))) or "0"
+    quotients = sum(any(power < 0 for _, power in product) for product in polynomial.terms)
+    # Each `//` rounds down by less than 1.
+    terms = (polynomial + Polynomial.number(max(quotients - 1, 0))).terms
+    texts = [(-len(product), _product_text(product, int(factor))) for product, factor in terms.items()]
+    return " + ".join(text for _, text in sorted(texts)) or "0"
+
+
+def _product_text(product: Product[Term], factor: int) -> str:
+    ordered = sorted(product, key=lambda item: (item[0].may_be_zero, item[0].text))
+    above = [term.text for term, power in ordered for _ in range(power)]
+    # An empty tensor launches no program, and must not make the host divide by zero.
+    below = [f" // max({term.text}, 1)" for term, power in ordered for _ in range(-power)]
+    return " * ".join([str(factor)] * (factor != 1 or not above) + above) + "".join(below)

@@ -114,8 +114,8 @@ class Job:
     original: Lifted
     patched: Lifted
     trials: tuple[Trial, ...]
-    timings: tuple[Trial, ...] = ()
-    """Smallest first. The first that fills the GPU is timed."""
+    timings: tuple[tuple[Trial, ...], ...] = ()
+    """Variants of the kernel, each at rising sizes. The first that compiles is timed, at a size that fills the GPU."""
     witnesses: tuple[Witness, ...] = ()
     host_code: HostCode | None = None
     max_slowdown: float = 0.0

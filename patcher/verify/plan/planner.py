@@ -131,13 +131,17 @@ class Planner:
         job = replace(job, trials=(*recorded, *map(self.pairing.trial, sketches if needed else ())))
         if self.on_gpu:
             timed = max(zip(sketches, made_up, strict=True), key=lambda pair: len(pair[1]))[0] if sketches else None
-            filling = list(self.scenarios.filling(timed.scenario, _TIMED_ELEMENTS)) if timed else []
             largest = sorted(recorded, key=lambda trial: sum(buffer.size for buffer in trial.buffers.values()))[-1:]
-            timings = (*largest, *map(self.pairing.trial, {id(sketch): sketch for sketch in filling}.values()))
+            variants = [timed, *sketches[: timed is not sketches[0]]] if timed else []
+            timings = tuple((*largest, *self._ladder(sketch)) for sketch in variants) or (tuple(largest),)
             witnesses = Witnesses(self.pairing, self.change.overflows, self.change.cures_all).plan(sketches)
             host_code = self.pairing.host_code(timed) if timed else None
             job = replace(job, timings=timings, witnesses=witnesses, host_code=host_code)
         return Plan(job, [*reached, *(made_up if needed else ())])
+
+    def _ladder(self, sketch: Sketch) -> list[Trial]:
+        rungs = {id(rung): rung for rung in self.scenarios.filling(sketch.scenario, _TIMED_ELEMENTS)}
+        return [self.pairing.trial(rung) for rung in rungs.values()]
 
     def _replay(self, trial: Trial) -> Trial:
         """A recorded launch is small enough for 32 bits, so it runs with any added flag both off and left out."""

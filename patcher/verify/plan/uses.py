@@ -165,7 +165,8 @@ class Uses:
         return Content.LENGTHS if _LENGTHS.search(names.words(name)) or self._only_limits(reads) else Content.IDS
 
     def _only_limits(self, reads: list[Value]) -> bool:
-        offsets = (offset for _, offset in self.addresses.additions())
+        offsets = [offset for _, offset in self.addresses.additions()]
+        offsets += [value for value in self.flow.values if value.op is Op.BLOCK_INDEX]
         direct = set(ancestors(offsets, lambda v: () if v.op in (Op.COUNTER, Op.MIN) else magnitude_inputs(v)))
         return direct.isdisjoint(reads) and not any(user.op is Op.MOD for read in reads for user in self.users(read))
 

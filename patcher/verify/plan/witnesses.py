@@ -44,6 +44,8 @@ class _Stretch:
     control: int
     far: int
     within_model: bool = True
+    least: int = 0
+    """Below this, the copies of a buffer would overlap."""
 
 
 class Witnesses:
@@ -140,7 +142,8 @@ class Witnesses:
         if steps:
             inflated = at(_STRIDE_LEVELS)[0].inputs.scalars
             description = "the same data with " + ", ".join(f"{name} = {inflated[name]:,}" for name in list(steps)[:3])
-            yield _Stretch(description + ", …" * (len(steps) > 3), base, at, _STRIDE_LEVELS // 2, _STRIDE_LEVELS)
+            description += ", …" * (len(steps) > 3)
+            yield _Stretch(description, base, at, _STRIDE_LEVELS // 2, _STRIDE_LEVELS, least=_STRIDE_LEVELS // 3 - 1)
 
     def _pitches(self, base: Sketch, parameters: Sequence[str]) -> list[str]:
         """The parameters that do nothing but scale addresses, largest first."""
@@ -245,7 +248,7 @@ def _last_like(compact: Trial, spread: Callable[[int], Spread], stretch: _Stretc
     if compact.unseen is None:
         return None
     flags = [name for name in compact.patched.scalars if name not in compact.unseen.scalars]
-    low, high, found = stretch.control // 4, stretch.far + 1, None
+    low, high, found = stretch.least, stretch.far + 1, None
     while high - low > 1:
         middle = (low + high) // 2
         tried = spread(middle)

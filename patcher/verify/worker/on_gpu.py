@@ -82,24 +82,39 @@ class _Checks:
     def _same_code(self, trial: Trial, call: Call) -> bool:
         versions = (prepare(self.original, trial.original, trial.buffers), prepare(self.patched, call, trial.buffers))
         before, after = (_COMMENTS.sub("", v.asm.get("ptx") or v.asm["amdgcn"]).split() for v in versions)
-        return bool(before == after and trial.original.grid == call.grid) and not self.job.always_time
+        shared = all(call.scalars.get(name) == value for name, value in trial.original.scalars.items())
+        return bool(before == after) and shared and trial.original.grid == call.grid and not self.job.always_time
 
     def time(self) -> bool:
-        progress, job = self.progress, self.job
-        usable = [trial for trial in job.timings if self._compiles(trial)]
-        if not usable:
-            progress.note(reason="its results match, but there is no launch to time it on")
+        job = self.job
+        ladder = next((ladder for ladder in job.timings if self._compiles(ladder[0])), ())
+        if not ladder:
+            self.progress.note(reason="its results match, but there is no launch to time it on")
             return False
-        if not job.host_code and all(self._same_code(trial, trial.patched) for trial in usable):
-            progress.note(verdict=Verdict.VERIFIED, reason=None, time_ratio=1.0)
+        enough = _PROGRAMS_PER_PROCESSOR * torch.cuda.get_device_properties(0).multi_processor_count
+        rungs = [trial for trial in ladder[:-1] if math.prod(trial.original.grid) >= enough]
+        if not any(self._time(trial, _LONG_ENOUGH) for trial in rungs) and not self._time(ladder[-1], 0):
+            self._time(ladder[0], 0)
+        self.progress.note(verdict=Verdict.VERIFIED, reason=None)
+        return True
+
+    def _time(self, trial: Trial, at_least: float) -> bool:
+        """False if the launch does not compile, or takes fewer microseconds than that."""
+        progress, job = self.progress, self.job
+        if not self._compiles(trial):
+            return False
+        same = self._same_code(trial, trial.patched)
+        if same and not job.host_code:
+            progress.note(time_ratio=1.0)
             self._remark("it compiles to the original's machine code")
             return True
-        host = host_microseconds(job.host_code, self.original, self.patched, usable[-1]) if job.host_code else 0
+        host = host_microseconds(job.host_code, self.original, self.patched, trial) if job.host_code else 0
         with progress.gpu(alone=True):
             progress.stage("timing", 2 * RUN_SECONDS)
-            trial, stopwatch = self._filling(usable)
+            stopwatch = Stopwatch(allocate(trial, "cuda"), trial, self.original)
+            if stopwatch.microseconds < at_least:
+                return False
             wide = stopwatch.ratio(self.patched, trial.unseen, None) if trial.unseen else None
-            same = self._same_code(trial, trial.patched)
             ratio = 1.0 if same else stopwatch.ratio(self.patched, trial.patched, job.max_slowdown)
             microseconds = stopwatch.microseconds
             del stopwatch
@@ -109,17 +124,7 @@ class _Checks:
         if ratio > ratios.allowed_ratio(job.max_slowdown, microseconds):
             progress.note(too_slow=True)
             raise Rejected(f"it is {ratio - 1:.1%} slower, on a launch of {microseconds:,.0f} µs")
-        progress.note(verdict=Verdict.VERIFIED, reason=None)
         return True
-
-    def _filling(self, trials: list[Trial]) -> tuple[Trial, Stopwatch]:
-        enough = _PROGRAMS_PER_PROCESSOR * torch.cuda.get_device_properties(0).multi_processor_count
-        for trial in trials[:-1]:
-            if math.prod(trial.original.grid) >= enough:
-                stopwatch = Stopwatch(allocate(trial, "cuda"), trial, self.original)
-                if stopwatch.microseconds >= _LONG_ENOUGH:
-                    return trial, stopwatch
-        return trials[-1], Stopwatch(allocate(trials[-1], "cuda"), trials[-1], self.original)
 
     def witness(self) -> None:
         if torch.version.hip:

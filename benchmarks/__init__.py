@@ -1,0 +1,1 @@
+"""Scripts behind the figures in docs/figures.md. They need a GPU."""

@@ -1,0 +1,103 @@
+"""Verdicts, time ratios and checking time over whole libraries, beside casting every `program_id`.
+
+python -m benchmarks.libraries FOLDER...
+"""
+
+import argparse
+import ast
+import math
+import os
+import statistics
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from codemods.patches import Edit, KernelId
+from codemods.triton.analysis import kernel_named
+from codemods.triton.overflows import Overflows
+from codemods.triton.values import Op
+from patcher.outcomes import Outcome
+from patcher.pipeline import decide
+from patcher.survey import Survey, survey
+from patcher.verify.checker import Checker
+from patcher.verify.plan.planner import Change
+from patcher.verify.policy import Policy
+from patcher.verify.pool import Pool
+from patcher.verify.verdicts import Evidence, Verdict
+
+
+def cast_every_program_id(found: Survey) -> dict[KernelId, Evidence]:
+    """The usual fix by hand, compared and timed as a patch is, but not asked to cure anything."""
+    kernels = [kernel for patch in found.patches if patch.candidates for kernel in patch.kernels]
+
+    def check(name: KernelId) -> Evidence:
+        with checker.analysis:
+            original = kernel_named(found.project, name)
+            assert original is not None
+            reads = {v.syntax: v.function for v in original.flow.values if v.op is Op.PID}
+            ends = [(f, f.module.source.span(n)[1]) for n, f in reads.items() if f and isinstance(n, ast.Call)]
+            after = found.project.edited(Edit(f.module.path, end, end, f".to({f.language}.int64)") for f, end in ends)
+            patched = kernel_named(after, name)
+            assert patched is not None
+        return checker.check(Change(original, patched, found.project, after, Overflows(original, set()), False))
+
+    with Pool(len(kernels)) as pool:
+        checker = Checker(pool, Policy(max_slowdown=math.inf, cache=False))
+        return dict(zip(kernels, checker.each("Casting every program_id", kernels, check), strict=True))
+
+
+def describe_ratios(evidence: Sequence[Evidence]) -> str:
+    ratios = [item.time_ratio for item in evidence if item.time_ratio]
+    if not ratios:
+        return "none timed"
+    spread = f"median {statistics.median(ratios):.3f}, worst {max(ratios):.3f}"
+    return f"{len(ratios)} timed, {spread}, {sum(ratio > 1.02 for ratio in ratios)} over 1.02"
+
+
+def report(name: str, outcomes: Sequence[Outcome], by_hand: dict[KernelId, Evidence]) -> None:
+    evidence = [outcome.evidence for outcome in outcomes]
+    counts = {
+        "verified or better": sum(item.verdict >= Verdict.VERIFIED for item in evidence),
+        "proved": sum(item.verdict is Verdict.PROVED for item in evidence),
+        "held back for speed": sum(item.too_slow for item in evidence),
+        "width chosen at launch": sum(bool(o.evidence.wide_time_ratio) and not o.held_back for o in outcomes),
+    }
+    print(f"{name}: {len(outcomes)} patches")
+    for label, count in counts.items():
+        print(f"  {label}: {count} ({count / max(len(outcomes), 1):.1%})")
+    print(f"  written patches: {describe_ratios([o.evidence for o in outcomes if not o.held_back])}")
+    if usual := [by_hand[kernel] for outcome in outcomes for kernel in outcome.patch.kernels if kernel in by_hand]:
+        refused = Counter((item.reason or "").partition(":")[0] for item in usual if item.verdict is Verdict.REJECTED)
+        print(f"  every program_id cast: {describe_ratios(usual)}; {refused['it does not compile']} do not compile")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folders", type=Path, nargs="+")
+    parser.add_argument("--select", help="the rules to run")
+    parser.add_argument("--only-kpatch", action="store_true", help="leave out the casts of every program_id")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as cold:
+        os.environ["TRITON_CACHE_DIR"] = cold
+        start = time.monotonic()
+        found = survey(arguments.folders, arguments.select, possible=False, fixes=True)
+        outcomes = decide(found, Policy(cache=False))
+        seconds, kernels = time.monotonic() - start, sum(len(outcome.patch.kernels) for outcome in outcomes)
+        for outcome in outcomes:
+            if outcome.evidence.verdict is not Verdict.PROVED:
+                kernel = outcome.patch.kernels[0]
+                print(
+                    f"{outcome.evidence.verdict!s} {kernel.path.parent.name}/{kernel.name}: {outcome.evidence.reason}"
+                )
+        print(f"{kernels} kernels in {seconds:.0f} s from a cold cache: {seconds / kernels:.2f} s each", flush=True)
+        report("all", outcomes, {})
+        by_hand = {} if arguments.only_kpatch else cast_every_program_id(found)
+    for folder in arguments.folders:
+        inside = [outcome for outcome in outcomes if outcome.patch.kernels[0].path.is_relative_to(folder.resolve())]
+        report(folder.name, inside, by_hand)
+
+
+if __name__ == "__main__":
+    main()
