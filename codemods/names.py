@@ -71,7 +71,7 @@ _LOADED = (
     (Role.ROWS, _word(r"offsets?|start|starts|end|cu|indptr|loc|bos|eos|tokens?|lens?|seqlens?|slots?|blocks?|pages?")),
     (Role.EXPERTS, _word(r"experts?|eid")),
     (Role.SMALL, _word(r"loras?|adapters?|ranks?|accepted")),
-    (Role.REQUESTS, _word(r"reqs?|requests?|seq_(?:idx|id)|batch_(?:idx|id|ids|indices)")),
+    (Role.REQUESTS, _word(r"reqs?|requests?|seq_(?:idx|id)|batch_(?:idx|id|ids|indices)|i_[nb]|idx_seq")),
 )
 _INDEXES = (
     (Role.HEADS, _word(r"h|heads?|hq|hk|hv|kvh")),

@@ -9,11 +9,12 @@ from pathlib import Path
 from codemods.findings import Skipped
 from codemods.patches import KernelId
 from codemods.triton.addresses import Addresses
-from codemods.triton.flow import Flow, trace
+from codemods.triton.flow import Flow, TooLarge, trace
 from codemods.triton.kernels import JitFunction, find_function, functions_named, is_language, jit_functions
 from codemods.triton.launches import Launch, find_sites, mentioning, read_launches
 from codemods.triton.modules import Project, dotted
 
+_MAX_VALUES = 50_000
 _JIT = re.compile(rb"jit\b")
 
 
@@ -77,8 +78,8 @@ def _trace_all(project: Project, functions: list[JitFunction]) -> dict[JitFuncti
     flows = {}
     for function in functions:
         try:
-            flows[function] = trace(project, function)
-        except RecursionError:
+            flows[function] = trace(project, function, _MAX_VALUES)
+        except (RecursionError, TooLarge):
             path = function.module.path
-            project.skipped[path] = Skipped(path, function.node.lineno, f"{function.name} is too deeply nested")
+            project.skipped[path] = Skipped(path, function.node.lineno, f"{function.name} is too large to follow")
     return flows

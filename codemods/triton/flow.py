@@ -1,6 +1,7 @@
 """Reads a kernel, and the helpers that it calls, into one graph of values."""
 
 import ast
+import math
 import operator
 import re
 from collections.abc import Container, Sequence
@@ -30,6 +31,7 @@ class Flow:
     asserts: list[Value] = field(default_factory=list)
     gated: set[Value] = field(default_factory=set)
     """Computed only when the project's own flag says that 32 bits are enough."""
+    max_values: float = math.inf
 
     @cached_property
     def users(self) -> dict[Value, list[Value]]:
@@ -44,8 +46,12 @@ class Flow:
         return ancestors([value], lambda v: [user for user in self.users[v] if user.op in through])
 
 
-def trace(project: Project, kernel: JitFunction) -> Flow:
-    flow = Flow(kernel)
+class TooLarge(Exception):
+    """Each call of a helper is read anew, which for generated code can go on for minutes."""
+
+
+def trace(project: Project, kernel: JitFunction, max_values: float = math.inf) -> Flow:
+    flow = Flow(kernel, max_values=max_values)
     tracer = Tracer(project, flow, kernel, (), 0)
     for name in kernel.parameters:
         constexpr = "constexpr" in kernel.annotation(name)
@@ -78,6 +84,8 @@ class Tracer:
         return self.constant(folded.data) if folded and folded.op is Op.CONST else self.make(op, *args)
 
     def enter(self, arguments: dict[str, Value]) -> Value:
+        if len(self.flow.values) > self.flow.max_values:
+            raise TooLarge
         self.flow.functions[self.function] = None
         outside = len(self.guard)
         for name, parameter in self.function.parameters.items():

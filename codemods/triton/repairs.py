@@ -58,6 +58,9 @@ class Repairs:
             return self.definitions(value.args[0], wide)
         if value.syntax is None and value.op in (Op.SAME, Op.MERGE):
             return [cast for arm in arms(value) for cast in self.definitions(arm, wide)]
+        if value.op is Op.MUL and not value.constexpr:
+            # Even where the product fits, a cast around it would read as the very mistake that is being mended.
+            return self.definitions(next(arg for arg in value.args if not arg.constexpr), wide)
         return [self.wrap(value)]
 
     def refusals(self, value: Value) -> Iterator[tuple[Value, str]]:

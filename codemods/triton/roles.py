@@ -48,6 +48,8 @@ class Roles:
                 return described or Role.ROWS
             if any(map(names.is_per_sequence, tensor.names)):
                 return Role.BATCH
+            if lettered and {"K", "D"} & set(symbol.names):
+                return lettered  # The length of a weight vector.
             return Role.ROWS if any(map(names.is_index_tensor, tensor.names)) else Role.ELEMENTS
         if described is Role.HIDDEN and self.per_head and (rank or 0) > 2 and "dim" in map(names.words, symbol.names):
             return Role.HEAD_SIZE

@@ -42,6 +42,10 @@ CASTS = {
         "offset = 0\nfor i in range(4):\n    offset += n_rows * stride\n    tl.store(x_ptr + offset, 0)",
         ["offset = tl.cast(0, tl.int64)", "offset += tl.cast(n_rows, tl.int64) * stride"],
     ),
+    "inside a first value that is a product": (
+        "start = tl.program_id(0) * 2\nfor _ in range(n_rows):\n    tl.store(x_ptr + start, 0)\n    start += stride",
+        ["start = tl.program_id(0).to(tl.int64) * 2"],
+    ),
     "a name that an earlier loop used is not carried": (
         """
         for i in range(4):

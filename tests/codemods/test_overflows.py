@@ -3,7 +3,8 @@
 import pytest
 
 from codemods.findings import Confidence
-from tests.codemods.snippets import findings, module, row_kernel
+from codemods.triton.analysis import kernels_in
+from tests.codemods.snippets import findings, module, project_of, row_kernel
 
 SPLIT = """
     @triton.jit
@@ -108,6 +109,14 @@ def test_a_persistent_kernel_counts_its_tiles_in_32_bits():
             tl.store(x_ptr + rows * stride + tile % col_tiles * 2, 0)
     """
     assert starts(row_kernel(body)) == ["rows * stride"]
+
+
+def test_a_kernel_that_inlines_without_end_is_listed_as_skipped():
+    calls = {level: " + ".join([f"level{level + 1}(x)"] * 8) for level in range(7)} | {7: "x"}
+    helpers = "".join(f"@triton.jit\ndef level{level}(x):\n    return {body}\n" for level, body in calls.items())
+    project = project_of(row_kernel("tl.store(x_ptr + level0(stride), 0)", helpers))
+    kernels_in(project, list(project.files))
+    assert [skipped.reason for skipped in project.skipped.values()] == ["kernel is too large to follow"]
 
 
 def test_grid_y_is_at_most_65535():
