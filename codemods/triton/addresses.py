@@ -7,7 +7,7 @@ from functools import cached_property
 from codemods.triton.flow import Flow
 from codemods.triton.launches import Launch
 from codemods.triton.tensors import symbol_of
-from codemods.triton.values import Op, Value, ancestors
+from codemods.triton.values import Op, Value, ancestors, comparisons
 
 _INTEGERS_ONLY = frozenset(
     {Op.MUL, Op.DIV, Op.CDIV, Op.MOD, Op.MIN, Op.MAX, Op.SHL, Op.SHR, Op.COUNTER, Op.BLOCK_INDEX}
@@ -28,6 +28,10 @@ def magnitude_inputs(value: Value) -> tuple[Value, ...]:
     if value.op in _PASSES_ALL:
         return value.args
     return value.args[:1] if value.op in _PASSES_FIRST else arms(value)
+
+
+def _index_inputs(value: Value) -> tuple[Value, ...]:
+    return value.args if value.op in (Op.MOD, Op.AND, Op.OR, Op.DIV) else magnitude_inputs(value)
 
 
 def steps(carried: Value) -> list[tuple[Value, int, tuple[Value, ...]]] | None:
@@ -117,15 +121,22 @@ class Addresses:
     def offsets(self) -> dict[Value, Value]:
         """Each integer whose size ends up in an address, with one such address."""
         found: dict[Value, Value] = {}
-        for pointer, offset in self.additions():
+        for pointer, offset in (*self.additions(), *self._flat_positions()):
             for value in ancestors([offset], lambda v: () if v in found else magnitude_inputs(v)):
                 found.setdefault(value, pointer)
         return found
 
+    def _flat_positions(self) -> Iterator[tuple[Value, Value]]:
+        """Each masked position that `%` splits into an address's coordinates. Unlike a hash, it must not wrap."""
+        masks = (access.mask for access in self.flow.accesses if access.mask)
+        masked = {small for mask in masks for small, _, strictly in comparisons(mask) if strictly and small.vector}
+        seen = set[Value]()
+        for pointer, offset in self.additions():
+            behind = ancestors([offset], lambda v: () if v in seen else _index_inputs(v))
+            seen.update(behind)
+            yield from ((pointer, value) for value in behind if value in masked)
+
     @cached_property
     def indices(self) -> set[Value]:
         """Every integer that an address depends on, also through `%` and masks of bits."""
-        roots = (offset for _, offset in self.additions())
-        return set(
-            ancestors(roots, lambda v: v.args if v.op in (Op.MOD, Op.AND, Op.OR, Op.DIV) else magnitude_inputs(v))
-        )
+        return set(ancestors((offset for _, offset in self.additions()), _index_inputs))

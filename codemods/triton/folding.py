@@ -107,6 +107,10 @@ def builtin(name: str, args: list[Value], keywords: dict[str, Value]) -> Value |
         return Value(Op.OPAQUE, first.args, "ndim")
     if name == "len" and (symbol := symbol_of(first)):
         return tensors.dim(symbol, 0)
+    if name == "numel" and (symbol := symbol_of(first)):
+        return tensors.numel(symbol)
+    if name in ("prod", "reduce") and (shape := next((arg for arg in args[:2] if arg.op is Op.SHAPE), None)):
+        return tensors.numel(shape.args[0].data)
     if name in ("len", "prod") and (items := sequence(first)) and not any(map(is_spread, items)):
         return const(len(items)) if name == "len" else tensors.product(items)
     if name == "range" and None not in (numbers := [arg.number for arg in args]) and 0 not in numbers[2:]:

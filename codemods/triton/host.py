@@ -419,6 +419,8 @@ class Host:
             frame.names[variable] = mapping(entries(owner) | (entries(args[0]) if args else {}) | keywords)
         elif name in ("get", "pop") and args and args[0].op is Op.CONST:
             return self._item(owner, args[0])
+        elif owner.op is Op.SHAPE and name == "numel":
+            return tensors.numel(owner.args[0].data)
         tensor = symbol_of(owner)
         if tensor is None:
             return owner if name == "copy" else self.symbol(name)

@@ -12,7 +12,7 @@ from codemods.triton.addresses import arms, magnitude_inputs
 from codemods.triton.analysis import Kernel
 from codemods.triton.bounds import Bounds
 from codemods.triton.launches import Launch
-from codemods.triton.tiles import tile_numbers
+from codemods.triton.tiles import block_positions, tile_numbers
 from codemods.triton.values import Op, Value, ancestors
 from codemods.triton.widths import float_values, is_hash_step, wide_values, width_inputs
 
@@ -84,6 +84,9 @@ def find_overflows(kernel: Kernel, model: SizeModel, possible: bool) -> Overflow
         likely = confidence is Confidence.LIKELY
         wide = wide_values(kernel.addresses, trust_names=likely)
         suspects = [value for value in kernel.flow.values if _may_wrap(kernel, value, wide) and value not in harmless]
+        if not likely:
+            positions = block_positions(kernel.flow)
+            suspects = [value for value in suspects if value not in positions]
         launches = [] if not suspects or (likely and any(map(_checks_size, kernel.launches))) else kernel.launches
         for launch in launches:
             bounds = Bounds(kernel.addresses, launch, wide, sizes)

@@ -29,6 +29,11 @@ def tile_starts(flow: Flow, limits: Iterable[tuple[Value, Value]]) -> dict[Value
     return found
 
 
+def block_positions(flow: Flow) -> set[Value]:
+    """The tile starts that block pointers take as offsets. Each stays within one dimension, however giant."""
+    return set(ancestors((value.args[0] for value in flow.values if value.op is Op.BLOCK_INDEX), _tile_inputs))
+
+
 def _splits(value: Value) -> bool:
     """Whether this divides a program id, or a persistent kernel's tile number, by a count of tiles."""
     if value.op not in (Op.DIV, Op.MOD) or value.vector:

@@ -119,6 +119,24 @@ def test_a_kernel_that_inlines_without_end_is_listed_as_skipped():
     assert [skipped.reason for skipped in project.skipped.values()] == ["kernel is too large to follow"]
 
 
+@pytest.mark.parametrize(
+    "count", ["x.numel()", "torch.numel(x)", "math.prod(x.shape)", "x.shape.numel()", "reduce(mul, x.shape, 1)"]
+)
+@pytest.mark.parametrize("address", ["offsets", "offsets % 8"])
+def test_flat_count(count, address):
+    text = module(f"""
+        @triton.jit
+        def kernel(x_ptr, N):
+            offsets = tl.program_id(0) * 256 + tl.arange(0, 256)
+            tl.store(x_ptr + {address}, 0, mask=offsets < N)
+
+        def launch(x):
+            N = {count}
+            kernel[(triton.cdiv(N, 256),)](x, N)
+    """)
+    assert starts(text) == ["tl.program_id(0) * 256"]
+
+
 def test_grid_y_is_at_most_65535():
     text = module("""
         @triton.jit
