@@ -117,7 +117,7 @@ class _Limits:
         loose = [v.data for v in inputs if v.op is Op.SYMBOL and not (v.data.axis_of or v.data.tensor)]
         tuned = any(scalar in config for config in self.terms.launch.configs)
         counts = tuned or all(any(map(names.size_role, symbol.names)) for symbol in loose)
-        if names.is_stride(scalar) or any(v.op is Op.STRIDE for v in inputs) or not counts:
+        if (loose and names.is_stride(scalar)) or any(v.op is Op.STRIDE for v in inputs) or not counts:
             raise Unbounded
         if (arguments[scalar].number or 0) > 2**20 and names.size_role(scalar) is not Role.TILE:
             raise Unbounded

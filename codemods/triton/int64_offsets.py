@@ -17,7 +17,7 @@ from codemods.triton.casts import Cast, Plan, Planner
 from codemods.triton.gate import gated_edits
 from codemods.triton.overflows import Overflows, find_overflows
 from codemods.triton.spelling import spell
-from codemods.triton.values import Op, Value
+from codemods.triton.values import Value
 
 RULE = "int64-offsets"
 
@@ -79,7 +79,7 @@ def _findings(group: Sequence[Overflows], plan: Plan, request: Request) -> tuple
 
 
 def _finding(member: Overflows, value: Value) -> Finding:
-    shown = value.args[1].origin if value.op is Op.CARRIED else value
+    shown = value
     while shown.syntax is None:
         shown = shown.args[-1]
     assert shown.function is not None

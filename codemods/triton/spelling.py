@@ -55,7 +55,9 @@ class _Speller:
             _OPENS.search(self.source.text, max(start - 200, 0), start),
             _CLOSES.match(self.source.text, end),
         )
-        if not self.method:
+        if not self.method and opens and closes and not flag:
+            before, after, start, end = f"{self.language}.cast", f", {self.dtype}", opens.start(), closes.start()
+        elif not self.method:
             before, after = f"{self.language}.cast(", f", {self.dtype})"
         elif isinstance(site, _ATOMS):
             before, after = "", f".to({self.dtype})"

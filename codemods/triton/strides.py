@@ -26,6 +26,8 @@ def stride_order(addresses: Addresses, launch: Launch) -> list[str]:
             axis = _MAX_RANK if source.data == shape.unit_axis else source.data % (shape.rank or _MAX_RANK)
             ranked[name] = (first_seen.setdefault(shape, position), axis)
         elif argument.op is Op.SYMBOL and not argument.data.axis_of and _reads_as_stride(addresses, parameter):
+            if any(names.size_role(alias) and not names.is_stride(alias) for alias in argument.data.names):
+                continue  # The host passes a size, such as `n_cols`, which says more than the kernel can.
             ranked[name] = (position, 0)
     return sorted(ranked, key=ranked.__getitem__, reverse=True)
 
