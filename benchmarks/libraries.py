@@ -7,6 +7,7 @@ import argparse
 import ast
 import math
 import os
+import re
 import statistics
 import tempfile
 import time
@@ -67,6 +68,11 @@ def report(name: str, outcomes: Sequence[Outcome], by_hand: dict[KernelId, Evide
     print(f"{name}: {len(outcomes)} patches")
     for label, count in counts.items():
         print(f"  {label}: {count} ({count / max(len(outcomes), 1):.1%})")
+    if len(outcomes) < 5:
+        for outcome in outcomes:
+            kernel, item = outcome.patch.kernels[0], outcome.evidence
+            usually = by_hand[kernel].time_ratio if kernel in by_hand else None
+            print(f"  {kernel.name}: {item.time_ratio}, 64-bit arm {item.wide_time_ratio}, every program_id {usually}")
     print(f"  written patches: {describe_ratios([o.evidence for o in outcomes if not o.held_back])}")
     if usual := [by_hand[kernel] for outcome in outcomes for kernel in outcome.patch.kernels if kernel in by_hand]:
         refused = Counter((item.reason or "").partition(":")[0] for item in usual if item.verdict is Verdict.REJECTED)
@@ -93,6 +99,9 @@ def main() -> None:
                 )
         print(f"{kernels} kernels in {seconds:.0f} s from a cold cache: {seconds / kernels:.2f} s each", flush=True)
         report("all", outcomes, {})
+        notes = " ".join(note for outcome in outcomes for note in outcome.evidence.notes)
+        if added := [float(time) for time in re.findall(r"adds ([\d.]+) µs", notes)]:
+            print(f"  host time added by those: median {statistics.median(added):.1f} µs, worst {max(added):.1f} µs")
         by_hand = {} if arguments.only_kpatch else cast_every_program_id(found)
     for folder in arguments.folders:
         inside = [outcome for outcome in outcomes if outcome.patch.kernels[0].path.is_relative_to(folder.resolve())]

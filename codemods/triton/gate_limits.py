@@ -92,19 +92,12 @@ class _Limits:
                 raise Unbounded
             tensor = term(self.terms.nodes[name]).text
             axes = sorted({axis for scalar in scalars if (axis := self._own_axis(scalar, name)) is not None})
-            sizes = [
-                f"{tensor}.numel()",
-                *filter(None, [" + ".join(f"{tensor}.size({a}) * {tensor}.stride({a})" for a in axes)]),
-            ]
+            strided = " + ".join(f"{tensor}.size({axis}) * {tensor}.stride({axis})" for axis in axes)
+            # Without the outermost stride, the kernel takes the outer dimensions to be dense.
+            sizes = [*filter(None, [strided]), *([] if 0 in axes else [f"{tensor}.numel()"])]
             for size in sizes if tensor != "(None)" else ():
-                text = (
-                    f"(0 if {tensor} is None else {size})"
-                    if name in self.terms.optional
-                    else f"({size})"
-                    if " " in size
-                    else size
-                )
-                yield Polynomial.of(Term(text, may_be_zero=True)) * margin
+                text = f"0 if {tensor} is None else {size}" if name in self.terms.optional else size
+                yield Polynomial.of(Term(f"({text})" if " " in text else text, may_be_zero=True)) * margin
 
     def _own_axis(self, scalar: str, tensor: str) -> int | None:
         """The axis of `tensor` whose stride `scalar` is, or None for a size. Other values may be any pitch."""

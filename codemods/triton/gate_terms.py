@@ -95,17 +95,26 @@ class SiteTerms:
             largest = max(_LARGEST_TILE, *filter(None, tuned), 1)
             return Ceiling(Polynomial.of(Term(name, at_most=largest)), exact=True)
         behind = ancestors([self.launch.arguments[name]], lambda v: v.args[1:] if v.op is Op.MERGE else v.args)
-        if name not in self.nodes or any(v.op is Op.CONST and not isinstance(v.data, int) for v in behind):
+        node = self.nodes.get(name) or self._spread_entry(name)
+        if any(v.op is Op.CONST and not isinstance(v.data, int) for v in behind):
             raise Unbounded
         # What the launching function only passes on may be None in the variants of the kernel that do not read it.
         if behind[0].op is Op.SYMBOL and not behind[0].data.axis_of and name in self.optional:
             raise Unbounded
-        node = self.nodes[name]
         if any(v.op is Op.SUB or (v.number or 0) < 0 for v in behind):
             return Ceiling(Polynomial.of(Term(f"abs({term(node).text})", may_be_zero=True)))
         if stride_source(self.launch.arguments[name]):
             return Ceiling(Polynomial.of(term(node, may_be_zero=True)), exact=True)
         return self._expression(node)
+
+    def _spread_entry(self, name: str) -> ast.expr:
+        """`config["BLOCK"]`, for a parameter that can only have come from `**config`."""
+        spread = [keyword.value for keyword in self.site.call.keywords if keyword.arg is None]
+        starred = any(isinstance(argument, ast.Starred) for argument in self.site.call.args)
+        kernel = self.launch.kernel
+        if len(spread) != 1 or starred or name in kernel.defaults or len(kernel.wrappers) > 1:
+            raise Unbounded
+        return ast.Subscript(spread[0], ast.Constant(name))
 
     def _heuristic(self, name: str) -> ast.Lambda | None:
         tables = (

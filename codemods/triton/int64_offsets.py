@@ -85,7 +85,7 @@ def _finding(member: Overflows, value: Value) -> Finding:
     assert shown.function is not None
     node, source, risk = shown.syntax, shown.function.module.source, member.risks[value]
     addresses = member.kernel.addresses
-    tensor = next(iter(addresses.bases(addresses.offsets[value])), "its tensor")
+    tensor = next(iter(addresses.bases(member.pointers[value])), "its tensor")
     when = "wraps once" if risk.confidence is Confidence.LIKELY else "can wrap with an unusual layout or size, once"
     what = textwrap.shorten(ast.unparse(node), 70, placeholder=" …")
     message = f"{what} {when} {tensor} holds more than 2^31 elements"

@@ -1,7 +1,7 @@
 """The 32-bit arithmetic in a kernel's addresses that the size model lets wrap."""
 
 import ast
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -35,6 +35,8 @@ class Overflows:
     risks: dict[Value, Risk] = field(default_factory=dict)
     """Every value that can wrap, in the order they are computed."""
     floats: set[Value] = field(default_factory=set)
+    pointers: dict[Value, Value] = field(default_factory=dict)
+    """For each value at risk, an address that depends on it."""
 
     @cached_property
     def _order(self) -> dict[Value, int]:
@@ -78,31 +80,52 @@ def _updates(carried: Value, risks: Container[Value]) -> list[Value]:
 def find_overflows(kernel: Kernel, model: SizeModel, possible: bool) -> Overflows:
     tiers = [(Confidence.LIKELY, model), *([(Confidence.POSSIBLE, model.stretched())] if possible else [])]
     found: dict[Value, Risk] = {}
-    floats = float_values(kernel.addresses)
+    floats, pointers = float_values(kernel.addresses), dict(kernel.addresses.offsets)
     harmless = floats | tile_numbers(kernel.flow)
     for confidence, sizes in tiers:
         likely = confidence is Confidence.LIKELY
         wide = wide_values(kernel.addresses, trust_names=likely)
-        suspects = [value for value in kernel.flow.values if _may_wrap(kernel, value, wide) and value not in harmless]
+        offsets = (value for value in kernel.flow.values if value in kernel.addresses.offsets)
+        suspects = [value for value in offsets if _may_wrap(kernel, value, wide) and value not in harmless]
         if not likely:
             positions = block_positions(kernel.flow)
             suspects = [value for value in suspects if value not in positions]
         launches = [] if not suspects or (likely and any(map(_checks_size, kernel.launches))) else kernel.launches
         for launch in launches:
             bounds = Bounds(kernel.addresses, launch, wide, sizes)
-            for value in suspects:
-                if value in found or bounds.largest(value) <= _WRAPS or _widens_itself(value, bounds):
-                    continue
-                if _can_start(value, wide) or not found.keys().isdisjoint(ancestors([value], magnitude_inputs)):
-                    found[value] = Risk(confidence, _factors(value, bounds))
+            _examine(suspects, bounds, confidence, found)
+            # A 64-bit offset is no use beside a mask's limit, or a divisor, that has wrapped.
+            limits = _limits(kernel, found)
+            pointers |= {value: pointers[limited] for value, limited in limits.items() if value not in pointers}
+            _examine([v for v in limits if _may_wrap(kernel, v, wide) and v not in harmless], bounds, confidence, found)
     risks = {v: found[v] for v in kernel.flow.values if v in found and (v.op is not Op.CARRIED or _updates(v, found))}
-    return Overflows(kernel, wide_values(kernel.addresses, trust_names=not possible), risks, floats)
+    return Overflows(kernel, wide_values(kernel.addresses, trust_names=not possible), risks, floats, pointers)
+
+
+def _examine(suspects: Iterable[Value], bounds: Bounds, confidence: Confidence, found: dict[Value, Risk]) -> None:
+    for value in suspects:
+        if value in found or bounds.largest(value) <= _WRAPS or _widens_itself(value, bounds):
+            continue
+        if _can_start(value, bounds.wide) or not found.keys().isdisjoint(ancestors([value], magnitude_inputs)):
+            found[value] = Risk(confidence, _factors(value, bounds))
+
+
+def _limits(kernel: Kernel, risks: Container[Value]) -> dict[Value, Value]:
+    """The products of sizes that a value at risk is compared with or divided by, each with that value."""
+    found: dict[Value, Value] = {}
+    for value in kernel.flow.values:
+        if value.op in (Op.COMPARE, Op.DIV, Op.MOD):
+            for own, other in (value.args, value.args[::-1])[: 2 if value.op is Op.COMPARE else 1]:
+                parts = ancestors([other], magnitude_inputs) if own.origin in risks else []
+                if not any(part.op in (Op.PID, Op.LOAD, Op.ARANGE, Op.COUNTER, Op.CARRIED) for part in parts):
+                    found |= dict.fromkeys(parts, own.origin)
+    return {value: found[value] for value in kernel.flow.values if value in found}
 
 
 def _may_wrap(kernel: Kernel, value: Value, wide: set[Value]) -> bool:
     if value.op not in _GROWING or value.constexpr or value in wide or value in kernel.flow.gated:
         return False
-    return value in kernel.addresses.offsets and value not in kernel.addresses.pointers and not is_hash_step(value)
+    return value not in kernel.addresses.pointers and not is_hash_step(value)
 
 
 def _can_start(value: Value, wide: set[Value]) -> bool:

@@ -161,3 +161,17 @@ def test_an_innermost_stride_is_only_possible():
     text = row_kernel("tl.store(x_ptr + tl.arange(0, BLOCK) * stride, 0)").replace("stride(0)", "stride(-1)")
     assert findings(text) == []
     assert [finding.confidence for finding in findings(text, possible=True)] == [Confidence.POSSIBLE]
+
+
+def test_a_product_of_sizes_that_masks_a_wrapping_offset_is_widened_too():
+    text = row_kernel(
+        """
+        index = tl.program_id(0) * n_cols + tl.arange(0, BLOCK)
+        tl.store(x_ptr + index, 0, mask=index < n_rows * n_cols)
+        """
+    )
+    assert [finding.message.split(" wraps")[0] for finding in findings(text)] == [
+        "tl.program_id(0) * n_cols",
+        "n_rows * n_cols",
+    ]
+    assert all(finding.fixable for finding in findings(text))

@@ -83,7 +83,7 @@ class Pairing:
         if like:
             buffers = {name: replace(buffer, columns=columns.get(name, ())) for name, buffer in like.buffers.items()}
         else:
-            buffers = self.sketcher.buffers(sketch, self.ranges(sketch).footprints())
+            buffers = self.sketcher.buffers(sketch)
         return Trial(buffers, original, patched, self.unseen(patched))
 
     def unseen(self, call: Call) -> Call | None:

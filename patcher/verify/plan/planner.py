@@ -29,8 +29,8 @@ _TIMED_ELEMENTS = (2**25, 2**28)
 _PROFILES = (
     Scenario(),
     Scenario(dtype="float32", config=1).sized({Role.HEAD_SIZE: 32, Role.TILE: 32, Role.OTHER: 32, Role.HIDDEN: 256}),
-    Scenario(dtype="float16", sequence=64).sized(
-        dict.fromkeys((Role.ROWS, Role.HIDDEN, Role.VOCABULARY, Role.OTHER), 64) | {Role.HEADS: 16, Role.SMALL: 2}
+    Scenario(dtype="float16", sequence=64, queries_per_key=16).sized(
+        dict.fromkeys((Role.ROWS, Role.HIDDEN, Role.VOCABULARY, Role.OTHER), 64) | {Role.HEADS: 2, Role.SMALL: 2}
     ),
 )
 
@@ -132,7 +132,7 @@ class Planner:
         if self.on_gpu:
             timed = max(zip(sketches, made_up, strict=True), key=lambda pair: len(pair[1]))[0] if sketches else None
             largest = sorted(recorded, key=lambda trial: sum(buffer.size for buffer in trial.buffers.values()))[-1:]
-            variants = [timed, *sketches[: timed is not sketches[0]]] if timed else []
+            variants = [timed, *[sketch for sketch in sketches if sketch is not timed][:1]] if timed else []
             timings = tuple((*largest, *self._ladder(sketch)) for sketch in variants) or (tuple(largest),)
             witnesses = Witnesses(self.pairing, self.change.overflows, self.change.cures_all).plan(sketches)
             host_code = self.pairing.host_code(timed) if timed else None

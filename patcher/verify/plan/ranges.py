@@ -59,7 +59,7 @@ class Ranges:
     def truth(self, value: Value) -> bool | None:
         """None where it may go either way."""
         if value.op is Op.COUNTER:
-            return self._trips(value) > 0
+            return self.trips(value) > 0
         if isinstance(exact := self._exact(value), tuple):
             return bool(exact[0])
         span = self.of(value)
@@ -242,7 +242,7 @@ class Ranges:
             last -= (last - start.low) % step.low
         return Span(start.low, last)
 
-    def _trips(self, loop: Value) -> int:
+    def trips(self, loop: Value) -> int:
         if loop.op is not Op.COUNTER:
             return _UNKNOWN_TRIPS
         start, stop, step = map(self.of, loop.args)
@@ -268,9 +268,9 @@ class Ranges:
         low, high = span
         for step, sign, inner in increments:
             if self.reaches(step) and (size := self.of(step)):
-                trips = self._trips(value.data)
+                trips = self.trips(value.data)
                 for loop in inner:
-                    trips *= self._trips(loop)
+                    trips *= self.trips(loop)
                 low += min(0, *(sign * end * trips for end in size))
                 high += max(0, *(sign * end * trips for end in size))
         return Span(low, high)

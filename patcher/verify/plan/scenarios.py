@@ -12,10 +12,11 @@ from codemods.triton.values import Condition, Op, Symbol, Value, ancestors
 from patcher.verify.jobs import Scalar
 from patcher.verify.plan.ranges import Ranges
 from patcher.verify.plan.sketch import SHORT_KEY, Sketch, Sketcher, sentinel_key
-from patcher.verify.plan.uses import Kind
+from patcher.verify.plan.uses import Kind, operands
 from patcher.verify.plan.valuation import Scenario, absence
 
 _MAX_TRIES = 60
+_MAX_UNROLLED = 8
 _MAX_TILE = 2**15
 _MAX_SMALL_ELEMENTS = 2**26
 _MAX_TIMED_PROGRAMS = 2**21
@@ -64,6 +65,13 @@ class Scenarios:
         if any(size & (size - 1) for size in _tiles(self.sketcher.outline(scenario).ranges)):
             whole = {role: 1 << (size - 1).bit_length() for role, size in scenario.sizes.items()}
             scenario = replace(scenario, sizes=whole, sequence=whole[Role.ROWS])
+        narrower = scenario.sized({Role.OTHER: 4})
+        if (
+            _unrolled(self.sketcher.outline(narrower).ranges)
+            < _unrolled(self.sketcher.outline(scenario).ranges)
+            > _MAX_UNROLLED
+        ):
+            scenario = narrower
         for _ in range(2):
             sketch = self.sketcher.sketch(scenario)
             if math.prod(sorted(_tiles(sketch.ranges))[-2:]) <= _MAX_TILE and sketch.elements <= _MAX_SMALL_ELEMENTS:
@@ -75,14 +83,15 @@ class Scenarios:
 
     def _unusable(self, sketch: Sketch) -> Iterator[str]:
         """The parameters that are None where the kernel computes with them, or 0 where it divides by them."""
-        uses = self.sketcher.uses
+        uses, ranges = self.sketcher.uses, sketch.ranges
+        divisors = [value.args[1] for value in uses.flow.values if value.op in _DIVIDING and ranges.reaches(value)]
+        zeros = set(ancestors((divisor for divisor in divisors if ranges.of(divisor) == (0, 0)), operands))
         for name, value in sketch.inputs.scalars.items():
             parameter = uses.flow.parameters[name]
-            users = [user for user in uses.users(parameter) if sketch.ranges.reaches(user)] if not value else []
             if value is None and self.sketcher.kinds[name] is not Kind.OPTION:
-                yield from [name] * any(user.op in _READS for user in users)
-            else:
-                yield from [name] * any(user.op in _DIVIDING and user.args[1].origin is parameter for user in users)
+                yield from [name] * any(user.op in _READS and ranges.reaches(user) for user in uses.users(parameter))
+            elif value == 0 and parameter in zeros:
+                yield name
 
     def _numbers_for_pointers(self, scenario: Scenario) -> Scenario:
         """Some parameters are a table in one variant of a kernel and a plain number in another."""
@@ -107,6 +116,11 @@ class Scenarios:
 
     def reaching(self, scenario: Scenario, target: Value, ranges_in: Callable[[Sketch], Ranges]) -> Scenario | None:
         """A scenario near this one in which `target` is computed. `ranges_in` reads the kernel that it belongs to."""
+        return self._reaching(scenario, target, ranges_in) or self._reaching(
+            self.lengthened(scenario), target, ranges_in
+        )
+
+    def _reaching(self, scenario: Scenario, target: Value, ranges_in: Callable[[Sketch], Ranges]) -> Scenario | None:
         arguments = self.sketcher.kernel.launches[scenario.launch].arguments
         for test, holds in _conjuncts(target.guard):
             parameters = [v.data for v in ancestors([test]) if v.op is Op.PARAM and v.data in arguments]
@@ -188,6 +202,12 @@ class Scenarios:
 
 def _host_allows(test: Value, holds: bool, sketch: Sketch) -> bool:
     return sketch.valuation.holds(test) in (holds, None)
+
+
+def _unrolled(ranges: Ranges) -> int:
+    """How many copies `static_range` makes of the innermost code, which is what compile time follows."""
+    nests = {tuple(t for t, _ in v.guard if t.op is Op.COUNTER and t.constexpr) for v in ranges.uses.flow.values}
+    return max(math.prod(max(ranges.trips(loop), 1) for loop in nest) for nest in nests)
 
 
 def _tiles(ranges: Ranges) -> list[int]:

@@ -182,13 +182,12 @@ class Sketcher:
                     found.setdefault(value.data, set()).update(bases)
         return found
 
-    def buffers(self, sketch: Sketch, reach: Mapping[str, Span]) -> dict[str, Buffer]:
-        """`reach` is what a second version of the kernel touches."""
+    def buffers(self, sketch: Sketch) -> dict[str, Buffer]:
         unmasked, found = sketch.ranges.footprints(masked=False), {}
         for name in self.kinds:
             if name not in sketch.inputs.scalars:
                 own = sketch.footprints.get(name, Span(0, 0))
-                low, high = min(own.low, reach.get(name, own).low, 0), max(own.high, reach.get(name, own).high, 0)
+                low, high = min(own.low, 0), max(own.high, 0)
                 # A mask may be read too tightly, so there is room for what lies just past it.
                 size = max(high, min(unmasked.get(name, own).high, 2 * high)) + _PADDING
                 columns, dtype = sketch.inputs.columns.get(name, ()), self._dtype(name, sketch)

@@ -1,6 +1,7 @@
 """Giving numbers to the sizes and flags that reach a launch, and working the host code out from them."""
 
 import operator
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -35,6 +36,7 @@ SMALL: Mapping[Role, int] = {
     Role.STRIDE: 1,
 }
 _FLOAT = 0.5
+_QUERY_HEADS = re.compile(r"^h_?q$|(?:^|_)(?:q|qo|query)_?heads?")
 _LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "enable_fp_fusion")
 
 
@@ -53,6 +55,7 @@ class Scenario:
     dtype: str = "bfloat16"
     config: int = 0
     processors: int = 4
+    queries_per_key: int = 1
     sequence: int = SMALL[Role.ROWS]
     """The length of each sequence in a packed batch."""
 
@@ -190,6 +193,8 @@ class Valuation:
     def _size(self, symbol: Symbol) -> int:
         role = self._role(symbol)
         size = self.scenario.sizes[role]
+        if role is Role.HEADS and any(_QUERY_HEADS.search(names.words(name)) for name in symbol.names):
+            size *= self.scenario.queries_per_key
         self.sizes_read[symbol.key] = role, size
         return size
 

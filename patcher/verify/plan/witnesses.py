@@ -216,7 +216,7 @@ class Witnesses:
         probe, shifts = at(4)
         fastest = self._slope(base, probe, 4)
         addresses = self.sketcher.kernel.addresses
-        exposed = {name for value in self.overflows.risks for name in addresses.bases(addresses.offsets[value])}
+        exposed = {name for value in self.overflows.risks for name in addresses.bases(self.overflows.pointers[value])}
         slopes = [shifts[name].shift / 4 for name in exposed if name in shifts]
         if fastest <= 0 or not slopes:
             return

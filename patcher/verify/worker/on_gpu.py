@@ -21,7 +21,7 @@ from patcher.verify.worker.timing import Stopwatch, host_microseconds
 from patcher.verify.worker.witnessing import run_witness
 
 _LONG_ENOUGH = 150  # microseconds
-_PROGRAMS_PER_PROCESSOR = 2
+_LONG_ENOUGH_WITH_HOST = 1000
 _COMMENTS = re.compile(r"//.*|;.*(?<!;)$", re.MULTILINE)
 
 if hasattr(triton, "set_allocator"):
@@ -36,6 +36,10 @@ def check(job: Job, machine: Machine, progress: Progress) -> None:
         run.witness()
     if not progress.result.broken:
         torch.cuda.empty_cache()
+
+
+def _processors() -> int:
+    return int(torch.cuda.get_device_properties(0).multi_processor_count)
 
 
 class _Checks:
@@ -91,9 +95,10 @@ class _Checks:
         if not ladder:
             self.progress.note(reason="its results match, but there is no launch to time it on")
             return False
-        enough = _PROGRAMS_PER_PROCESSOR * torch.cuda.get_device_properties(0).multi_processor_count
-        rungs = [trial for trial in ladder[:-1] if math.prod(trial.original.grid) >= enough]
-        if not any(self._time(trial, _LONG_ENOUGH) for trial in rungs) and not self._time(ladder[-1], 0):
+        rungs = [trial for trial in ladder[:-1] if math.prod(trial.original.grid) >= 2 * _processors()]
+        # Host time is a fixed cost, which is weighed against a launch of about a millisecond and reported in full.
+        long_enough = _LONG_ENOUGH_WITH_HOST if job.host_code else _LONG_ENOUGH
+        if not any(self._time(trial, long_enough) for trial in rungs) and not self._time(ladder[-1], 0):
             self._time(ladder[0], 0)
         self.progress.note(verdict=Verdict.VERIFIED, reason=None)
         return True
@@ -120,6 +125,10 @@ class _Checks:
             del stopwatch
             torch.cuda.empty_cache()
         ratio += host / microseconds
+        if job.host_code:
+            self._remark(f"it adds {host:.1f} µs to each launch on the host, timed beside {microseconds:,.0f} µs")
+        if (programs := math.prod(trial.original.grid)) < _processors():
+            self._remark(f"timed on {programs} programs, too few to fill the GPU")
         progress.note(time_ratio=round(ratio, 4), wide_time_ratio=wide and round(wide, 4))
         if ratio > ratios.allowed_ratio(job.max_slowdown, microseconds):
             progress.note(too_slow=True)
