@@ -11,7 +11,6 @@ import re
 import statistics
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -27,6 +26,8 @@ from patcher.verify.plan.planner import Change
 from patcher.verify.policy import Policy
 from patcher.verify.pool import Pool
 from patcher.verify.verdicts import Evidence, Verdict
+
+_LISTED = 5
 
 
 def cast_every_program_id(found: Survey) -> dict[KernelId, Evidence]:
@@ -57,7 +58,7 @@ def describe_ratios(evidence: Sequence[Evidence]) -> str:
     return f"{len(ratios)} timed, {spread}, {sum(ratio > 1.02 for ratio in ratios)} over 1.02"
 
 
-def report(name: str, outcomes: Sequence[Outcome], by_hand: dict[KernelId, Evidence]) -> None:
+def report(name: str, outcomes: Sequence[Outcome]) -> None:
     evidence = [outcome.evidence for outcome in outcomes]
     counts = {
         "verified or better": sum(item.verdict >= Verdict.VERIFIED for item in evidence),
@@ -68,44 +69,51 @@ def report(name: str, outcomes: Sequence[Outcome], by_hand: dict[KernelId, Evide
     print(f"{name}: {len(outcomes)} patches")
     for label, count in counts.items():
         print(f"  {label}: {count} ({count / max(len(outcomes), 1):.1%})")
-    if len(outcomes) < 5:
-        for outcome in outcomes:
-            kernel, item = outcome.patch.kernels[0], outcome.evidence
-            usually = by_hand[kernel].time_ratio if kernel in by_hand else None
-            print(f"  {kernel.name}: {item.time_ratio}, 64-bit arm {item.wide_time_ratio}, every program_id {usually}")
     print(f"  written patches: {describe_ratios([o.evidence for o in outcomes if not o.held_back])}")
-    if usual := [by_hand[kernel] for outcome in outcomes for kernel in outcome.patch.kernels if kernel in by_hand]:
-        refused = Counter((item.reason or "").partition(":")[0] for item in usual if item.verdict is Verdict.REJECTED)
-        print(f"  every program_id cast: {describe_ratios(usual)}; {refused['it does not compile']} do not compile")
+    notes = " ".join(note for item in evidence for note in item.notes)
+    if added := [float(time) for time in re.findall(r"adds ([\d.]+) µs", notes)]:
+        print(f"  host time of a launch condition: median {statistics.median(added):.1f} µs, worst {max(added):.1f} µs")
+
+
+def report_beside(name: str, outcomes: Sequence[Outcome], by_hand: dict[KernelId, Evidence]) -> None:
+    usual = [by_hand[kernel] for outcome in outcomes for kernel in outcome.patch.kernels]
+    refused = sum((item.reason or "").startswith("it does not compile") for item in usual)
+    print(f"{name}, every program_id cast: {describe_ratios(usual)}; {refused} of {len(usual)} do not compile")
+    for outcome in outcomes if len(outcomes) < _LISTED else ():
+        kernel, ours = outcome.patch.kernels[0], outcome.evidence
+        print(
+            f"  {kernel.name}: {by_hand[kernel].time_ratio}; kpatch {ours.time_ratio}, wide arm {ours.wide_time_ratio}"
+        )
+
+
+def measure(folders: Sequence[Path], select: str | None, only_kpatch: bool) -> None:
+    start = time.monotonic()
+    found = survey(folders, select, possible=False, fixes=True)
+    outcomes = decide(found, Policy(cache=False))
+    seconds, kernels = time.monotonic() - start, len({kernel for o in outcomes for kernel in o.patch.kernels})
+    for outcome in outcomes:
+        if outcome.evidence.verdict is not Verdict.PROVED:
+            kernel = outcome.patch.kernels[0]
+            print(f"{outcome.evidence.verdict!s} {kernel.path.parent.name}/{kernel.name}: {outcome.evidence.reason}")
+    print(f"{kernels} kernels in {seconds:.0f} s from a cold cache: {seconds / kernels:.2f} s each")
+    by_folder = {f.name: [o for o in outcomes if o.patch.kernels[0].path.is_relative_to(f.resolve())] for f in folders}
+    for name, inside in {**by_folder, "all": outcomes}.items():
+        report(name, inside)
+    if not only_kpatch:
+        by_hand = cast_every_program_id(found)
+        for name, inside in by_folder.items():
+            report_beside(name, inside, by_hand)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folders", type=Path, nargs="+")
-    parser.add_argument("--select", help="the rules to run")
+    parser.add_argument("--select", default="int64-offsets", help="the rules to run")
     parser.add_argument("--only-kpatch", action="store_true", help="leave out the casts of every program_id")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as cold:
         os.environ["TRITON_CACHE_DIR"] = cold
-        start = time.monotonic()
-        found = survey(arguments.folders, arguments.select, possible=False, fixes=True)
-        outcomes = decide(found, Policy(cache=False))
-        seconds, kernels = time.monotonic() - start, sum(len(outcome.patch.kernels) for outcome in outcomes)
-        for outcome in outcomes:
-            if outcome.evidence.verdict is not Verdict.PROVED:
-                kernel = outcome.patch.kernels[0]
-                print(
-                    f"{outcome.evidence.verdict!s} {kernel.path.parent.name}/{kernel.name}: {outcome.evidence.reason}"
-                )
-        print(f"{kernels} kernels in {seconds:.0f} s from a cold cache: {seconds / kernels:.2f} s each", flush=True)
-        report("all", outcomes, {})
-        notes = " ".join(note for outcome in outcomes for note in outcome.evidence.notes)
-        if added := [float(time) for time in re.findall(r"adds ([\d.]+) µs", notes)]:
-            print(f"  host time added by those: median {statistics.median(added):.1f} µs, worst {max(added):.1f} µs")
-        by_hand = {} if arguments.only_kpatch else cast_every_program_id(found)
-    for folder in arguments.folders:
-        inside = [outcome for outcome in outcomes if outcome.patch.kernels[0].path.is_relative_to(folder.resolve())]
-        report(folder.name, inside, by_hand)
+        measure(arguments.folders, arguments.select, arguments.only_kpatch)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from codemods.triton.kernels import JitFunction
 from codemods.triton.modules import Project
 from codemods.triton.overflows import Overflows
 from codemods.triton.values import Op, Value
+from codemods.triton.widths import wide_values
 from patcher.verify.jobs import Job, Trial
 from patcher.verify.lift import lift
 from patcher.verify.plan.pairing import Pairing, Unplannable
@@ -140,7 +141,10 @@ class Planner:
         return Plan(job, [*reached, *(made_up if needed else ())])
 
     def _ladder(self, sketch: Sketch) -> list[Trial]:
-        rungs = {id(rung): rung for rung in self.scenarios.filling(sketch.scenario, _TIMED_ELEMENTS)}
+        wide = wide_values(self.change.patched.addresses, trust_names=False)
+        divisions = (value for value in wide if value.op in (Op.DIV, Op.MOD) and value.vector)
+        scenario = self.scenarios.with_odd(sketch.scenario, [v.args[1] for v in divisions if not v.args[1].constexpr])
+        rungs = {id(rung): rung for rung in self.scenarios.filling(scenario, _TIMED_ELEMENTS)}
         return [self.pairing.trial(rung) for rung in rungs.values()]
 
     def _replay(self, trial: Trial) -> Trial:

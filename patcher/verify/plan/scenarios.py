@@ -65,13 +65,7 @@ class Scenarios:
         if any(size & (size - 1) for size in _tiles(self.sketcher.outline(scenario).ranges)):
             whole = {role: 1 << (size - 1).bit_length() for role, size in scenario.sizes.items()}
             scenario = replace(scenario, sizes=whole, sequence=whole[Role.ROWS])
-        narrower = scenario.sized({Role.OTHER: 4})
-        if (
-            _unrolled(self.sketcher.outline(narrower).ranges)
-            < _unrolled(self.sketcher.outline(scenario).ranges)
-            > _MAX_UNROLLED
-        ):
-            scenario = narrower
+        scenario = self._less_unrolled(scenario)
         for _ in range(2):
             sketch = self.sketcher.sketch(scenario)
             if math.prod(sorted(_tiles(sketch.ranges))[-2:]) <= _MAX_TILE and sketch.elements <= _MAX_SMALL_ELEMENTS:
@@ -80,6 +74,32 @@ class Scenarios:
                 {role: max(scenario.sizes[role] // 4, 64) for role in (Role.HIDDEN, Role.VOCABULARY)}
             )
         return scenario
+
+    def _sizes_behind(self, values: Iterable[Value], sketch: Sketch) -> dict[str, tuple[Role, int]]:
+        """The made-up sizes that kernel values are computed from, by key."""
+        arguments, read = sketch.valuation.launch.arguments, sketch.valuation.sizes_read
+        passed = (arguments[v.data] for v in ancestors(values) if v.op is Op.PARAM and v.data in arguments)
+        keys = {value.data.key for value in ancestors(passed) if value.op is Op.SYMBOL}
+        return {key: size for key, size in read.items() if key in keys}
+
+    def _less_unrolled(self, scenario: Scenario) -> Scenario:
+        """A `static_range` over what is taken for a large size would take minutes to compile."""
+        sketch = self.sketcher.outline(scenario)
+        loops = [value for value in self.sketcher.kernel.flow.values if value.op is Op.COUNTER and value.constexpr]
+        for key, (role, _) in self._sizes_behind(loops, sketch).items():
+            if role in (Role.ROWS, Role.OTHER) and _unrolled(sketch.ranges) > _MAX_UNROLLED:
+                fewer = self.sketcher.outline(sketch.scenario.choosing({key: 4}))
+                sketch = fewer if _unrolled(fewer.ranges) < _unrolled(sketch.ranges) else sketch
+        return sketch.scenario
+
+    def with_odd(self, scenario: Scenario, divisors: Iterable[Value]) -> Scenario:
+        """Triton divides only once for 16 lanes where a divisor is a multiple of 16, which hides what that costs."""
+        sketch = self.sketcher.outline(scenario)
+        for key, (role, size) in self._sizes_behind(divisors, sketch).items():
+            odd = self.sketcher.outline(sketch.scenario.choosing({key: size - 1}))
+            if role not in _DATA and size % 16 == 0 and _tiles(odd.ranges) == _tiles(sketch.ranges):
+                sketch = odd
+        return sketch.scenario
 
     def _unusable(self, sketch: Sketch) -> Iterator[str]:
         """The parameters that are None where the kernel computes with them, or 0 where it divides by them."""

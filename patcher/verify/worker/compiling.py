@@ -20,7 +20,7 @@ def compile_both(
         reason = f"the original does not compile{where} with made-up arguments: {summary(error)}"
         progress.note(reason=progress.result.evidence.reason or reason)
         return False
-    progress.stage(f"compiling the patch{where}", 2 * COMPILE_SECONDS, blames_patch=True)
+    progress.stage(f"compiling the patch{where}", 4 * COMPILE_SECONDS, blames_patch=True)
     try:
         for call in filter(None, (trial.patched, trial.unseen)):
             compiler(patched, call, trial.buffers)

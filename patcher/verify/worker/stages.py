@@ -9,7 +9,7 @@ from patcher.verify.jobs import Job
 from patcher.verify.messages import Machine, Result, Stage
 from patcher.verify.verdicts import Evidence, Verdict
 
-COMPILE_SECONDS = 180
+COMPILE_SECONDS = 60
 RUN_SECONDS = 30
 
 
