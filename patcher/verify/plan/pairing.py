@@ -50,6 +50,15 @@ class Pairing:
         return Valuation(self.patched.launches[index], self._roles[index], sketch.valuation.scenario)
 
     def call(self, sketch: Sketch) -> Call:
+        """Expressions that the patch changed may ask for sizes of tensors, which only the sketch knows."""
+        rough, valuation = self._rough_call(sketch), self._valuation(sketch)
+        changed = self.changed_arguments(sketch.scenario.launch)
+        exact = {
+            n: self._evaluate(changed[n], self._kinds[n], sketch, valuation) for n in changed if n in rough.scalars
+        }
+        return replace(rough, scalars={**rough.scalars, **exact})
+
+    def _rough_call(self, sketch: Sketch) -> Call:
         valuation, known = self._valuation(sketch), sketch.inputs.scalars
         scalars = {name: known[name] for name in self.patched.flow.parameters if name in known}
         for name, kind in self._kinds.items():
@@ -60,13 +69,10 @@ class Pairing:
             )
             if (name in self.added or recomputed) and not isinstance(value, Symbol):
                 scalars[name] = value
-        for name, node in self.changed_arguments(sketch.scenario.launch).items():
-            if name in scalars:
-                scalars[name] = self._evaluate(node, self._kinds[name], sketch, valuation)
         return Call(valuation.grid() or tuple(sketch.inputs.grid), scalars, valuation.options())
 
     def ranges(self, sketch: Sketch) -> Ranges:
-        return self.ranges_of(self.call(sketch), sketch.inputs.columns)
+        return self.ranges_of(self._rough_call(sketch), sketch.inputs.columns)
 
     def ranges_of(self, call: Call, columns: Mapping[str, tuple[Column, ...]]) -> Ranges:
         """Of the patched kernel, with its added flags left open, since trials run both of their arms."""
@@ -128,6 +134,10 @@ def _facts(sketch: Sketch) -> dict[str, ast.expr]:
     launch, scalars = sketch.valuation.launch, sketch.inputs.scalars
     facts: dict[str, object] = {}
     passed = {name: ast.unparse(node) for name, node in _passed(launch).items()}
+    assert launch.site is not None
+    facts |= {f"{ast.unparse(launch.site.grid)}[{axis}]": count for axis, count in enumerate(sketch.inputs.grid)}
+    for spread in (keyword.value for keyword in launch.site.call.keywords if keyword.arg is None):
+        passed = {name: f"{ast.unparse(spread)}[{name!r}]" for name in launch.arguments} | passed
     for name, text in passed.items():
         if name not in scalars:
             extent = sketch.footprints.get(name, Span(0, 0)).high + 1

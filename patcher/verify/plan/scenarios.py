@@ -179,7 +179,9 @@ class Scenarios:
         numbers = [*sorted(filter(None, map(now.valuation.number, sides)), reverse=True), *_near(_constants(sources))]
         # Rows are the last to be resized, since the other launches of a check are grown from them.
         sizes = sorted((s for s in symbols if not s.tensor), key=lambda s: now.valuation.roles.of(s) in _DATA)
-        resized = [{symbol.key: number} for symbol in sizes for number in dict.fromkeys(numbers)]
+        resized = [
+            {symbol.key: number} for symbol in sizes for number in dict.fromkeys(numbers) if _may_be(symbol, number)
+        ]
         pairs = (first | second for first, second in itertools.combinations(flips, 2))
         for change in (*itertools.islice(itertools.chain(flips, resized, pairs), _MAX_TRIES), *last):
             sketch = self.sketcher.outline(scenario.choosing(change))
@@ -246,6 +248,10 @@ def _conjuncts(conditions: Iterable[Condition]) -> Iterator[Condition]:
             yield from _conjuncts((arg, holds) for arg in origin.args)
         else:
             yield test, holds
+
+
+def _may_be(symbol: Symbol, value: Scalar) -> bool:
+    return not symbol.axis_of or (isinstance(value, int) and value > 0)
 
 
 def _flips(symbol: Symbol, now: Sketch) -> Iterator[Change]:
