@@ -40,14 +40,29 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        sys.exit(app(standalone_mode=False, prog_name="kpatch"))
+        try:
+            sys.exit(app(standalone_mode=False, prog_name="kpatch"))
+        finally:
+            _flush()
     except typer.Abort:
         sys.exit(130)
+    except BrokenPipeError:
+        # As typer and rich end when they are the first to notice.
+        sys.exit(1)
     except Exception as error:
         if os.environ.get("KPATCH_DEBUG"):
             raise
         print(f"kpatch: {printable(_describe(error))}", file=sys.stderr)
         sys.exit(2)
+
+
+def _flush() -> None:
+    """Left to the interpreter's exit, a failed write would give a traceback's last line and status 120."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise
 
 
 def _describe(error: Exception) -> str:

@@ -1,6 +1,7 @@
 import json
 import os
 import subprocess
+import sys
 
 import pytest
 
@@ -42,6 +43,20 @@ def test_bad_input_is_one_line_and_status_2(kpatch, arguments, cause):
     assert done.returncode == 2
     assert cause in done.stderr
     assert len(done.stderr.splitlines()) == 1
+
+
+@pytest.mark.parametrize("command", [["check"], ["check", "--format", "json"], ["apply", "--dry-run"]])
+def test_a_closed_pipe_is_quiet_and_a_full_disk_is_an_error(repo, environment, command):
+    def run(output):
+        env, arguments = environment | {"PYTHONUNBUFFERED": ""}, [sys.executable, "-m", "patcher", *command]
+        done = subprocess.run(arguments, cwd=repo, env=env, stdout=output, stderr=subprocess.PIPE, text=True)
+        return done.returncode, [line for line in done.stderr.splitlines() if "Errno" in line]
+
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as closed, open("/dev/full", "w") as full:
+        assert run(closed) == (1, [])
+        assert run(full) == (2, ["kpatch: [Errno 28] No space left on device"])
 
 
 def test_a_second_apply_changes_nothing(kpatch, repo):
