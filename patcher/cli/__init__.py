@@ -67,7 +67,8 @@ def _flush() -> None:
 
 def _describe(error: Exception) -> str:
     if usage := getattr(error, "format_message", None):
-        return f"{usage()} See kpatch --help."
+        message = usage()
+        return message + ("" if message.endswith((".", "?")) else ".") + " See kpatch --help."
     if isinstance(error, KpatchError | OSError):
         return str(error)
     return f"internal error, {type(error).__name__}: {error}. Set KPATCH_DEBUG=1 for a traceback."
