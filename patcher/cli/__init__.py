@@ -67,7 +67,7 @@ def _flush() -> None:
 
 def _describe(error: Exception) -> str:
     if usage := getattr(error, "format_message", None):
-        message = usage()
+        message: str = usage()
         return message + ("" if message.endswith((".", "?")) else ".") + " See kpatch --help."
     if isinstance(error, KpatchError | OSError):
         return str(error)
