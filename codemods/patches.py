@@ -1,10 +1,14 @@
 """What a rule proposes: edits that stand or fall together."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from codemods.findings import Finding
+
+
+class NoFix(Exception):
+    """Why a finding cannot be rewritten safely."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,12 @@ class Patch:
     """Every kernel whose code changes; a changed helper brings in all its callers."""
     candidates: tuple[Candidate, ...]
     """Simplest first."""
+    context: tuple[KernelId, ...] = ()
+    """Other kernels that its plan depends on, such as one that waits for its signal."""
+
+    @property
+    def fixable(self) -> bool:
+        return any(finding.fixable for finding in self.findings)
 
 
 def apply_edits(text: str, edits: Iterable[Edit]) -> str:
@@ -57,3 +67,30 @@ def apply_edits(text: str, edits: Iterable[Edit]) -> str:
         pieces += [text[done : edit.start], edit.text]
         done = edit.end
     return "".join([*pieces, text[done:]])
+
+
+def compose(first: Sequence[Edit], second: Sequence[Edit], between: Mapping[Path, str]) -> tuple[Edit, ...]:
+    """Edits that do `first` and then `second`. `between` gives a file's text after `first`."""
+    composed: list[Edit] = []
+    for path in dict.fromkeys(edit.path for edit in (*first, *second)):
+        spans: list[tuple[int, int, int, Edit | None]] = [(e.start, e.end, 0, e) for e in second if e.path == path]
+        growth = 0
+        for edit in sorted((edit for edit in first if edit.path == path), key=lambda edit: (edit.start, edit.end)):
+            grows = len(edit.text) - (edit.end - edit.start)
+            spans.append((edit.start + growth, edit.start + growth + len(edit.text), grows, None))
+            growth += grows
+        spans.sort(key=lambda span: span[:2])
+        growth = 0
+        while spans:
+            # Edits of either kind that touch become one.
+            start, end, count = spans[0][0], spans[0][1], 1
+            while count < len(spans) and spans[count][0] <= end:
+                end, count = max(end, spans[count][1]), count + 1
+            touching, spans = spans[:count], spans[count:]
+            inner = [Edit(path, e.start - start, e.end - start, e.text) for *_, e in touching if e]
+            grows = sum(span[2] for span in touching)
+            composed.append(
+                Edit(path, start - growth, end - growth - grows, apply_edits(between[path][start:end], inner))
+            )
+            growth += grows
+    return tuple(composed)

@@ -3,12 +3,13 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 
 from codemods.polynomial import Polynomial, Product
 
 INT32_LIMIT = 2**31
+GRID_YZ_LIMIT = 65_535
 
 
 class Role(Enum):
@@ -79,11 +80,13 @@ Magnitude = Polynomial[Dimension]
 @dataclass(frozen=True)
 class SizeModel:
     limits: Mapping[Role, int] = field(default_factory=lambda: ORDINARY)
+    grid_limit: float = GRID_YZ_LIMIT
+    """How far a program id on y or z gets. A strided loop lifts this."""
 
     def stretched(self) -> "SizeModel":
         """The model behind `possible`: one giant dimension, or a layout with any stride."""
         giant = dict.fromkeys((Role.ROWS, Role.STRIDE), INT32_LIMIT - 1)
-        return SizeModel({**self.limits, **giant, Role.BATCH: self.limits[Role.ROWS]})
+        return replace(self, limits={**self.limits, **giant, Role.BATCH: self.limits[Role.ROWS]})
 
     def largest(self, magnitude: Magnitude) -> float:
         return sum(factor * self.largest_product(product) for product, factor in magnitude.terms.items())

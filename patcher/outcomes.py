@@ -1,10 +1,11 @@
 """What became of a patch."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from codemods.patches import Candidate, Patch
+from codemods.patches import Candidate, Edit, Patch
+from codemods.rules import RULES
 from codemods.triton.modules import Project
 from patcher.verify.verdicts import Evidence
 
@@ -19,7 +20,13 @@ class Outcome:
     """Why it is not written, and what would get it through."""
 
 
-def patched_files(project: Project, outcomes: Iterable[Outcome]) -> dict[Path, bytes]:
-    """The new bytes of each file, with every patch that is not held back."""
-    edits = [edit for outcome in outcomes if not outcome.held_back for edit in outcome.candidate.edits]
-    return {source.path: source.text.encode(source.encoding) for source in project.edited_sources(edits)}
+def accepted_edits(outcomes: Iterable[Outcome]) -> list[Edit]:
+    return [edit for outcome in outcomes if not outcome.held_back for edit in outcome.candidate.edits]
+
+
+def patched_files(project: Project, outcomes: Sequence[Outcome]) -> dict[Path, bytes]:
+    """The new bytes of each file, with every patch that is not held back. A rule's edits follow the earlier rules'."""
+    for rule in RULES:
+        project = project.edited(accepted_edits(outcome for outcome in outcomes if outcome.patch.rule == rule))
+    sources = map(project.source, dict.fromkeys(edit.path for edit in accepted_edits(outcomes)))
+    return {source.path: source.text.encode(source.encoding) for source in sources}

@@ -20,13 +20,17 @@ def write_patches(project: Project, outcomes: Sequence[Outcome]) -> list[Outcome
     """Write the patches that are not held back. One that touches a file which cannot be replaced is held back whole."""
     paths = {path for outcome in outcomes for path in outcome.candidate.paths}
     obstacles = {path: _obstacle(path, project.files[path]) for path in paths}
-    settled = [
-        replace(
-            outcome,
-            held_back=outcome.held_back or next(filter(None, map(obstacles.get, outcome.candidate.paths)), None),
-        )
-        for outcome in outcomes
-    ]
+    settled: list[Outcome] = []
+    for outcome in outcomes:
+        obstacle = next(filter(None, map(obstacles.get, outcome.candidate.paths)), None)
+        if obstacle and not outcome.held_back:
+            # The patches of later rules were made on the text that this one would have left.
+            later = (o for o in outcomes[len(settled) :] if o.patch.rule != outcome.patch.rule)
+            obstacles |= {
+                p: obstacles[p] or obstacle for o in later for p in o.candidate.paths if p in outcome.candidate.paths
+            }
+            outcome = replace(outcome, held_back=obstacle)
+        settled.append(outcome)
     _replace_all(patched_files(project, settled))
     return settled
 

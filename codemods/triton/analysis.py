@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -68,6 +68,16 @@ def kernel_named(project: Project, kernel: KernelId) -> Kernel | None:
     return _kernel(
         trace(project, function), read_launches(project, function, find_sites(project, [function])[function])
     )
+
+
+def sharing_code(kernels: Sequence[Kernel], edited: Mapping[Kernel, set[JitFunction]]) -> list[list[Kernel]]:
+    """The keys of `edited`, each grouped with every kernel that calls a function whose text its fix changes."""
+    groups: list[list[Kernel]] = []
+    for kernel, functions in edited.items():
+        callers = {other for other in kernels if other is kernel or not functions.isdisjoint(other.flow.functions)}
+        joined = callers.union(*(group for group in groups if not callers.isdisjoint(group)))
+        groups = [*(group for group in groups if callers.isdisjoint(group)), [k for k in kernels if k in joined]]
+    return groups
 
 
 def _kernel(flow: Flow, launches: list[Launch]) -> Kernel:

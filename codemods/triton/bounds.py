@@ -19,7 +19,6 @@ from codemods.triton.tiles import tile_starts
 from codemods.triton.values import Condition, Op, Symbol, Value, ancestors, comparisons, is_uniform
 from codemods.triton.widths import cast_target
 
-GRID_YZ_LIMIT = 65_535
 _MAX_TERMS = 4
 # A constant this large marks "none" or masks bits. It is no size.
 _SENTINEL = INT32_LIMIT - 1
@@ -176,8 +175,12 @@ class Bounds:
                 if _roles(step) == [Role.PAGES]:
                     # A page table has a row for each request, however many tokens look it up.
                     return self._smaller(product, self._dimension((index, Role.PAGES), Role.REQUESTS) * step)
-                if index.origin.op is Op.PID and index.origin.data and self._size(step) * GRID_YZ_LIMIT < INT32_LIMIT:
-                    return step * Polynomial.number(GRID_YZ_LIMIT)
+                if (
+                    index.origin.op is Op.PID
+                    and index.origin.data
+                    and self._size(step) * self.model.grid_limit < INT32_LIMIT
+                ):
+                    return step * Polynomial.number(self.model.grid_limit)
         return product
 
     @cached_property
@@ -215,7 +218,7 @@ class Bounds:
             return count
         # The hardware refuses a longer y or z, so no launch gets as far as the size model allows.
         tile = self.model.limits[Role.TILE] if any(power < 0 for _, power in product) else 1
-        capped = self._dimension((giant, axis), giant.role, min(giant.limit, GRID_YZ_LIMIT * tile / factor))
+        capped = self._dimension((giant, axis), giant.role, min(giant.limit, self.model.grid_limit * tile / factor))
         return Polynomial({product: factor}).over(frozenset({(giant, 1)}), 1) * capped
 
     def _programs_from_masks(self, axis: int) -> Magnitude:

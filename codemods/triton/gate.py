@@ -2,8 +2,8 @@
 
 import ast
 import math
-import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from codemods.patches import Edit
 from codemods.polynomial import Polynomial, Product
@@ -12,8 +12,9 @@ from codemods.triton.casts import Cast, Planner
 from codemods.triton.gate_limits import limits
 from codemods.triton.gate_terms import Term, Unbounded
 from codemods.triton.launches import Site
-from codemods.triton.overflows import Overflows
-from codemods.triton.signatures import add_argument, add_parameter
+from codemods.triton.overflows import Overflows, find_overflows
+from codemods.triton.passing import keeps_compiled_kernel
+from codemods.triton.signatures import add_arguments, add_parameters
 from codemods.triton.spelling import spell
 
 FLAG = "INT64_OFFSETS"
@@ -39,21 +40,20 @@ def _host_edits(member: Overflows, request: Request) -> Iterator[Edit]:
     if FLAG in function.module.source.segment(function.node):
         raise Unbounded
     # The default is wide, so a launch that kpatch cannot see stays right.
-    yield add_parameter(function, FLAG, f"{function.language}.constexpr", "True")
+    yield add_parameters(function, {FLAG: "True"}, f"{function.language}.constexpr")
+    # The condition has to hold even if a strided loop later takes the grid past its limit.
+    member = find_overflows(member.kernel, replace(request.model, grid_limit=math.inf), request.possible)
     by_site: dict[Site, list[Polynomial[Term]]] = {}
     for launch in member.kernel.launches:
         if launch.site is None or not _takes_a_keyword(launch.site, request):
             raise Unbounded
         by_site.setdefault(launch.site, []).extend(limits(member, launch))
     for site, found in by_site.items():
-        yield add_argument(site, FLAG, _condition(site, _distinct(found)))
+        yield add_arguments(site.module.source, site.call, {FLAG: _condition(site, _distinct(found))})
 
 
 def _takes_a_keyword(site: Site, request: Request) -> bool:
-    """A compiled kernel that is kept gets launched again by position, with whatever width it was compiled for."""
-    discarded = any(isinstance(node, ast.Expr) and node.value is site.call for node in ast.walk(site.scope))
-    warmed = re.search(rf"\b{site.kernels[0].name}\.warmup\b", site.module.source.text)
-    return discarded and not warmed and len(site.kernels) == 1 and site.module.path in request.paths
+    return not keeps_compiled_kernel(site) and len(site.kernels) == 1 and site.module.path in request.paths
 
 
 def _distinct(polynomials: Iterable[Polynomial[Term]]) -> list[str]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from codemods.polynomial import Polynomial
 from codemods.triton.launches import Launch
 from codemods.triton.modules import dotted
-from codemods.triton.passing import argument_nodes
+from codemods.triton.passing import argument_nodes, function_axes, grid_definitions
 from codemods.triton.strides import stride_source
 from codemods.triton.values import Op, ancestors
 
@@ -130,47 +130,14 @@ class SiteTerms:
 
     def programs(self, axis: int) -> Ceiling:
         grid = self.site.grid
-        options = self._definitions(grid.id) if isinstance(grid, ast.Name) else [grid]
+        options = grid_definitions(self.site)
         lengths = {len(option.elts) if isinstance(option, ast.Tuple | ast.List) else None for option in options}
         if isinstance(grid, ast.Name) and len(lengths) == 1 and (length := lengths.pop()):
             return self._expression(ast.Subscript(grid, ast.Constant(axis))) if axis < length else Ceiling.number(1)
-        match options:
-            case [ast.Tuple(elts=axes) | ast.List(elts=axes)]:
-                meta = None
-            case [
-                ast.Lambda(
-                    args=ast.arguments(args=[ast.arg(arg=meta)]), body=ast.Tuple(elts=axes) | ast.List(elts=axes)
-                )
-                | ast.FunctionDef(
-                    args=ast.arguments(args=[ast.arg(arg=meta)]), body=[ast.Return(value=ast.Tuple(elts=axes))]
-                )
-            ]:
-                pass
-            case _:
-                raise Unbounded
-        if any(isinstance(part, ast.Starred) for part in axes):
+        if len(options) != 1 or (found := function_axes(options[0])) is None:
             raise Unbounded
+        meta, axes = found
         return self._expression(axes[axis], meta) if axis < len(axes) else Ceiling.number(1)
-
-    def _definitions(self, name: str) -> list[ast.AST]:
-        """What a local variable may hold at the site."""
-        scope = self.site.scope
-        bound = self.site.module.bindings(scope).get(name, [])
-        body = getattr(scope, "body", [])
-        holder = next(s for s in body if s.lineno <= self.site.call.lineno <= (s.end_lineno or 0))
-        earlier = [s for s in bound if s.lineno <= (holder.end_lineno or 0)]
-        # An assignment outside any `if` or loop replaces all before it.
-        start = max((i for i, s in enumerate(earlier) if s in body), default=None)
-        if (
-            start is None
-            and isinstance(scope, ast.FunctionDef)
-            and any(a.arg == name for a in ast.walk(scope.args) if isinstance(a, ast.arg))
-        ):
-            raise Unbounded
-        simple = [
-            s.value if isinstance(s, ast.Assign) and isinstance(s.targets[0], ast.Name) else s for s in earlier[start:]
-        ]
-        return list(simple)
 
     def _expression(self, node: ast.expr, meta: str | None = None, in_scope: bool = True) -> Ceiling:
         """`meta` names the dictionary of arguments that a grid function or a heuristic is given."""

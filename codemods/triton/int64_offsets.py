@@ -6,15 +6,17 @@ their product. The fix widens one operand before the multiply.
 
 import ast
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from codemods.findings import Confidence, Finding
-from codemods.patches import Candidate, Patch
+from codemods.patches import Candidate, Edit, Patch
 from codemods.request import Request
-from codemods.triton.analysis import Kernel
+from codemods.triton.analysis import Kernel, sharing_code
 from codemods.triton.casts import Cast, Plan, Planner
 from codemods.triton.gate import gated_edits
+from codemods.triton.kernels import JitFunction
+from codemods.triton.modules import Project
 from codemods.triton.overflows import Overflows, find_overflows
 from codemods.triton.spelling import spell
 from codemods.triton.values import Value
@@ -22,8 +24,10 @@ from codemods.triton.values import Value
 RULE = "int64-offsets"
 
 
-def run(kernels: Sequence[Kernel], request: Request) -> Iterator[Patch]:
-    for group in _sharing_code([find_overflows(kernel, request.model, request.possible) for kernel in kernels]):
+def run(project: Project, kernels: Sequence[Kernel], request: Request) -> Iterator[Patch]:
+    overflows = {kernel: find_overflows(kernel, request.model, request.possible) for kernel in kernels}
+    for sharing in sharing_code(kernels, {k: _edited(found) for k, found in overflows.items() if found.risks}):
+        group = [overflows[kernel] for kernel in sharing]
         planner = Planner(group, request.paths.__contains__)
         plan = planner.plan(shared=True)
         findings = _findings(group, plan, request)
@@ -34,19 +38,16 @@ def run(kernels: Sequence[Kernel], request: Request) -> Iterator[Patch]:
             yield Patch(RULE, findings, tuple(member.kernel.function.id for member in group), candidates)
 
 
-def _sharing_code(kernels: Sequence[Overflows]) -> list[list[Overflows]]:
-    """Kernels at risk, grouped with every kernel that calls a function whose text their fix may change."""
-    groups: list[list[Overflows]] = []
-    for member in kernels:
-        if not member.risks:
-            continue
-        alone = Planner([member], lambda path: True)
-        edited = {cast.function for shared in (True, False) for cast in alone.plan(shared).casts}
-        callers = [other for other in kernels if other is member or not edited.isdisjoint(other.kernel.flow.functions)]
-        joined = [other for group in groups if not set(callers).isdisjoint(group) for other in group]
-        groups = [group for group in groups if set(callers).isdisjoint(group)]
-        groups.append([other for other in kernels if other in callers or other in joined])
-    return groups
+def _edited(overflows: Overflows) -> set[JitFunction]:
+    alone = Planner([overflows], lambda path: True)
+    return {cast.function for shared in (True, False) for cast in alone.plan(shared).casts}
+
+
+def casts_within(kernel: Kernel, functions: Collection[JitFunction], request: Request) -> list[Edit]:
+    """The fewest casts for one kernel, for a rule whose own patch exposes offsets. None if one lies elsewhere."""
+    planner = Planner([find_overflows(kernel, request.model, request.possible)], request.paths.__contains__)
+    casts = planner.plan(shared=True).casts
+    return spell(planner, casts) if all(cast.function in functions for cast in casts) else []
 
 
 def _candidates(planner: Planner, plan: Plan, request: Request) -> Iterator[Candidate]:

@@ -120,11 +120,14 @@ class Project:
         self._edited: dict[Path, Module] = {}
         self._matches: dict[re.Pattern[bytes], list[Path]] = {}
 
+    def source(self, path: Path) -> Source:
+        return self._edited[path].source if path in self._edited else Source.decode(path, self.files[path])
+
     def edited_sources(self, edits: Iterable[Edit]) -> list[Source]:
         by_path: dict[Path, list[Edit]] = {}
         for edit in edits:
             by_path.setdefault(edit.path, []).append(edit)
-        sources = [Source.decode(path, self.files[path]) for path in by_path]
+        sources = [self.source(path) for path in by_path]
         return [replace(source, text=apply_edits(source.text, by_path[source.path])) for source in sources]
 
     def edited(self, edits: Iterable[Edit]) -> "Project":

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from codemods import names
+from codemods.patches import NoFix
 from codemods.triton.addresses import arms
 from codemods.triton.effects import Cast, Effects
 from codemods.triton.intrinsics import FLOATS
@@ -13,10 +14,6 @@ from codemods.triton.widths import cast_target, is_hash_step, must_agree, width_
 
 _INDIFFERENT = FLOATS | {"dtype", "device_print", "static_print"}
 _CHANGES_TYPE = "a variable that holds it would change type in a loop or a branch"
-
-
-class NoFix(Exception):
-    """Why a value cannot be widened safely."""
 
 
 class Repairs:

@@ -1,12 +1,12 @@
-"""Adding a last parameter to a kernel, or a last argument to a launch, laid out like the others."""
+"""Adding last parameters to a function, or last arguments to a call, laid out like the others."""
 
-from collections.abc import Sequence
+import ast
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from codemods.patches import Edit
 from codemods.source import Source
 from codemods.triton.kernels import JitFunction
-from codemods.triton.launches import Site
 
 if TYPE_CHECKING:
     import libcst
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 Item = TypeVar("Item", "libcst.Arg", "libcst.Param")
 
 
-def add_parameter(function: JitFunction, name: str, annotation: str, default: str) -> Edit:
+def add_parameters(function: JitFunction, defaults: Mapping[str, str], annotation: str | None = None) -> Edit:
     import libcst as cst  # It takes longer to import than most files take to check.
 
     source = function.module.source
@@ -25,30 +25,36 @@ def add_parameter(function: JitFunction, name: str, annotation: str, default: st
     module = cst.parse_module(f"if 1:{newline}" * bool(indent) + indent + source.text[start:end])
     node = cst.ensure_type(module.body[0], cst.If).body.body[0] if indent else module.body[0]
     assert isinstance(node, cst.FunctionDef)
-    added = cst.Param(
-        cst.Name(name), cst.Annotation(cst.parse_expression(annotation)), default=cst.parse_expression(default)
-    )
     group = "kwonly_params" if node.params.kwonly_params else "params"
-    items = _appended(getattr(node.params, group), added, "whitespace_after_param", node.whitespace_before_params)
+    items, typed = getattr(node.params, group), cst.Annotation(cst.parse_expression(annotation)) if annotation else None
+    for name, default in defaults.items():
+        added = cst.Param(
+            cst.Name(name), typed, cst.MaybeSentinel.DEFAULT if typed else _tight(), cst.parse_expression(default)
+        )
+        items = _appended(items, added, "whitespace_after_param", node.whitespace_before_params)
     changed = module.deep_replace(node.params, node.params.with_changes(**{group: items}))
     assert isinstance(changed, cst.Module)
     old, new = (code[code.index("(") :] for code in (module.code, changed.code))
     return _edit(source, opening, old, new)
 
 
-def add_argument(site: Site, name: str, value: str) -> Edit:
+def add_arguments(source: Source, node: ast.Call, keywords: Mapping[str, str]) -> Edit:
     import libcst as cst
 
-    source = site.module.source
-    text = source.segment(site.call)
-    module = cst.Module([], default_newline=source.newline(site.call.lineno))
-    call = cst.parse_expression(f"({text})", module.config_for_parsing)
-    assert isinstance(call, cst.Call)
-    tight = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
-    style = next((arg.equal for arg in call.args if arg.keyword), tight)
-    added = cst.Arg(cst.parse_expression(value), cst.Name(name), style)
-    changed = call.with_changes(args=_appended(call.args, added, "whitespace_after_arg", call.whitespace_before_args))
-    return _edit(source, source.span(site.call)[0], text, module.code_for_node(changed)[1:-1])
+    text = source.segment(node)
+    module = cst.Module([], default_newline=source.newline(node.lineno))
+    call = cst.ensure_type(cst.parse_expression(f"({text})", module.config_for_parsing), cst.Call)
+    items, style = call.args, next((arg.equal for arg in call.args if arg.keyword), _tight())
+    for name, value in keywords.items():
+        added = cst.Arg(cst.parse_expression(value), cst.Name(name), style)
+        items = _appended(items, added, "whitespace_after_arg", call.whitespace_before_args)
+    return _edit(source, source.span(node)[0], text, module.code_for_node(call.with_changes(args=items))[1:-1])
+
+
+def _tight() -> "libcst.AssignEqual":
+    import libcst as cst
+
+    return cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
 
 
 def _appended(
@@ -57,6 +63,8 @@ def _appended(
     """Where the list runs over several lines, the new item gets its own, and a comment stays with its item."""
     import libcst as cst
 
+    if not items:
+        return [added]
     *earlier, last = items
     gaps = [opening, *(cst.ensure_type(item.comma, cst.Comma).whitespace_after for item in earlier)]
     breaks = [gap for gap in gaps if isinstance(gap, cst.ParenthesizedWhitespace)]

@@ -16,7 +16,9 @@ from patcher.runs.command import run_hooked
 from patcher.verify.verdicts import Verdict
 
 
-def hold_back_failures(command: str, project: Project, outcomes: Sequence[Outcome]) -> list[Outcome]:
+def hold_back_failures(
+    command: str, project: Project, earlier: Sequence[Outcome], outcomes: Sequence[Outcome]
+) -> list[Outcome]:
     blamed: dict[int, str] = {}
     imported: set[Path] = set()
 
@@ -30,7 +32,7 @@ def hold_back_failures(command: str, project: Project, outcomes: Sequence[Outcom
             return passed
         return admit(admit(passed, tried[: len(tried) // 2]), tried[len(tried) // 2 :])
 
-    admit([], [outcome for outcome in outcomes if not outcome.held_back])
+    admit(list(earlier), [outcome for outcome in outcomes if not outcome.held_back])
     return [_settled(outcome, blamed.get(id(outcome)), imported) for outcome in outcomes]
 
 

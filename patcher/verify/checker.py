@@ -12,7 +12,7 @@ from patcher.verify.jobs import Job
 from patcher.verify.messages import Result
 from patcher.verify.plan.pairing import Unplannable
 from patcher.verify.plan.planner import Change, Line, Plan, Planner
-from patcher.verify.policy import Policy
+from patcher.verify.policy import RACE_SLOWDOWN, Policy
 from patcher.verify.pool import Pool
 from patcher.verify.verdicts import Evidence, Verdict
 
@@ -43,14 +43,15 @@ class Checker:
             finally:
                 threads.shutdown(cancel_futures=True)
 
-    def check(self, change: Change) -> Evidence:
+    def check(self, change: Change, spent: float = 0) -> Evidence:
+        """`spent` is the part of the time budget, in percent, that earlier patches to the kernel have used."""
         machine = self.pool.machine
         if machine.toolchain is None:
             return Evidence(Verdict.UNCHECKED, machine.lack)
         try:
             with self.analysis:
                 planner = Planner(change, on_gpu=machine.gpu is not None)
-            return replace(self._follow(planner), device=machine.gpu)
+            return replace(self._follow(planner, spent), device=machine.gpu)
         except (Unplannable, RecursionError) as reason:
             return Evidence(Verdict.UNCHECKED, f"no launch could be made up: {reason}; --run can record one")
 
@@ -63,13 +64,14 @@ class Checker:
                 return
             yield plan
 
-    def _follow(self, planner: Planner) -> Evidence:
+    def _follow(self, planner: Planner, spent: float) -> Evidence:
         """Try plan after plan until every changed line has been through the strongest check there is."""
         goal = Verdict.VERIFIED if self.pool.machine.gpu else Verdict.COMPILED
         uncompiled, unrun = set(planner.changed_lines), set(planner.changed_lines)
         best: Evidence | None = None
         for plan in self._plans(planner):
-            job = replace(plan.job, max_slowdown=self.policy.max_slowdown)
+            budget = max(self.policy.max_slowdown, RACE_SLOWDOWN if plan.job.protocol else 0)
+            job = replace(plan.job, max_slowdown=max(budget - spent, budget / 4))
             if best and best.verdict >= goal:
                 if not any(lines & (unrun if goal is Verdict.VERIFIED else uncompiled) for lines in plan.reached):
                     continue

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 ENDLESS = 2**40
+TURN = "kpatch_turn"
+"""The parameter that a serial kernel adds: a counter, from zero, of whose turn it is."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,8 @@ class Trial:
     """The patched kernel as an unpatched launch calls it, where that differs: its added parameters take defaults."""
     recording: str | None = None
     """The file that holds the buffers of a recorded launch."""
+    others: tuple[Call, ...] = ()
+    """Further calls of the patched kernel with the same results: with a lower cap on the grid, and with none."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +114,27 @@ class HostCode:
 
 
 @dataclass(frozen=True)
+class Ordering:
+    """What the machine code of one atomic has to show."""
+
+    call: str
+    """Its text in the lifted source."""
+    acquires: bool
+    releases: bool
+    barrier: bool
+
+
+@dataclass(frozen=True)
+class Protocol:
+    orderings: tuple[Ordering, ...]
+    runnable: bool
+    """False where it waits for, or signals, another kernel."""
+    serial: Lifted | None
+    """The patched kernel with its blocks taking turns, where no block waits for a later one."""
+    stress: tuple[Trial, ...] = ()
+
+
+@dataclass(frozen=True)
 class Job:
     original: Lifted
     patched: Lifted
@@ -118,6 +143,8 @@ class Job:
     """Variants of the kernel, each at rising sizes. The first that compiles is timed, at a size that fills the GPU."""
     witnesses: tuple[Witness, ...] = ()
     host_code: HostCode | None = None
+    protocol: Protocol | None = None
+    """Set where the original is racy, and so is no reference."""
     max_slowdown: float = 0.0
     """In percent."""
     always_time: bool = False

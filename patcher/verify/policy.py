@@ -6,6 +6,8 @@ from patcher.errors import KpatchError
 from patcher.verify.verdicts import Evidence, Verdict
 
 DEFAULT_SLOWDOWN = 2.0
+# A racy kernel is wrong at every size, so its cure may cost more.
+RACE_SLOWDOWN = 5.0
 NOT_CHECKED = Evidence(Verdict.UNCHECKED, "neither compiled nor run, under --require none")
 
 

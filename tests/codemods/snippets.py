@@ -18,26 +18,28 @@ def project_of(files):
     return Project({ROOT / name: text if isinstance(text, bytes) else text.encode() for name, text in named.items()})
 
 
-def patches(files, only=None, possible=False):
+def patches(files, only=None, possible=False, rules=("int64-offsets",)):
     project = project_of(files)
     paths = frozenset(ROOT / name for name in only) if only else frozenset(project.files)
-    return find_patches(project, Request(paths, possible))
+    return find_patches(project, Request(paths, possible), rules)
 
 
 def findings(files, **options):
     return [finding for patch in patches(files, **options) for finding in patch.findings]
 
 
-def patched(files, candidate=0):
+def patched(files, candidate=0, **options):
     """The bytes of each file that changes, by relative path."""
-    edits = [edit for patch in patches(files) if patch.candidates for edit in patch.candidates[candidate].edits]
+    edits = [
+        edit for patch in patches(files, **options) if patch.candidates for edit in patch.candidates[candidate].edits
+    ]
     sources = project_of(files).edited_sources(edits)
     return {source.path.relative_to(ROOT).as_posix(): source.text.encode(source.encoding) for source in sources}
 
 
-def changed_lines(text):
+def changed_lines(text, **options):
     """The lines that patching `text` rewrites or adds."""
-    after = patched(text).get("kernel.py", b"").decode()
+    after = patched(text, **options).get("kernel.py", b"").decode()
     return [line.strip() for line in after.splitlines() if line not in text.splitlines()]
 
 

@@ -24,7 +24,7 @@ def candidates():
 
     def texts(source):
         project = Project({FILE: source.encode()})
-        patch = find_patches(project, Request(frozenset([FILE])))[0]
+        patch = next(patch for patch in find_patches(project, Request(frozenset([FILE]))) if patch.candidates)
         return [project.edited_sources(candidate.edits)[0].text for candidate in patch.candidates]
 
     return texts

@@ -5,15 +5,18 @@ import contextlib
 import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cached_property
 
+from codemods.sizes import GRID_YZ_LIMIT, SizeModel
 from codemods.triton.analysis import Kernel
+from codemods.triton.grids import oversized
 from codemods.triton.host import Frame, Host
 from codemods.triton.launches import Launch
 from codemods.triton.modules import Project, dotted
 from codemods.triton.passing import argument_nodes
 from codemods.triton.roles import Roles
 from codemods.triton.strides import stride_source
-from codemods.triton.values import Symbol
+from codemods.triton.values import Op, Symbol
 from patcher.verify.jobs import Call, Column, HostCode, Scalar, Trial
 from patcher.verify.plan.ranges import Inputs, Ranges, Span
 from patcher.verify.plan.sketch import Sketch, Sketcher
@@ -72,15 +75,19 @@ class Pairing:
         return Call(valuation.grid() or tuple(sketch.inputs.grid), scalars, valuation.options())
 
     def ranges(self, sketch: Sketch) -> Ranges:
-        return self.ranges_of(self._rough_call(sketch), sketch.inputs.columns)
+        return self.ranges_of(
+            self._rough_call(sketch), sketch.inputs.columns, self.caps_grid and max(sketch.inputs.grid[1:]) > 1
+        )
 
-    def ranges_of(self, call: Call, columns: Mapping[str, tuple[Column, ...]]) -> Ranges:
+    def ranges_of(self, call: Call, columns: Mapping[str, tuple[Column, ...]], loops: bool = False) -> Ranges:
         """Of the patched kernel, with its added flags left open, since trials run both of their arms."""
         open_flags = {self.patched.flow.parameters[name]: Span(0, 1) for name in self._defaulted(call)}
+        absences = (value for value in self.patched.flow.values if value.op is Op.IS_NONE and loops)
+        open_flags |= {value: Span(0, 1) for value in absences if value.args[0].origin.data in self.added}
         return Ranges(self.uses, Inputs(call.grid, call.scalars, columns), open_flags)
 
     def _defaulted(self, call: Call) -> list[str]:
-        return [n for n in self.added if n in self.patched.function.defaults and isinstance(call.scalars[n], bool)]
+        return [n for n in self.added if n in self.patched.function.defaults and isinstance(call.scalars.get(n), bool)]
 
     def trial(self, sketch: Sketch, like: Trial | None = None) -> Trial:
         """With `like`, the buffers keep its sizes."""
@@ -91,6 +98,25 @@ class Pairing:
         else:
             buffers = self.sketcher.buffers(sketch)
         return Trial(buffers, original, patched, self.unseen(patched))
+
+    def compared(self, sketch: Sketch) -> Trial:
+        """A trial that also forces a capped grid through many trips, and calls the kernel as the original is called."""
+        trial, lowered = self.trial(sketch), self.lowered(sketch)
+        kept = {name: value for name, value in trial.patched.scalars.items() if name not in self.added}
+        return replace(trial, others=(*lowered, replace(trial.original, scalars=kept))) if lowered else trial
+
+    def lowered(self, sketch: Sketch) -> list[Call]:
+        if not self.caps_grid:
+            return []
+        own = sketch.valuation
+        variants = (Valuation(own.launch, own.roles, replace(own.scenario, cap=cap)) for cap in (1, 2))
+        calls = (self.call(replace(sketch, valuation=valuation)) for valuation in variants)
+        return [call for call in calls if call.grid != tuple(sketch.inputs.grid)]
+
+    @cached_property
+    def caps_grid(self) -> bool:
+        before, after = (len(oversized(k, SizeModel(), possible=True)) for k in (self.sketcher.kernel, self.patched))
+        return after < before or any(name.startswith(("grid_", "true_grid_")) for name in self.added)
 
     def unseen(self, call: Call) -> Call | None:
         left_out = self._defaulted(call)
@@ -135,6 +161,7 @@ def _facts(sketch: Sketch) -> dict[str, ast.expr]:
     facts: dict[str, object] = {}
     passed = {name: ast.unparse(node) for name, node in _passed(launch).items()}
     assert launch.site is not None
+    facts[str(GRID_YZ_LIMIT)] = sketch.valuation.scenario.cap
     facts |= {f"{ast.unparse(launch.site.grid)}[{axis}]": count for axis, count in enumerate(sketch.inputs.grid)}
     for spread in (keyword.value for keyword in launch.site.call.keywords if keyword.arg is None):
         passed = {name: f"{ast.unparse(spread)}[{name!r}]" for name in launch.arguments} | passed

@@ -14,7 +14,9 @@ from codemods.triton.values import Op, Value
 from codemods.triton.widths import wide_values
 from patcher.verify.jobs import Job, Trial
 from patcher.verify.lift import lift
+from patcher.verify.plan.grid_witnesses import GridWitnesses
 from patcher.verify.plan.pairing import Pairing, Unplannable
+from patcher.verify.plan.races import changed_steps, plan_protocol
 from patcher.verify.plan.ranges import Ranges
 from patcher.verify.plan.scenarios import Scenarios, fits_grid
 from patcher.verify.plan.sketch import Sketch, Sketcher
@@ -79,6 +81,7 @@ class Planner:
         self.sketcher = Sketcher(change.original)
         self.scenarios = Scenarios(self.sketcher)
         self.pairing = Pairing(self.sketcher, change.patched, change.after)
+        self.cures_race = bool(changed_steps(change.original, change.patched))
 
     def plans(self) -> Iterator[Plan]:
         """Each plan is for when the one before it could not run the original."""
@@ -88,7 +91,9 @@ class Planner:
             (),
         )
         failure, planned = None, False
-        for profile in _PROFILES:
+        for profile in (
+            (_PROFILES[1], *_PROFILES[::2]) if self.cures_race else _PROFILES
+        ):  # Sums in 16 bits hide a lost update.
             try:
                 plan = self._plan(lifted, profile)
             except Unplannable as reason:
@@ -102,8 +107,12 @@ class Planner:
     @cached_property
     def _targets(self) -> list[Value]:
         """What the patched kernel computes on changed lines, one value for each line and guard."""
+        # A new helper is compared with the kernel, whose body may have moved there.
         before = {(f.id.path, f.name): f for f in self.change.original.flow.functions}
-        changed = {f: _changed_lines(before.get((f.id.path, f.name)), f) for f in self.change.patched.flow.functions}
+        changed = {
+            f: _changed_lines(before.get((f.id.path, f.name), self.change.original.function), f)
+            for f in self.change.patched.flow.functions
+        }
         found: dict[object, Value] = {}
         for value in self.change.patched.flow.values:
             if value.syntax and value.function and value.syntax.lineno in changed[value.function]:
@@ -129,13 +138,18 @@ class Planner:
         made_up = [self._reached(self.pairing.ranges(sketch)) for sketch in sketches]
         # Made-up launches fill in for the branches and the host code that recorded ones leave out.
         needed = not recorded or self.pairing.added or self.changed_lines.difference(*reached)
-        job = replace(job, trials=(*recorded, *map(self.pairing.trial, sketches if needed else ())))
+        job = replace(job, trials=(*recorded, *map(self.pairing.compared, sketches if needed else ())))
+        if self.cures_race:
+            job = replace(job, protocol=plan_protocol(self.pairing, job.patched, sketches[:1] if self.on_gpu else []))
         if self.on_gpu:
             timed = max(zip(sketches, made_up, strict=True), key=lambda pair: len(pair[1]))[0] if sketches else None
             largest = sorted(recorded, key=lambda trial: sum(buffer.size for buffer in trial.buffers.values()))[-1:]
             variants = [timed, *[sketch for sketch in sketches if sketch is not timed][:1]] if timed else []
             timings = tuple((*largest, *self._ladder(sketch)) for sketch in variants) or (tuple(largest),)
-            witnesses = Witnesses(self.pairing, self.change.overflows, self.change.cures_all).plan(sketches)
+            kind = GridWitnesses if self.pairing.caps_grid else Witnesses
+            witnesses = kind(self.pairing, self.change.overflows, self.change.cures_all).plan(
+                () if job.protocol else sketches
+            )
             host_code = self.pairing.host_code(timed) if timed else None
             job = replace(job, timings=timings, witnesses=witnesses, host_code=host_code)
         return Plan(job, [*reached, *(made_up if needed else ())])
@@ -149,7 +163,9 @@ class Planner:
 
     def _replay(self, trial: Trial) -> Trial:
         """A recorded launch is small enough for 32 bits, so it runs with any added flag both off and left out."""
-        scalars = {**trial.original.scalars, **dict.fromkeys(self.pairing.added, False)}
+        defaults = self.change.patched.function.defaults
+        flags = [name for name in self.pairing.added if getattr(defaults.get(name), "value", None) is True]
+        scalars = {**trial.original.scalars, **dict.fromkeys(flags, False)}
         patched = replace(trial.original, scalars=scalars)
         return replace(trial, patched=patched, unseen=self.pairing.unseen(patched))
 
@@ -158,6 +174,8 @@ class Planner:
         launches = self.change.original.launches
         order = sorted(range(len(launches)), key=lambda index: launches[index].grid is None)
         first = self._first_usable([replace(profile, launch=index) for index in order])
+        if self.pairing.caps_grid and not self.pairing.lowered(first):
+            first = self._first_usable([self.scenarios.lengthened(first.scenario)])
         sketches = [first]
         wanted = [_Goal(value, self.pairing.ranges) for value in {v.guard: v for v in self._targets}.values()]
         wanted += [_Goal(value, _own_ranges) for value in {v.guard: v for v in self.change.overflows.starts}.values()]
@@ -215,11 +233,13 @@ def _obstacle(sketch: Sketch) -> str | None:
     return "even a small launch needs too much memory" if sketch.elements > _MAX_ELEMENTS else None
 
 
-def _changed_lines(before: JitFunction | None, after: JitFunction) -> set[int]:
+def _changed_lines(before: JitFunction, after: JitFunction) -> set[int]:
     def lines(function: JitFunction) -> list[str]:
-        return function.module.source.lines[function.node.lineno - 1 : function.node.end_lineno]
+        return [
+            line.strip() for line in function.module.source.lines[function.node.lineno - 1 : function.node.end_lineno]
+        ]
 
-    matcher = difflib.SequenceMatcher(None, lines(before) if before else [], lines(after), autojunk=False)
+    matcher = difflib.SequenceMatcher(None, lines(before), lines(after), autojunk=False)
     blocks = [(start, end) for tag, _, _, start, end in matcher.get_opcodes() if tag != "equal"]
     # Where lines were only removed, the next one stands for them.
     return {after.node.lineno + line for start, end in blocks for line in range(start, max(end, start + 1))}

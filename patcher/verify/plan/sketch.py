@@ -120,7 +120,7 @@ class Sketcher:
                 return (Column(start=whole if tables else scenario.sizes[Role.ROWS], step=0),)
             case Content.PAIRS:
                 return Column(divisor=2), Column(modulus=2)
-            case Content.COUNTERS:
+            case Content.COUNTERS | Content.SIGNALS:
                 return (Column(step=0),)
             case Content.FLAGS:
                 return (Column(modulus=2),)
@@ -199,6 +199,8 @@ class Sketcher:
     def _dtype(self, name: str, sketch: Sketch) -> str:
         argument = sketch.valuation.launch.arguments[name]
         stated, symbol = tensors.dtype_of(argument), tensors.symbol_of(argument)
+        if signal := self.uses.signals.get(name):
+            return stated or ("float32" if any(isinstance(v.origin.data, float) for v in signal.operands) else "int32")
         if self.contents.get(name, Content.DATA) is Content.DATA:
             if stated and (stated.startswith(_INTEGER_TYPES) or sketch.scenario.dtype != "float32"):
                 return stated

@@ -10,6 +10,7 @@ from codemods.sizes import Role
 from codemods.triton.addresses import arms, magnitude_inputs
 from codemods.triton.analysis import Kernel
 from codemods.triton.intrinsics import FLOAT_MATH
+from codemods.triton.protocols import protocol_steps
 from codemods.triton.values import Op, Value, ancestors, comparisons
 from patcher.verify.jobs import Scalar
 
@@ -44,6 +45,8 @@ class Content(Enum):
     PAIRS = auto()
     """A sequence and a tile within it, for each program."""
     COUNTERS = auto()
+    SIGNALS = auto()
+    """Locks, flags and arrival counts, which have to start at zero."""
 
 
 def operands(value: Value) -> tuple[Value, ...]:
@@ -60,6 +63,9 @@ class Uses:
         self.flow, self.addresses = kernel.flow, kernel.addresses
         self.reads: dict[str, list[Value]] = {}
         self.written: set[str] = set()
+        self.signals = {
+            name: step.access for step in protocol_steps(kernel) for name in self.addresses.bases(step.access.address)
+        }
         for access in self.flow.accesses:
             for name in self.addresses.bases(access.address):
                 self.written.update([name] * access.writes)
@@ -149,6 +155,8 @@ class Uses:
 
     def content(self, name: str) -> Content:
         reads = self.reads.get(name, [])
+        if name in self.signals:
+            return Content.SIGNALS
         if not any(read in self._counting for read in reads):
             users = [user for read in reads for user in self.users(read, casts=True)]
             if any(user.op in _INTEGERS_ONLY or (user.op is Op.AND and user not in self._tests) for user in users):

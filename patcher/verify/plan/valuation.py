@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from codemods import names
-from codemods.sizes import Role
+from codemods.sizes import GRID_YZ_LIMIT, Role
 from codemods.triton import tensors
 from codemods.triton.launches import Launch
 from codemods.triton.roles import Roles
@@ -55,6 +55,8 @@ class Scenario:
     dtype: str = "bfloat16"
     config: int = 0
     processors: int = 4
+    cap: int = GRID_YZ_LIMIT
+    """What the host code's 65,535 is read as. A low one makes a strided loop take many trips."""
     queries_per_key: int = 1
     sequence: int = SMALL[Role.ROWS]
     """The length of each sequence in a packed batch."""
@@ -133,6 +135,8 @@ class Valuation:
         match value.op:
             case Op.SYMBOL | Op.MERGE if kind is Kind.INTEGER and _counts_processors(value):
                 return self.scenario.processors
+            case Op.CONST if value.data == GRID_YZ_LIMIT:
+                return self.scenario.cap
             case Op.CONST if isinstance(value.data, int | float | str | None):
                 return value.data
             case Op.DTYPE:

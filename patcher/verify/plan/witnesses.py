@@ -21,6 +21,7 @@ from patcher.verify.plan.ranges import Ranges
 from patcher.verify.plan.scenarios import Scenarios
 from patcher.verify.plan.sketch import Sketch
 from patcher.verify.plan.uses import Content
+from patcher.verify.plan.valuation import Scenario
 
 # Memory is mapped in pages of 2 MiB, so data can repeat every 2^21 elements whatever their size.
 _PAGE = 2**21
@@ -35,7 +36,7 @@ _GRANULES = {Role.BATCH: 16, Role.ROWS: 2**10, Role.ELEMENTS: 2**16}
 
 
 @dataclass(frozen=True)
-class _Stretch:
+class Stretch:
     """A way to make a launch larger by any number of steps."""
 
     description: str
@@ -55,7 +56,7 @@ class Witnesses:
 
     def plan(self, sketches: Sequence[Sketch]) -> tuple[Witness, ...]:
         """Those that make the most of the kernel's findings wrap come first."""
-        found: list[tuple[int, _Stretch]] = []
+        found: list[tuple[int, Stretch]] = []
         for sketch in sketches:
             if len(found) < _MAX_WITNESSES - 1:
                 stretches = (*self._strides(sketch), *self._indices(sketch), *self._counts(sketch))
@@ -63,7 +64,7 @@ class Witnesses:
         ranked = sorted((item for item in found if item[0]), key=lambda item: -item[0])
         return tuple(self._witness(stretch) for _, stretch in ranked[:_MAX_WITNESSES])
 
-    def _witness(self, stretch: _Stretch) -> Witness:
+    def _witness(self, stretch: Stretch) -> Witness:
         compact = self.pairing.trial(stretch.base)
 
         def spread(steps: int) -> Spread:
@@ -101,7 +102,7 @@ class Witnesses:
 
     # A huge stride
 
-    def _strides(self, base: Sketch) -> Iterator[_Stretch]:
+    def _strides(self, base: Sketch) -> Iterator[Stretch]:
         """Adding whole pages to a stride spreads the rows apart, and each such page shows the same memory."""
         behind = ancestors(self.overflows.starts, magnitude_inputs)
         steps: dict[str, int] = {}
@@ -143,7 +144,7 @@ class Witnesses:
             inflated = at(_STRIDE_LEVELS)[0].inputs.scalars
             description = "the same data with " + ", ".join(f"{name} = {inflated[name]:,}" for name in list(steps)[:3])
             description += ", …" * (len(steps) > 3)
-            yield _Stretch(description, base, at, _STRIDE_LEVELS // 2, _STRIDE_LEVELS, least=_STRIDE_LEVELS // 3 - 1)
+            yield Stretch(description, base, at, _STRIDE_LEVELS // 2, _STRIDE_LEVELS, least=_STRIDE_LEVELS // 3 - 1)
 
     def _pitches(self, base: Sketch, parameters: Sequence[str]) -> list[str]:
         """The parameters that do nothing but scale addresses, largest first."""
@@ -162,7 +163,7 @@ class Witnesses:
 
     # Huge indices and counts
 
-    def _indices(self, base: Sketch) -> Iterator[_Stretch]:
+    def _indices(self, base: Sketch) -> Iterator[Stretch]:
         uses, risky = self.sketcher.uses, set(ancestors(self.overflows.risks, magnitude_inputs))
         movable = (Content.IDS, Content.OFFSETS, Content.COUNTERS)
         tables = [
@@ -179,15 +180,15 @@ class Witnesses:
             role = uses.id_role(table) if self.sketcher.contents[table] is Content.IDS else Role.ROWS
             yield from self._translation(base, move, 64, ORDINARY[role], f"the same data with {{}} added to {table}")
 
-    def _counts(self, small: Sketch) -> Iterator[_Stretch]:
+    def _counts(self, small: Sketch) -> Iterator[Stretch]:
         if any(self.sketcher.contents[name] in (Content.OFFSETS, Content.PAIRS) for name in small.inputs.columns):
             return
         for role, granule in _GRANULES.items():
             if role not in {found for found, _ in small.valuation.sizes_read.values()}:
                 continue
-            # The grid caps a batch, so its sequences have to be long. More rows only move the data of a batch of one.
+            # More rows only move the data of a batch of one.
             single = small.scenario.sized({Role.BATCH: 1})
-            base = self.sketcher.sketch(self.scenarios.lengthened(small.scenario) if role is Role.BATCH else single)
+            base = self.sketcher.sketch(self._batch(small.scenario) if role is Role.BATCH else single)
             sizes = {key: size for key, (found, size) in base.valuation.sizes_read.items() if found is role}
             description = "the same data after {} more " + ("sequences" if role is Role.BATCH else role.value)
             # Sizes with one role are mostly one dimension under several names, but may be two, as in a matmul.
@@ -198,6 +199,10 @@ class Witnesses:
             )
             yield from itertools.islice(itertools.chain.from_iterable(tries), 1)
 
+    def _batch(self, scenario: Scenario) -> Scenario:
+        """The grid caps a batch, so its sequences have to be long."""
+        return self.scenarios.lengthened(scenario)
+
     def _grown(self, base: Sketch, sizes: Mapping[str, int], by: int) -> Sketch:
         return self.sketcher.outline(
             base.scenario.choosing({key: size + by for key, size in sizes.items()}), base.strides
@@ -205,14 +210,10 @@ class Witnesses:
 
     def _translation(
         self, base: Sketch, move: Callable[[int], Sketch], granule: int, limit: int, description: str
-    ) -> Iterator[_Stretch]:
+    ) -> Iterator[Stretch]:
         """A stretch under which each tensor's data only moves up."""
 
-        def at(steps: int) -> tuple[Sketch, dict[str, Placement]]:
-            sketch = move(steps * granule)
-            ends = {name: sketch.footprints.get(name, span).high - span.high for name, span in base.footprints.items()}
-            return sketch, {name: Placement(shift) for name, shift in ends.items() if shift > 0}
-
+        at = partial(moved_up, base, move, granule)
         probe, shifts = at(4)
         fastest = self._slope(base, probe, 4)
         addresses = self.sketcher.kernel.addresses
@@ -229,8 +230,16 @@ class Witnesses:
             valid = sketch.programs <= _MAX_PROGRAMS and self.scenarios.is_like(base, sketch)
             within = far * granule <= limit
             if control and linear and small and valid and (within or far == needed[0]):
-                yield _Stretch(description.format(f"{far * granule:,}"), base, at, control, far, within)
+                yield Stretch(description.format(f"{far * granule:,}"), base, at, control, far, within)
                 return
+
+
+def moved_up(
+    base: Sketch, move: Callable[[int], Sketch], granule: int, steps: int
+) -> tuple[Sketch, dict[str, Placement]]:
+    sketch = move(steps * granule)
+    ends = {name: sketch.footprints.get(name, span).high - span.high for name, span in base.footprints.items()}
+    return sketch, {name: Placement(shift) for name, shift in ends.items() if shift > 0}
 
 
 def _high(ranges: Ranges, value: Value) -> int:
@@ -243,7 +252,7 @@ def _steps_to_wrap(slope: float) -> int:
     return 1 << (math.ceil(INT32_LIMIT / slope) - 1).bit_length()
 
 
-def _last_like(compact: Trial, spread: Callable[[int], Spread], stretch: _Stretch) -> Spread | None:
+def _last_like(compact: Trial, spread: Callable[[int], Spread], stretch: Stretch) -> Spread | None:
     """The largest spread for which the patched launch passes the same flags as for the small one."""
     if compact.unseen is None:
         return None

@@ -15,6 +15,7 @@ from patcher.verify.messages import Machine
 from patcher.verify.verdicts import Verdict
 from patcher.verify.worker.compiling import compile_both
 from patcher.verify.worker.loading import load, scalar_arguments, triton_dtype
+from patcher.verify.worker.orderings import check_orderings
 from patcher.verify.worker.stages import COMPILE_SECONDS, Progress
 
 TARGETS = {"sm_90": GPUTarget("cuda", 90, 32), "gfx942": GPUTarget("hip", "gfx942", 64)}
@@ -29,6 +30,9 @@ def check(job: Job, machine: Machine, progress: Progress) -> None:
         for index, trial in enumerate(job.trials):
             if compile_both(partial(compile_for, target), original, patched, trial, progress, f" for {name}"):
                 compiled[name].add(index)
+    if job.protocol:
+        trials = [job.trials[index] for index in compiled["sm_90"]]
+        check_orderings(job.protocol, job.patched, partial(compile_for, TARGETS["sm_90"]), trials, progress)
     if targets := [name for name in TARGETS if compiled[name]]:
         progress.note(verdict=Verdict.COMPILED, reason=f"compiled for {' and '.join(targets)}, not run: {machine.lack}")
         progress.result = replace(progress.result, compiled=frozenset().union(*compiled.values()))

@@ -15,6 +15,7 @@ from patcher.verify.verdicts import Verdict
 from patcher.verify.worker.compiling import compile_both
 from patcher.verify.worker.loading import load
 from patcher.verify.worker.memory import allocate, prepare
+from patcher.verify.worker.racing import Race
 from patcher.verify.worker.results import Inconclusive, Reference
 from patcher.verify.worker.stages import COMPILE_SECONDS, RUN_SECONDS, Progress, Rejected
 from patcher.verify.worker.timing import Stopwatch, host_microseconds
@@ -32,7 +33,11 @@ if hasattr(triton, "set_allocator"):
 def check(job: Job, machine: Machine, progress: Progress) -> None:
     progress.stage("loading the kernel", COMPILE_SECONDS)
     run = _Checks(job, load(job.original), load(job.patched), progress)
-    if run.compile() and run.compare() and run.time():
+    if job.protocol:
+        race = Race(job.protocol, run.original, run.patched, progress)
+        if run.compile() and race.is_ordered(job) and race.agrees(job.trials) and run.time():
+            race.stress()
+    elif run.compile() and run.compare() and run.time():
         run.witness()
     if not progress.result.broken:
         torch.cuda.empty_cache()
@@ -74,7 +79,7 @@ class _Checks:
         self.progress.stage("running the original", RUN_SECONDS)
         memory = allocate(trial, "cuda")
         reference = Reference(memory, self.original, trial.original)
-        for call in filter(None, (trial.patched, trial.unseen)):
+        for call in filter(None, (trial.patched, trial.unseen, *trial.others)):
             self.progress.stage("running the patch", RUN_SECONDS, blames_patch=True)
             if wrong := reference.differences(memory.run(self.patched, call, reference.initial)):
                 raise Rejected(f"it changes the results in {', '.join(wrong)}")

@@ -28,7 +28,7 @@ class Reference:
         self.expected = self._rerun()
         self.noise: dict[str, float] = {}
         self.look_for_noise(1)
-        self.written = [name for name in self.expected if _shows_something(self.initial[name], self.expected[name])]
+        self.written = [name for name in self.expected if shows_something(self.initial[name], self.expected[name])]
         if not self.written:
             raise Inconclusive("the launch writes nothing, or only NaN and infinity")
 
@@ -68,7 +68,7 @@ def _same_bits(a: Tensor, b: Tensor) -> bool:
     return bool(torch.equal(_bits(a), _bits(b)))
 
 
-def _shows_something(before: Tensor, after: Tensor) -> bool:
+def shows_something(before: Tensor, after: Tensor) -> bool:
     return bool(((_bits(before) != _bits(after)) & after.float().isfinite()).any())
 
 

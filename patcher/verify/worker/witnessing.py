@@ -87,6 +87,8 @@ class _Run:
         try:
             wrong = self._wrong(self.original, far.trial.original, far, memory)
         except RuntimeError as error:
+            if "invalid argument" in str(error):
+                return "cannot be launched"
             if "illegal memory access" not in str(error):
                 raise
             self.progress.result = replace(self.progress.result, broken=True)

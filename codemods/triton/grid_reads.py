@@ -1,0 +1,91 @@
+"""Making a kernel's reads of `program_id` and `num_programs` follow a strided loop, in its helpers too."""
+
+import ast
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from codemods.patches import Edit, NoFix
+from codemods.triton.kernels import JitFunction, functions_named, is_language
+from codemods.triton.modules import Project, dotted
+from codemods.triton.signatures import add_arguments, add_parameters
+
+Read = tuple[str, int]
+"""`program_id` or `num_programs`, and the axis."""
+_READS = ("program_id", "num_programs")
+
+
+@dataclass
+class Redirect:
+    """`names` gives the variable that stands for each read of a looped axis."""
+
+    project: Project
+    names: Mapping[Read, str]
+    replaced: list[tuple[JitFunction, ast.Call, str]] = field(default_factory=list)
+    forwarded: list[tuple[JitFunction, ast.Call, list[str]]] = field(default_factory=list)
+    helpers: dict[JitFunction, list[str]] = field(default_factory=dict)
+    """The variables that each helper has to be given."""
+
+    def visit(self, function: JitFunction, is_kernel: bool) -> list[str]:
+        """The variables that `function` comes to read."""
+        used: list[str] = []
+        for call in (
+            node for statement in function.node.body for node in ast.walk(statement) if isinstance(node, ast.Call)
+        ):
+            kind, wrapper = self._kind(function, call)
+            if kind:
+                if (name := self.names.get((kind, _axis(call)))) is None:
+                    continue
+                text = wrapper.format(name)
+                original = function.module.source.segment(call)
+                # A helper's other callers pass nothing, and keep reading the grid.
+                self.replaced.append(
+                    (function, call, text if is_kernel else f"({original} if {name} is None else {text})")
+                )
+                used.append(name)
+            elif not is_language(function.module, dotted(call.func).partition(".")[0]):
+                helpers = functions_named(self.project, function.module, call.func, function.node)
+                needs = [self._needs(helper) for helper in helpers if helper is not function]
+                if any(needs) and any(need != needs[0] for need in needs):
+                    raise NoFix(f"the definitions of {helpers[0].name} read the grid in different ways")
+                self.forwarded += [(function, call, needs[0])] if any(needs) else []
+                used += needs[0] if needs else []
+        return [name for name in self.names.values() if name in used]
+
+    def _needs(self, helper: JitFunction) -> list[str]:
+        if helper not in self.helpers:
+            self.helpers[helper] = []
+            self.helpers[helper] = self.visit(helper, is_kernel=False)
+        return self.helpers[helper]
+
+    def _kind(self, function: JitFunction, call: ast.Call) -> tuple[str | None, str]:
+        """Which read a call is, directly or through a helper that only returns one, and the cast around it."""
+        name = dotted(call.func)
+        if name.rpartition(".")[2] in _READS and is_language(function.module, name.rpartition(".")[0]):
+            return name.rpartition(".")[2], "{}"
+        match functions_named(self.project, function.module, call.func, function.node):
+            case [helper] if len(helper.parameters) == 1:
+                match helper.node.body[bool(ast.get_docstring(helper.node)) :]:
+                    case [ast.Return(value=ast.expr() as result)]:
+                        for kind in _READS:
+                            read = f"{helper.language}.{kind}({next(iter(helper.parameters))})"
+                            if ast.unparse(result) == read:
+                                return kind, "{}"
+                            if ast.unparse(result) == f"{read}.to({helper.language}.int64)":
+                                return kind, f"{{}}.to({function.language}.int64)"
+            case [] if name.rpartition(".")[2] in _READS:
+                raise NoFix(f"it reads the grid through {name}, whose source is not in the project")
+        return None, ""
+
+    def edits(self) -> list[Edit]:
+        edits = [Edit(f.module.path, *f.module.source.span(call), text) for f, call, text in self.replaced]
+        edits += [add_arguments(f.module.source, call, {n: n for n in needs}) for f, call, needs in self.forwarded]
+        return edits + [
+            add_parameters(helper, dict.fromkeys(needs, "None")) for helper, needs in self.helpers.items() if needs
+        ]
+
+
+def _axis(call: ast.Call) -> int:
+    match [*call.args, *(keyword.value for keyword in call.keywords)]:
+        case [ast.Constant(value=int(axis))]:
+            return axis
+    raise NoFix(f"{ast.unparse(call)} does not name its axis by a number")

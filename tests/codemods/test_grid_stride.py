@@ -1,0 +1,114 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.codemods.snippets import changed_lines, findings, module, patched
+
+FIXTURES = Path(__file__).parents[2] / "fixtures/triton/grid-stride"
+CASES = sorted(FIXTURES.iterdir())
+PATCHED = [case for case in CASES if (case / "after").exists()]
+RULES = {"rules": ["grid-stride"]}
+
+
+def each(cases):
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
+
+
+def read(folder):
+    return {path.name: path.read_bytes() for path in folder.glob("*.py")}
+
+
+def run_all(root, device, sizes, cap=b"65535"):
+    """Each case as it was, and under both candidates."""
+    for case in PATCHED:
+        before = read(case / "before")
+        for stage, files in enumerate([{}, patched(before, **RULES), patched(before, candidate=1, **RULES)]):
+            (folder := root / f"{case.name}-{stage}").mkdir()
+            for name, data in (before | files).items():
+                text = data.replace(b"65535", cap)
+                (folder / name).write_bytes(
+                    text if device == "cuda" else text.replace(b"torch.library.wrap_triton", b"")
+                )
+    command = [sys.executable, Path(__file__).with_name("run_grids.py"), root, device, *map(str, sizes)]
+    environment = {**os.environ, "TRITON_INTERPRET": "0" if device == "cuda" else "1"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    return lambda case: [json.loads(done.stdout)[f"{case.name}-{stage}"] for stage in range(3)]
+
+
+@pytest.fixture(scope="module")
+def interpreted(tmp_path_factory):
+    return run_all(tmp_path_factory.mktemp("cpu"), "cpu", [1, 3, 4, 14], cap=b"3")
+
+
+@pytest.fixture(scope="module")
+def on_gpu(tmp_path_factory):
+    return run_all(tmp_path_factory.mktemp("gpu"), "cuda", [3, 65_535, 65_536, 200_001])
+
+
+@each([case for case in CASES if case not in PATCHED])
+def test_is_left_alone(case):
+    assert findings(read(case / "before"), **RULES) == []
+
+
+@each(PATCHED)
+def test_is_patched_to_the_expected_text_and_then_left_alone(case):
+    before, rules = read(case / "before"), ["grid-stride", "int64-offsets"]
+    assert before | patched(before, **RULES) == read(case / "after")
+    assert findings(read(case / "after"), rules=rules) == []
+    assert findings(before | patched(before, candidate=1, **RULES), rules=rules) == []
+
+
+@each(PATCHED)
+def test_is_right_over_many_trips_in_the_interpreter(case, interpreted):
+    assert interpreted(case) == [["right"] * 4] * 3
+
+
+@pytest.mark.gpu
+@each(PATCHED)
+def test_is_refused_before_and_right_after_on_the_gpu(case, on_gpu):
+    before, *after = on_gpu(case)
+    assert (before[:2], before[-1]) == (["right", "right"], "refused")
+    assert after == [["right"] * 4] * 2
+
+
+def launching(body="tl.store(x_ptr + tl.program_id(1), 0)", launch="kernel[(1, n_rows)](x)", before=""):
+    text = f"@triton.jit\ndef kernel(x_ptr):\n    {body}\n\n{before}\ndef launch(x, batch, heads):\n"
+    return module(text + f"    n_rows, n_cols = x.shape\n    {launch}\n")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (launching("while tl.atomic_cas(x_ptr, 0, 1) == 1:\n        pass"), "wait for one another"),
+        (launching("tl.extra.cuda.gdc_launch_dependents()"), "dependent launch"),
+        (launching(launch="return kernel[(1, n_rows)](x)"), "compiled kernel is kept"),
+        (launching(launch="kernel[(1, x.shape[0] * len(x.split(2)))](x)"), "run twice"),
+        (launching(before="min = max\n"), "`min`"),
+    ],
+)
+def test_no_automatic_fix(text, cause):
+    (finding,) = findings(text, **RULES)
+    assert cause in finding.no_fix
+
+
+@pytest.mark.parametrize(("count", "confidence"), [("batch", "possible"), ("batch * heads", "likely")])
+def test_a_batch_needs_heads_to_be_likely(count, confidence):
+    (finding,) = findings(launching(launch=f"kernel[(1, 1, {count})](x)"), possible=True, **RULES)
+    assert (finding.confidence.value, finding.line) == (confidence, 12)
+
+
+def test_a_grid_function_that_another_kernel_uses_keeps_its_true_size():
+    text = launching(launch="grid = lambda meta: (1, n_rows)\n    kernel[grid](x)\n    x.other[grid](x)")
+    assert changed_lines(text, **RULES)[-1] == "kernel[lambda meta: (1, min(n_rows, 65535))](x, grid_y=n_rows)"
+
+
+@pytest.mark.parametrize("case", ["inline-grid", "early-return"])
+@pytest.mark.parametrize(("old", "new"), [(b"\n", b"\r\n"), (b"    ", b"\t")])
+def test_line_ends_and_tabs_are_kept(case, old, new):
+    before, after = (read(FIXTURES / case / stage)["kernel.py"].replace(old, new) for stage in ("before", "after"))
+    assert patched({"kernel.py": before}, **RULES) == {"kernel.py": after}

@@ -1,0 +1,97 @@
+"""The checks of grid-stride and release-atomics patches."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from patcher.verify.checker import Checker
+from patcher.verify.plan.planner import Planner
+from patcher.verify.policy import Policy
+from patcher.verify.pool import Pool
+from patcher.verify.verdicts import Verdict
+
+FIXTURES = Path(__file__).parents[3] / "fixtures/triton"
+GRIDS, RACES = (
+    sorted(f.parent.name for f in FIXTURES.glob(f"{rule}/*/after")) for rule in ("grid-stride", "release-atomics")
+)
+
+
+def text(case, stage="before"):
+    return next(FIXTURES.glob(f"*/{case}/{stage}/kernel.py")).read_text()
+
+
+@pytest.fixture(scope="module")
+def check(change):
+    with Pool(1) as pool:
+        yield lambda before, after: Checker(pool, Policy(max_slowdown=1000, cache=False)).check(change(before, after))
+
+
+def test_a_capped_grid_is_planned_with_many_trips_and_past_its_limit(change, candidates):
+    for after in candidates(text("early-return")):
+        job = next(Planner(change(text("early-return"), after), on_gpu=True).plans()).job
+        (trial,), far = job.trials, job.witnesses[0].far.trial
+        rows = trial.original.grid[1]
+        assert [(call.grid[1], call.scalars.get("grid_y")) for call in trial.others] == [
+            (1, rows),
+            (2, rows),
+            (rows, None),
+        ]
+        assert far.patched.grid[1] == 65_535 < far.original.grid[1] == far.patched.scalars["grid_y"]
+
+
+@pytest.mark.parametrize("case", RACES)
+def test_an_ordered_protocol_passes(check, case):
+    evidence = check(text(case), text(case, "after"))
+    assert evidence.verdict >= (Verdict.VERIFIED if evidence.device else Verdict.COMPILED), evidence
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('sem="acquire"', 'sem="relaxed"', "lacks acquire"),
+        ('sem="release"', 'sem="relaxed"', "lacks release"),
+        ("tl.debug_barrier()", "pass", "lacks a barrier"),
+    ],
+)
+def test_half_an_ordering_is_rejected_from_the_ptx(check, old, new, cause):
+    if "barrier" in old and pytest.importorskip("triton").__version__.split(".")[:2] > ["3", "6"]:
+        pytest.skip("later releases of triton may add this barrier themselves")
+    evidence = check(text("relaxed-flag"), text("relaxed-flag", "after").replace(old, new))
+    assert evidence.verdict is Verdict.REJECTED
+    assert cause in evidence.reason
+
+
+def test_two_rules_compose_on_one_kernel(kpatch, repo):
+    (repo / "ops/scale_rows.py").write_text(text("early-return").replace(".to(tl.int64)", ""))
+    dry = kpatch("apply", "--dry-run")
+    assert kpatch("apply", "--report", "report.json").returncode == 0
+    patches = json.loads((repo / "report.json").read_text())["patches"]
+    assert [(patch["rule"], patch["verdict"]) for patch in patches] == [
+        ("int64-offsets", "compiled"),
+        ("grid-stride", "compiled"),
+    ]
+    added = [line[1:] for line in dry.stdout.splitlines()[2:] if line.startswith("+")]
+    assert set(added) <= set((repo / "ops/scale_rows.py").read_text().splitlines())
+    assert kpatch("check").returncode == 0
+
+
+@pytest.mark.gpu
+def test_every_grid_fixture_is_proved_and_so_is_the_lock(kpatch, repo):
+    for case in (*GRIDS, "lock-without-barrier"):
+        shutil.copytree(next(FIXTURES.glob(f"*/{case}/before")), repo / "cases" / case)
+    kpatch("apply", "cases", "--report", "report.json", "--max-slowdown", "1000", gpu=True)
+    patches = json.loads((repo / "report.json").read_text())["patches"]
+    assert len(patches) == len(GRIDS) + 1
+    assert [patch for patch in patches if patch["verdict"] != "proved"] == []
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("65535)", "70000)"), ("grid_y=grid[1]", "grid_y=grid[1] - 1"), ("grid_y=grid[1]", "grid_y=min(grid[1], 65000)")],
+)
+def test_a_wrong_cap_or_count_is_rejected(check, old, new):
+    evidence = check(text("early-return"), text("early-return", "after").replace(old, new))
+    assert evidence.verdict is Verdict.REJECTED, evidence
