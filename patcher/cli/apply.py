@@ -40,11 +40,11 @@ def apply(
     outcomes = decide(found, policy)
     if not dry_run:
         outcomes = write_patches(found.project, outcomes)
-    console = Console(stderr=dry_run)
-    _show(console, found, outcomes, dry_run)
     if report:
         entries = [schema.patch_entry(outcome, written=not dry_run) for outcome in outcomes]
         report.write_text(schema.document(found.findings, found.skipped, entries))
+    console = Console(stderr=dry_run)
+    _show(console, found, outcomes, dry_run)
     if not dry_run:
         left = any(outcome.held_back for outcome in outcomes) or not all(f.fixable for f in found.findings)
         raise typer.Exit(int(left))

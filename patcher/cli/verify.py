@@ -31,13 +31,13 @@ def verify(
     policy = Policy(require.verdict if require else None, max_slowdown, run, cache=not no_cache)
     workspace = open_workspace(paths := paths or [Path()])
     judged = compare_with(against, repository_of(paths), workspace, policy, possible)
+    if report:
+        entries = [schema.change_entry([j.kernel.name], [j.kernel.path], j.evidence, j.shortfall) for j in judged]
+        report.write_text(schema.document([], workspace.skipped, entries))
     console = Console()
     for item in judged:
         text.show_evidence(console, f"{item.kernel.name} in {shown(item.kernel.path)}", item.evidence, item.shortfall)
     text.show_skipped(console, workspace.skipped)
     short = sum(item.shortfall is not None for item in judged)
     text.say(console, f"{text.counted(len(judged), 'kernel')} changed since {against}; {short} below the bar.")
-    if report:
-        entries = [schema.change_entry([j.kernel.name], [j.kernel.path], j.evidence, j.shortfall) for j in judged]
-        report.write_text(schema.document([], workspace.skipped, entries))
     raise typer.Exit(int(bool(short)))

@@ -75,7 +75,7 @@ class Checker:
             if best and best.verdict >= goal:
                 if not any(lines & (unrun if goal is Verdict.VERIFIED else uncompiled) for lines in plan.reached):
                     continue
-                job = replace(job, timings=(), witnesses=())
+                job = replace(job, timings=(), witnesses=(), oversized=None)
             result = self.run(job)
             if result.evidence.verdict is Verdict.REJECTED:
                 return result.evidence

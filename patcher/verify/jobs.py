@@ -106,6 +106,15 @@ class Witness:
 
 
 @dataclass(frozen=True)
+class Oversized:
+    """A launch whose grid is too long for the original."""
+
+    trial: Trial
+    flattened: Lifted
+    """The original with all its programs laid along x, which gives the right answer."""
+
+
+@dataclass(frozen=True)
 class HostCode:
     """Expressions that the patch adds to a launch, over names that stand for numbers, tuples or (None) tensors."""
 
@@ -142,6 +151,7 @@ class Job:
     timings: tuple[tuple[Trial, ...], ...] = ()
     """Variants of the kernel, each at rising sizes. The first that compiles is timed, at a size that fills the GPU."""
     witnesses: tuple[Witness, ...] = ()
+    oversized: Oversized | None = None
     host_code: HostCode | None = None
     protocol: Protocol | None = None
     """Set where the original is racy, and so is no reference."""

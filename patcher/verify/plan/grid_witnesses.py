@@ -1,10 +1,13 @@
-"""Launches with more than 65,535 programs on y or z, whose right answer is that of a small launch."""
+"""Launches with more than 65,535 programs on y or z."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
-from codemods.sizes import GRID_YZ_LIMIT
-from patcher.verify.jobs import Witness
+from codemods.sizes import GRID_YZ_LIMIT, Role
+from patcher.verify.jobs import Lifted, Oversized, Witness
+from patcher.verify.plan.pairing import Pairing
 from patcher.verify.plan.sketch import Sketch
 from patcher.verify.plan.valuation import Scenario
 from patcher.verify.plan.witnesses import Stretch, Witnesses, moved_up
@@ -12,9 +15,47 @@ from patcher.verify.plan.witnesses import Stretch, Witnesses, moved_up
 _MAX_SHIFT = 2**33
 _MAX_PROGRAMS = 2**26
 
+_MAX_ELEMENTS = 3 * 2**29
+_MAX_WRITTEN = 2**29
+_FLAT = """
+
+@triton.jit
+def kpatch_program_id(axis: triton.language.constexpr):
+    flat = triton.language.program_id(0)
+    return flat % {0} if axis == 0 else flat // {0} % {1} if axis == 1 else flat // ({0} * {1})
+
+
+@triton.jit
+def kpatch_num_programs(axis: triton.language.constexpr):
+    return triton.language.program_id(0) * 0 + ({0} if axis == 0 else {1} if axis == 1 else {2})
+"""
+
+
+def plan_oversized(pairing: Pairing, original: Lifted, scenario: Scenario) -> Oversized | None:
+    """The smallest launch that passes the limit, if its tensors fit in a few gigabytes."""
+    sketcher = pairing.sketcher
+    short = replace(scenario.sized({Role.ROWS: 16}), sequence=16)
+    for role, start in ((Role.BATCH, short), (Role.ROWS, scenario.sized({Role.BATCH: 1})), (Role.ELEMENTS, scenario)):
+        sizes = (start.sized({role: 2**bits + max(2 ** (bits - 12), 16)}) for bits in range(10, 31))
+        grown = next((s for s in sizes if max(sketcher.outline(s).inputs.grid[1:]) > GRID_YZ_LIMIT), None)
+        sketch = sketcher.sketch(grown) if grown else None
+        if sketch and 0 < sketch.programs <= _MAX_PROGRAMS and sketch.elements <= _MAX_ELEMENTS:
+            trial = pairing.trial(sketch)
+            if sum(buffer.size for buffer in trial.buffers.values() if buffer.written) <= _MAX_WRITTEN:
+                return Oversized(trial, _flattened(original, sketch.inputs.grid))
+    return None
+
+
+def _flattened(lifted: Lifted, grid: Sequence[int]) -> Lifted:
+    def rewrite(text: str) -> str:
+        spellings = "|".join([r"triton\.language", *re.findall(r"^(\w+) = triton\.language$", text, re.MULTILINE)])
+        return re.sub(rf"\b(?:{spellings})\.(program_id|num_programs)\(", r"kpatch_\1(", text) + _FLAT.format(*grid)
+
+    return replace(lifted, modules={name: rewrite(text) for name, text in lifted.modules.items()})
+
 
 class GridWitnesses(Witnesses):
-    """The small launch's data comes last in a batch that is too long for the original, and so on a later trip."""
+    """For tensors too large for that: a small launch's data comes last in a long batch, and so on a later trip."""
 
     def plan(self, sketches: Sequence[Sketch]) -> tuple[Witness, ...]:
         return tuple(self._witness(stretch) for sketch in sketches[:2] for stretch in self._counts(sketch))[:2]

@@ -14,7 +14,7 @@ from codemods.triton.values import Op, Value
 from codemods.triton.widths import wide_values
 from patcher.verify.jobs import Job, Trial
 from patcher.verify.lift import lift
-from patcher.verify.plan.grid_witnesses import GridWitnesses
+from patcher.verify.plan.grid_witnesses import GridWitnesses, plan_oversized
 from patcher.verify.plan.pairing import Pairing, Unplannable
 from patcher.verify.plan.races import changed_steps, plan_protocol
 from patcher.verify.plan.ranges import Ranges
@@ -150,6 +150,8 @@ class Planner:
             witnesses = kind(self.pairing, self.change.overflows, self.change.cures_all).plan(
                 () if job.protocol else sketches
             )
+            if self.pairing.caps_grid and sketches:
+                job = replace(job, oversized=plan_oversized(self.pairing, job.original, sketches[0].scenario))
             host_code = self.pairing.host_code(timed) if timed else None
             job = replace(job, timings=timings, witnesses=witnesses, host_code=host_code)
         return Plan(job, [*reached, *(made_up if needed else ())])

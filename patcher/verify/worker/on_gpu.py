@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from patcher.verify.worker.racing import Race
 from patcher.verify.worker.results import Inconclusive, Reference
 from patcher.verify.worker.stages import COMPILE_SECONDS, RUN_SECONDS, Progress, Rejected
 from patcher.verify.worker.timing import Stopwatch, host_microseconds
-from patcher.verify.worker.witnessing import run_witness
+from patcher.verify.worker.witnessing import run_oversized, run_witness
 
 _LONG_ENOUGH = 150  # microseconds
 _LONG_ENOUGH_WITH_HOST = 1000
@@ -144,9 +145,10 @@ class _Checks:
         if torch.version.hip:
             return self.progress.note(reason="no witness: they need CUDA's virtual memory calls")
         reasons = []
-        for witness in self.job.witnesses:
+        attempts = [partial(run_oversized, self.job.oversized)] if self.job.oversized else []
+        for attempt in (*attempts, *(partial(run_witness, witness) for witness in self.job.witnesses)):
             try:
-                shown = run_witness(witness, self.original, self.patched, self.progress)
+                shown = attempt(self.original, self.patched, self.progress)
                 return self.progress.note(verdict=Verdict.PROVED, witness=shown)
             except Inconclusive as reason:
                 reasons.append(str(reason))

@@ -26,7 +26,8 @@ def check_orderings(
     protocol: Protocol, lifted: Lifted, compiler: Compiler, trials: Sequence[Trial], progress: Progress
 ) -> None:
     progress.stage("reading the patch's PTX", COMPILE_SECONDS)
-    with mock.patch.dict(os.environ, TRITON_DISABLE_LINE_INFO="0"):
+    # Triton's cache ignores file names, so it could return the line table of an equal kernel in another module.
+    with mock.patch.dict(os.environ, TRITON_DISABLE_LINE_INFO="0", TRITON_ALWAYS_COMPILE="1"):
         kernel = load(lifted)
         listings = [compiler(kernel, trial.patched, trial.buffers).asm["ptx"] for trial in trials]
     found = [check_ptx(ptx, ordering, lifted) for ordering in protocol.orderings for ptx in listings]

@@ -1,16 +1,20 @@
 """Running a witness: the patch has to be right where the original goes wrong."""
 
+import math
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from patcher.verify.jobs import Call, Spread, Witness
+from patcher.verify.jobs import Call, Oversized, Spread, Witness
+from patcher.verify.worker.loading import load
 from patcher.verify.worker.memory import Memory, allocate, filled, prepare
 from patcher.verify.worker.results import Inconclusive, Reference
 from patcher.verify.worker.sparse import AddressSpace
 from patcher.verify.worker.stages import COMPILE_SECONDS, RUN_SECONDS, Progress, Rejected, summary
+
+_REFUSED = "invalid argument"
 
 
 def run_witness(witness: Witness, original: Any, patched: Any, progress: Progress) -> str:
@@ -26,6 +30,34 @@ def run_witness(witness: Witness, original: Any, patched: Any, progress: Progres
         prepare(patched, trial.patched, trial.buffers)
     with progress.gpu(), AddressSpace() as space:
         return _Run(witness, original, patched, progress, space).prove()
+
+
+def run_oversized(oversized: Oversized, original: Any, patched: Any, progress: Progress) -> str:
+    trial, grid = oversized.trial, " × ".join(f"{count:,}" for count in oversized.trial.original.grid)
+    flat = replace(trial.original, grid=(math.prod(trial.original.grid), 1, 1))
+    progress.stage("compiling a witness", COMPILE_SECONDS)
+    try:
+        flattened = load(oversized.flattened)
+        for kernel, call in ((flattened, flat), (original, trial.original), (patched, trial.patched)):
+            prepare(kernel, call, trial.buffers)
+    except Exception as error:
+        raise Inconclusive(f"it does not compile for a grid of {grid}: {summary(error)}") from None
+    with progress.gpu():
+        progress.stage("running the original for a witness", RUN_SECONDS)
+        memory = allocate(trial, "cuda")
+        memory.regions = {name: region for name, region in memory.regions.items() if trial.buffers[name].written}
+        reference = Reference(memory, flattened, flat)
+        progress.stage(f"running the patch on a grid of {grid}", RUN_SECONDS, blames_patch=True)
+        if wrong := reference.differences(memory.run(patched, trial.patched, reference.initial)):
+            raise Rejected(f"the patch is wrong in {wrong[0]} on a grid of {grid}")
+        progress.stage("running the original on a witness", RUN_SECONDS)
+        try:
+            memory.launch(original, trial.original)
+        except RuntimeError as error:
+            if _REFUSED in str(error):
+                return f"on a grid of {grid} the original cannot be launched and the patch is right"
+            raise
+    raise Inconclusive(f"this GPU accepts a grid of {grid}")
 
 
 class _Run:
@@ -87,7 +119,7 @@ class _Run:
         try:
             wrong = self._wrong(self.original, far.trial.original, far, memory)
         except RuntimeError as error:
-            if "invalid argument" in str(error):
+            if _REFUSED in str(error):
                 return "cannot be launched"
             if "illegal memory access" not in str(error):
                 raise

@@ -1,7 +1,10 @@
 """The checks of grid-stride and release-atomics patches."""
 
 import json
+import pickle
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -39,6 +42,26 @@ def test_a_capped_grid_is_planned_with_many_trips_and_past_its_limit(change, can
             (rows, None),
         ]
         assert far.patched.grid[1] == 65_535 < far.original.grid[1] == far.patched.scalars["grid_y"]
+
+
+FLAT = """
+import pickle, sys, torch
+from patcher.verify.worker.loading import load
+x = torch.zeros(5 * 4, dtype=torch.int32)
+load(pickle.load(sys.stdin.buffer))[(5,)](x, x, 4)
+print(x[::4].tolist())
+"""
+
+
+def test_the_flattened_original_reads_the_grid_that_it_stands_for(change, environment, tmp_path):
+    source = text("inline-grid").replace("+ row)", "+ row + 10 * tl.num_programs(1))")
+    planner = Planner(change(source, text("inline-grid", "after")), on_gpu=True)
+    oversized = next(planner.plans()).job.oversized
+    rows = oversized.trial.original.grid[1]
+    options = {"input": pickle.dumps(oversized.flattened), "env": environment | {"TRITON_INTERPRET": "1"}}
+    done = subprocess.run([sys.executable, "-c", FLAT], cwd=tmp_path, capture_output=True, **options)
+    assert rows > 65_535
+    assert done.stdout.decode() == f"{[10 * rows + row for row in range(5)]}\n", done.stderr.decode()
 
 
 @pytest.mark.parametrize("case", RACES)
