@@ -31,7 +31,7 @@ def kpatch(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """Find 32-bit offsets that wrap in GPU kernels, fix them, and check each fix."""
+    """Find wrapping offsets, oversized grids and unordered atomics in GPU kernels, fix them, and check each fix."""
 
 
 def main() -> None:

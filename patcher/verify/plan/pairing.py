@@ -116,7 +116,7 @@ class Pairing:
     @cached_property
     def caps_grid(self) -> bool:
         before, after = (len(oversized(k, SizeModel(), possible=True)) for k in (self.sketcher.kernel, self.patched))
-        return after < before or any(name.startswith(("grid_", "true_grid_")) for name in self.added)
+        return after < before
 
     def unseen(self, call: Call) -> Call | None:
         left_out = self._defaulted(call)
