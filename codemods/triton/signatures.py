@@ -18,11 +18,11 @@ def add_parameters(function: JitFunction, defaults: Mapping[str, str], annotatio
     import libcst as cst  # It takes longer to import than most files take to check.
 
     source = function.module.source
-    start, end = source.span(function.node)
+    start, end = source.span(function.node)[0], source.span(function.node.body[0])[0]
     opening = source.text.index("(", start)
-    # A nested function is parsed under an `if`, so that it keeps its indentation.
+    # Only the header is parsed. That of a nested function goes under an `if`, so that it keeps its indentation.
     indent, newline = source.prefix(function.node), source.newline(function.node.lineno)
-    module = cst.parse_module(f"if 1:{newline}" * bool(indent) + indent + source.text[start:end])
+    module = cst.parse_module(f"if 1:{newline}" * bool(indent) + indent + source.text[start:end] + "pass")
     node = cst.ensure_type(module.body[0], cst.If).body.body[0] if indent else module.body[0]
     assert isinstance(node, cst.FunctionDef)
     group = "kwonly_params" if node.params.kwonly_params else "params"

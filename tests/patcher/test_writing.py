@@ -2,6 +2,7 @@ import errno
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -67,3 +68,16 @@ def test_ctrl_c_waits_for_the_last_file(files, write, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         write()
     assert (patched(files), sorted(files[0].parent.iterdir())) == ([True, True], files)
+
+
+def test_a_patch_made_on_top_of_a_held_back_one_is_held_back_too(repo):
+    case = Path(__file__).parents[2] / "fixtures/triton/grid-stride/helper-and-two-modules/before"
+    shutil.copytree(case, repo / "case")
+    kernel = repo / "case/rows.py"
+    kernel.write_text(kernel.read_text().replace("row.to(tl.int64)", "row"))
+    found = survey([repo / "case"], None, possible=False, fixes=True)
+    outcomes = decide(found, Policy(Verdict.UNCHECKED))
+    kernel.chmod(0o444)
+    settled = write_patches(found.project, outcomes)
+    assert [(o.patch.rule, bool(o.held_back)) for o in settled] == [("int64-offsets", True), ("grid-stride", True)]
+    assert (repo / "case/kernel.py").read_bytes() == (case / "kernel.py").read_bytes()
