@@ -3,7 +3,7 @@
 import ast
 import copy
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from codemods.patches import Edit, NoFix
 from codemods.sizes import GRID_YZ_LIMIT
@@ -11,7 +11,7 @@ from codemods.triton.gate_terms import Unbounded, term
 from codemods.triton.launches import Launch, Site
 from codemods.triton.modules import dotted
 from codemods.triton.passing import argument_nodes, function_axes, grid_definitions
-from codemods.triton.values import Op
+from codemods.triton.values import Op, ancestors
 
 HOLE = "_count_"
 
@@ -46,7 +46,7 @@ def cap_grid(launch: Launch, axes: Collection[int], alike: Collection[Site]) -> 
     if len(definitions) != 1 or (found := function_axes(definitions[0])) is None or max(axes) >= len(found[1]):
         raise NoFix("its grid is not a tuple, a variable, or a function that returns one tuple")
     meta, nodes = found
-    counts = {axis: _count(nodes[axis], meta, launch) for axis in axes}
+    counts = {axis: _as_int(_count(nodes[axis], meta, launch), launch, axis) for axis in axes}
     if isinstance(grid, ast.Name) and not _readers(site, grid.id, definitions[0]) <= {other.grid for other in alike}:
         parts = [
             f"min({source.segment(n)}, {GRID_YZ_LIMIT})" if i in axes else source.segment(n)
@@ -72,8 +72,16 @@ def _cap_variable(launch: Launch, grid: ast.Name, definitions: list[ast.AST], ax
     parts = [f"min({grid.id}[{i}], {GRID_YZ_LIMIT})" if i in axes else f"{grid.id}[{i}]" for i in range(shortest)]
     text = f"({', '.join([*parts, *[f'*{grid.id}[{shortest}:]'] * (len(lengths) > 1)])})"
     source = launch.site.module.source
-    counts = {axis: Count(f"{grid.id}[{axis}]", HOLE) for axis in axes}
+    counts = {axis: _as_int(Count(f"{grid.id}[{axis}]", HOLE), launch, axis) for axis in axes}
     return Cap(launch.site, counts, (Edit(source.path, *source.span(grid), text),))
+
+
+def _as_int(count: Count, launch: Launch, axis: int) -> Count:
+    """A grid may hold a numpy integer or a tensor with one element, but a kernel's argument may not."""
+    assert launch.grid is not None
+    inputs = ancestors([launch.grid[axis]], lambda v: v.args[1:] if v.op is Op.MERGE else v.args)
+    unknown = [v for v in inputs if v.op is Op.SYMBOL and not v.data.axis_of and v not in launch.arguments.values()]
+    return replace(count, argument=f"int({count.argument})") if unknown else count
 
 
 def _readers(site: Site, name: str, definition: ast.AST) -> set[ast.expr]:

@@ -107,6 +107,11 @@ def test_a_grid_function_that_another_kernel_uses_keeps_its_true_size():
     assert changed_lines(text, **RULES)[-1] == "kernel[lambda meta: (1, min(n_rows, 65535))](x, grid_y=n_rows)"
 
 
+def test_a_count_that_may_not_be_a_plain_int_is_made_one():
+    text = launching(launch="kernel[(1, batch * heads)](x)")
+    assert changed_lines(text, **RULES)[-1] == "kernel[(1, min(batch * heads, 65535))](x, grid_y=int(batch * heads))"
+
+
 @pytest.mark.parametrize("case", ["inline-grid", "early-return"])
 @pytest.mark.parametrize(("old", "new"), [(b"\n", b"\r\n"), (b"    ", b"\t")])
 def test_line_ends_and_tabs_are_kept(case, old, new):
