@@ -53,7 +53,7 @@ class Checker:
                 planner = Planner(change, on_gpu=machine.gpu is not None)
             return replace(self._follow(planner, spent), device=machine.gpu)
         except (Unplannable, RecursionError) as reason:
-            return Evidence(Verdict.UNCHECKED, f"no launch could be made up: {reason}; --run can record one")
+            return Evidence(Verdict.UNCHECKED, f"no launch could be made up: {reason}")
 
     def _plans(self, planner: Planner) -> Iterator[Plan]:
         plans = planner.plans()

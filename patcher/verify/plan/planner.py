@@ -231,8 +231,12 @@ def _obstacle(sketch: Sketch) -> str | None:
     ):
         return "it takes a tensor descriptor made on the host"
     if not fits_grid(sketch.inputs.grid):
-        return f"its grid comes to {tuple(sketch.inputs.grid)}"
-    return "even a small launch needs too much memory" if sketch.elements > _MAX_ELEMENTS else None
+        return f"its grid comes to {tuple(sketch.inputs.grid)}; --run can record a real one"
+    return (
+        "even a small launch needs too much memory; --run can record a real one"
+        if sketch.elements > _MAX_ELEMENTS
+        else None
+    )
 
 
 def _changed_lines(before: JitFunction, after: JitFunction) -> set[int]:
