@@ -12,6 +12,8 @@ from patcher.verify.worker.loading import load
 from patcher.verify.worker.stages import COMPILE_SECONDS, Progress, Rejected
 
 _FILE = re.compile(r'\.file\s+(\d+)\s+"(?:[^"]*"\s+")?(?:[^"]*/)?(\w+)\.py"')
+# A plain access may be given the line of an atomic near it, but has none of these.
+_ORDERS = frozenset({"atom", "red", "relaxed", "acquire", "release"})
 _INSTRUCTION = re.compile(r"\.loc\s+(\d+)\s+(\d+)|\b((?:atom|red|ld|st|bar|barrier)\.[\w.:]+)")
 
 
@@ -47,6 +49,8 @@ def _instructions(ptx: str) -> Iterator[_Instruction]:
 
 def check_ptx(ptx: str, ordering: Ordering, lifted: Lifted) -> bool:
     """Whether this variant of the kernel has the atomic at all. Raises `Rejected` if it has it too weakly ordered."""
+    if "atomic_" not in ordering.call.partition("(")[0]:
+        raise Rejected(f"{ordering.call} is no atomic, so nothing orders it")
     places = {
         (name, number)
         for name, text in lifted.modules.items()
@@ -58,7 +62,7 @@ def check_ptx(ptx: str, ordering: Ordering, lifted: Lifted) -> bool:
         parts = instruction.parts
         if parts & {"bar", "barrier"}:
             unfenced = False
-        elif "global" in parts and (instruction.module, instruction.line) in places:
+        elif parts & _ORDERS and "global" in parts and (instruction.module, instruction.line) in places:
             seen = True
             needs = {
                 "acquire": ordering.acquires and not parts & {"acquire", "acq_rel"},

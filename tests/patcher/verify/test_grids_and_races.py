@@ -75,6 +75,7 @@ def test_an_ordered_protocol_passes(check, case):
     [
         ('sem="acquire"', 'sem="relaxed"', "lacks acquire"),
         ('sem="release"', 'sem="relaxed"', "lacks release"),
+        ('atomic_xchg(ready_ptr + row, 1, sem="release")', "store(ready_ptr + row, 1)", "is no atomic"),
         ("tl.debug_barrier()", "pass", "lacks a barrier"),
     ],
 )
