@@ -32,7 +32,7 @@ _LISTED = 5
 
 def cast_every_program_id(found: Survey) -> dict[KernelId, Evidence]:
     """The usual fix by hand, compared and timed as a patch is, but not asked to cure anything."""
-    kernels = [kernel for patch in found.patches if patch.candidates for kernel in patch.kernels]
+    kernels = [kernel for patch in found.patches if patch.fixable for kernel in patch.kernels]
 
     def check(name: KernelId) -> Evidence:
         with checker.analysis:

@@ -35,6 +35,10 @@ class Source:
     def column(self, line: int, utf8_offset: int) -> int:
         return len(self.lines[line - 1].encode()[:utf8_offset].decode())
 
+    def place(self, node: Located) -> tuple[Path, int, int]:
+        """Where a finding on `node` is reported, counting from 1."""
+        return self.path, node.lineno, self.column(node.lineno, node.col_offset) + 1
+
     def line_start(self, line: int) -> int:
         return self._starts[line - 1]
 

@@ -37,10 +37,8 @@ def decide(found: Survey, policy: Policy) -> list[Outcome]:
         checker = Checker(stack.enter_context(Pool(len(patches))), policy) if checked else None
         project = found.project
         for rule in RULES:
-            own, stage = (
-                [patch for patch in patches if patch.rule == rule],
-                _Stage(project, found.request, recorded, outcomes),
-            )
+            own = [patch for patch in patches if patch.rule == rule]
+            stage = _Stage(project, found.request, recorded, outcomes)
             if own and checker:
                 decided = checker.each(f"Checking {rule} patches", own, partial(stage.first_that_passes, checker))
             else:

@@ -42,7 +42,7 @@ class Planner(Effects):
     def is_sound(self, casts: Sequence[Cast]) -> bool:
         return self._repairs.is_sound(casts)
 
-    def plan(self, shared: bool, at_definitions: bool = True) -> Plan:
+    def plan(self, shared: bool) -> Plan:
         """With `shared`, one cast may serve several places; without it each multiply gets its own."""
         plan = Plan()
         for value, overflows in self.risks.items():
@@ -54,7 +54,7 @@ class Planner(Effects):
             try:
                 if reason := next(filter(None, map(plan.unfixed.get, overflows.causes(value))), None):
                     raise NoFix(reason)
-                plan.casts = self._cure(value, plan.casts, cured, shared, at_definitions)
+                plan.casts = self._cure(value, plan.casts, cured, shared)
             except NoFix as reason:
                 plan.unfixed[value] = str(reason)
         wanted = self.risks.keys() - plan.unfixed.keys()
@@ -64,9 +64,7 @@ class Planner(Effects):
                 plan.casts = rest
         return plan
 
-    def _cure(
-        self, value: Value, casts: list[Cast], cured: set[Value], shared: bool, at_definitions: bool
-    ) -> list[Cast]:
+    def _cure(self, value: Value, casts: list[Cast], cured: set[Value], shared: bool) -> list[Cast]:
         wanted = (cured & self.risks.keys() - self._block_offsets) | {value}
         if value.op is Op.CARRIED:
             return self._settle([*casts, *self._repairs.definitions(value.args[0], cured)], wanted)
@@ -77,7 +75,7 @@ class Planner(Effects):
         plain = len(options)
         if shared:
             options += [cast for operand in local if (cast := self._rebinding(operand))]
-            options += self._upstream(local) if at_definitions else []
+            options += self._upstream(local)
         ranked = []
         for order, cast in enumerate(options):
             effect = self.effect([cast])

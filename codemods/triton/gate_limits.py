@@ -19,11 +19,20 @@ from codemods.triton.launches import Launch
 from codemods.triton.overflows import Overflows
 from codemods.triton.strides import stride_source
 from codemods.triton.tensors import symbol_of
-from codemods.triton.values import Access, Condition, Op, Value, ancestors, comparisons
+from codemods.triton.values import (
+    Access,
+    Condition,
+    Op,
+    Value,
+    ancestors,
+    before_loads,
+    comparisons,
+    is_uniform,
+    without_conditions,
+)
 
 _MODULAR = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.SAME, Op.CARRIED})
 _READS = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.CDIV, Op.MOD, Op.ARANGE, Op.COUNTER, Op.LOAD, Op.BLOCK})
-_VARYING = frozenset({Op.PID, Op.LOAD, Op.ARANGE, Op.COUNTER, Op.CARRIED})
 
 
 def limits(overflows: Overflows, launch: Launch) -> list[Polynomial[Term]]:
@@ -66,7 +75,7 @@ class _Limits:
                 else:
                     yield _Ceilings(self.terms, {}).of(value).polynomial
         for access in self.flow.accesses:
-            behind = ancestors([access.address], lambda v: () if v.op is Op.LOAD else v.args)
+            behind = ancestors([access.address], before_loads)
             if offsets := [value for value in behind if value in addressing]:
                 try:
                     ceilings = _Ceilings(self.terms, _upper_limits(access))
@@ -106,7 +115,7 @@ class _Limits:
             if source.args[0].data is not symbol_of(arguments[tensor]):
                 raise Unbounded
             return int(source.data)
-        inputs = ancestors([arguments[scalar]], lambda v: v.args[1:] if v.op is Op.MERGE else v.args)
+        inputs = ancestors([arguments[scalar]], without_conditions)
         loose = [v.data for v in inputs if v.op is Op.SYMBOL and not (v.data.axis_of or v.data.tensor)]
         tuned = any(scalar in config for config in self.terms.launch.configs)
         counts = tuned or all(any(map(names.size_role, symbol.names)) for symbol in loose)
@@ -128,11 +137,7 @@ def _picks_variant(guard: Iterable[Condition]) -> bool:
 def _upper_limits(access: Access) -> dict[Value, Value]:
     conditions = [*access.guard, *([(access.mask, True)] if access.mask else [])]
     facts = (fact for test, holds in conditions for fact in comparisons(test, holds))
-    return {small: large for small, large, _ in facts if _is_size(large) and not _is_size(small)}
-
-
-def _is_size(value: Value) -> bool:
-    return not any(part.op in _VARYING for part in ancestors([value]))
+    return {small: large for small, large, _ in facts if is_uniform(large) and not is_uniform(small)}
 
 
 class _Ceilings:
@@ -181,7 +186,7 @@ class _Ceilings:
             case Op.SHL | Op.SHR if args[1].number in range(32):
                 scale = Ceiling.number(2 ** (args[1].number or 0))
                 return self.of(args[0]) * scale if value.op is Op.SHL else self.of(args[0]).over(scale)
-            case Op.MIN if known := [found for arg in sorted(args, key=_is_size) if (found := self._maybe(arg))]:
+            case Op.MIN if known := [found for arg in sorted(args, key=is_uniform) if (found := self._maybe(arg))]:
                 return Ceiling(known[-1].polynomial)
             case Op.MAX | Op.COUNTER:
                 return self.of(args[0]).join(self.of(args[1]))

@@ -12,7 +12,7 @@ from codemods.triton.launches import Launch
 from codemods.triton.modules import dotted
 from codemods.triton.passing import argument_nodes, function_axes, grid_definitions
 from codemods.triton.strides import stride_source
-from codemods.triton.values import Op, ancestors
+from codemods.triton.values import Op, ancestors, without_conditions
 
 # Configs can be built in ways that are not read, so a tuned size is taken to be at least this large.
 _LARGEST_TILE = 1024
@@ -94,7 +94,7 @@ class SiteTerms:
         if tuned := [config[name].number for config in self.launch.configs if name in config]:
             largest = max(_LARGEST_TILE, *filter(None, tuned), 1)
             return Ceiling(Polynomial.of(Term(name, at_most=largest)), exact=True)
-        behind = ancestors([self.launch.arguments[name]], lambda v: v.args[1:] if v.op is Op.MERGE else v.args)
+        behind = ancestors([self.launch.arguments[name]], without_conditions)
         node = self.nodes.get(name) or self._spread_entry(name)
         if any(v.op is Op.CONST and not isinstance(v.data, int) for v in behind):
             raise Unbounded

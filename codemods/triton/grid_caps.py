@@ -11,7 +11,7 @@ from codemods.triton.gate_terms import Unbounded, term
 from codemods.triton.launches import Launch, Site
 from codemods.triton.modules import dotted
 from codemods.triton.passing import argument_nodes, function_axes, grid_definitions
-from codemods.triton.values import Op, ancestors
+from codemods.triton.values import Op, ancestors, without_conditions
 
 HOLE = "_count_"
 
@@ -79,7 +79,7 @@ def _cap_variable(launch: Launch, grid: ast.Name, definitions: list[ast.AST], ax
 def _as_int(count: Count, launch: Launch, axis: int) -> Count:
     """A grid may hold a numpy integer or a tensor with one element, but a kernel's argument may not."""
     assert launch.grid is not None
-    inputs = ancestors([launch.grid[axis]], lambda v: v.args[1:] if v.op is Op.MERGE else v.args)
+    inputs = ancestors([launch.grid[axis]], without_conditions)
     unknown = [v for v in inputs if v.op is Op.SYMBOL and not v.data.axis_of and v not in launch.arguments.values()]
     return replace(count, argument=f"int({count.argument})") if unknown else count
 

@@ -72,8 +72,7 @@ def _findings(kernel: Kernel, found: Sequence[Oversize], no_fix: str | None) -> 
         axes = [item for item in found if item.site is site]
         counts = " or ".join(f"{AXES[item.axis]} ({' × '.join(item.factors)})" for item in axes)
         likely = any(item.confidence is Confidence.LIKELY for item in axes)
-        call, source = site.call, site.module.source
-        place = source.path, call.lineno, source.column(call.lineno, call.col_offset) + 1
+        place = site.module.source.place(site.call)
         message = f"the launch fails once grid {counts} passes {GRID_YZ_LIMIT:,}"
         confidence = Confidence.LIKELY if likely else Confidence.POSSIBLE
         findings.append(Finding(RULE, *place, kernel.function.name, confidence, message, no_fix))

@@ -92,5 +92,4 @@ def _finding(member: Overflows, value: Value) -> Finding:
     message = f"{what} {when} {tensor} holds more than 2^31 elements"
     if len(risk.factors) > 1:
         message += f" ({' × '.join(risk.factors)})"
-    column = source.column(node.lineno, node.col_offset) + 1
-    return Finding(RULE, source.path, node.lineno, column, member.kernel.function.name, risk.confidence, message)
+    return Finding(RULE, *source.place(node), member.kernel.function.name, risk.confidence, message)

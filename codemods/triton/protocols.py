@@ -12,7 +12,7 @@ from enum import Enum
 from functools import cached_property
 
 from codemods.triton.analysis import Kernel
-from codemods.triton.values import Access, Op, Value, ancestors
+from codemods.triton.values import Access, Op, Value, ancestors, before_loads
 
 _FENCE = re.compile(r"\.acquire|\.acq_rel|fence\.|membar")
 
@@ -50,12 +50,8 @@ class Wait:
         return swaps or poll.kind == "atomic_xchg"
 
 
-def _before_loads(value: Value) -> tuple[Value, ...]:
-    return () if value.op is Op.LOAD else value.args
-
-
 def _data_inputs(value: Value) -> tuple[Value, ...]:
-    return value.args[1:] if value.op is Op.MERGE else _before_loads(value)
+    return value.args[1:] if value.op is Op.MERGE else before_loads(value)
 
 
 def spin_waits(kernel: Kernel) -> list[Wait]:
@@ -63,7 +59,7 @@ def spin_waits(kernel: Kernel) -> list[Wait]:
     tests = {node.test for f in kernel.flow.functions for node in ast.walk(f.node) if isinstance(node, ast.While)}
     waits = []
     for test in (value for value in kernel.flow.values if value.syntax in tests):
-        sources = ancestors([test], _before_loads)
+        sources = ancestors([test], before_loads)
         changing = {value for value in kernel.flow.values if value.op is Op.CARRIED and value.data is test}
         reads: list[Access] = [value.data for value in sources if value.op is Op.LOAD]
         assert test.syntax is not None
@@ -74,7 +70,7 @@ def spin_waits(kernel: Kernel) -> list[Wait]:
         ordered = [a for a in polls if a.writes or option(a, "volatile")]
         # A plain load only counts where the loop does nothing else, since most such loops compute their own end.
         inside = [a for a in kernel.flow.accesses if (test, True) in a.guard]
-        counts = any(not any(s.op is Op.LOAD for s in ancestors([v], _before_loads)) for v in changing)
+        counts = any(not any(s.op is Op.LOAD for s in ancestors([v], before_loads)) for v in changing)
         bare = len(polls) == 1 and not polls[0].address.vector and set(inside) <= set(polls) and not counts
         if polls := ordered or (polls if bare and all(a.guard[-1][0] is test for a in inside) else []):
             earlier = [a for a in reads if a not in repeated and _shape(a.address) == _shape(polls[0].address)]
@@ -157,14 +153,14 @@ class _Reader:
         return False
 
     def waits_and_signals(self, awaited_elsewhere: Collection[str]) -> Iterator[Step]:
-        polls = {poll for wait in spin_waits(self.kernel) for poll in wait.polls}
-        waits = filter(self._is_on_a_flag, spin_waits(self.kernel))
+        waits = spin_waits(self.kernel)
+        polls = {poll for wait in waits for poll in wait.polls}
         writes = [access for access in self.accesses if access.writes and access not in polls and self._payload(access)]
-        for wait in waits:
+        for wait in filter(self._is_on_a_flag, waits):
             poll, kind = wait.polls[-1], Kind.LOCK if wait.takes_lock else Kind.FLAG
             near = [access for access in writes if self._place(access) == self._place(poll) and _ends(wait, access)]
             # An addition whose result steers something other than this wait is a ticket, or a count of its own.
-            own = set(ancestors([wait.test], _before_loads))
+            own = set(ancestors([wait.test], before_loads))
             near = [
                 a
                 for a in near
@@ -173,9 +169,7 @@ class _Reader:
             if kind is Kind.LOCK:
                 held = [access for access in near if self._precedes(poll, access)]
                 near = [access for access in held if _shape(access.address) == _shape(poll.address)] or held[-1:]
-            signals = [
-                access for access in near if poll.address.vector or not access.address.vector or access.kind != "store"
-            ]
+            signals = [access for access in near if not access.address.vector or access.kind != "store"]
             yield from (self._release(signal, kind) for signal in signals)
             guards = any(self._precedes(poll, a) and self._place(a) != self._place(poll) for a in self.accesses)
             if guards and not self._acquired_after(poll):
@@ -200,9 +194,9 @@ class _Reader:
             }
             for read in self.accesses if written else ():
                 conditions = [*(test for test, _ in read.guard), *filter(None, [read.mask])]
-                tests = (v for v in ancestors(conditions, _before_loads) if v.op is Op.COMPARE and not v.vector)
-                picked = any(arrival.result in ancestors([test], _before_loads) for test in tests)
-                ticket = arrival.result in ancestors([read.address], _before_loads)
+                tests = (v for v in ancestors(conditions, before_loads) if v.op is Op.COMPARE and not v.vector)
+                picked = any(arrival.result in ancestors([test], before_loads) for test in tests)
+                ticket = arrival.result in ancestors([read.address], before_loads)
                 gathers = read.kind == "load" or (read.kind != "store" and self.flow.users[read.result or read.address])
                 if gathers and picked and not ticket and written & set(self.kernel.addresses.bases(read.address)):
                     yield self._release(arrival, Kind.COUNTER, acquires=not self._acquired_after(arrival))

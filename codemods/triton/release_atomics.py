@@ -77,7 +77,7 @@ def _finding(kernel: Kernel, step: Step, no_fix: str | None) -> Finding:
         "barrier": "with no barrier before it, one thread signals while the others' writes are still in flight",
     }
     message = f"{step.access.kind} {'signals' if step.releases else 'waits'} on a {step.kind.value}: "
-    place = source.path, call.lineno, source.column(call.lineno, call.col_offset) + 1
+    place = source.place(call)
     return Finding(
         RULE,
         *place,

@@ -188,6 +188,16 @@ def compute(op: Op, *args: Value) -> Value:
     return Value(op, args)
 
 
+def before_loads(value: Value) -> tuple[Value, ...]:
+    """For `ancestors`: a loaded value counts, but not the address that it came from."""
+    return () if value.op is Op.LOAD else value.args
+
+
+def without_conditions(value: Value) -> tuple[Value, ...]:
+    """For `ancestors`: both arms of an `if` count, but not its test."""
+    return value.args[1:] if value.op is Op.MERGE else value.args
+
+
 def ancestors(values: Iterable[Value], inputs: Callable[[Value], Iterable[Value]] = lambda v: v.args) -> list[Value]:
     """`values` and all that they are computed from."""
     found = dict.fromkeys(values)

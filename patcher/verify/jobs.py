@@ -73,6 +73,10 @@ class Trial:
     others: tuple[Call, ...] = ()
     """Further calls of the patched kernel with the same results: with a lower cap on the grid, and with none."""
 
+    @property
+    def patched_calls(self) -> list[Call]:
+        return [call for call in (self.patched, self.unseen, *self.others) if call]
+
 
 @dataclass(frozen=True)
 class Placement:

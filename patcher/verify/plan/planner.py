@@ -81,7 +81,7 @@ class Planner:
         self.sketcher = Sketcher(change.original)
         self.scenarios = Scenarios(self.sketcher)
         self.pairing = Pairing(self.sketcher, change.patched, change.after)
-        self.cures_race = bool(changed_steps(change.original, change.patched))
+        self._protocol = changed_steps(change.original, change.patched)
 
     def plans(self) -> Iterator[Plan]:
         """Each plan is for when the one before it could not run the original."""
@@ -91,9 +91,8 @@ class Planner:
             (),
         )
         failure, planned = None, False
-        for profile in (
-            (_PROFILES[1], *_PROFILES[::2]) if self.cures_race else _PROFILES
-        ):  # Sums in 16 bits hide a lost update.
+        # Sums in 16 bits would hide a lost update, so a protocol starts in float32.
+        for profile in (_PROFILES[1], *_PROFILES[::2]) if self._protocol else _PROFILES:
             try:
                 plan = self._plan(lifted, profile)
             except Unplannable as reason:
@@ -139,8 +138,11 @@ class Planner:
         # Made-up launches fill in for the branches and the host code that recorded ones leave out.
         needed = not recorded or self.pairing.added or self.changed_lines.difference(*reached)
         job = replace(job, trials=(*recorded, *map(self.pairing.compared, sketches if needed else ())))
-        if self.cures_race:
-            job = replace(job, protocol=plan_protocol(self.pairing, job.patched, sketches[:1] if self.on_gpu else []))
+        if self._protocol:
+            job = replace(
+                job,
+                protocol=plan_protocol(self._protocol, self.pairing, job.patched, sketches[:1] if self.on_gpu else []),
+            )
         if self.on_gpu:
             timed = max(zip(sketches, made_up, strict=True), key=lambda pair: len(pair[1]))[0] if sketches else None
             largest = sorted(recorded, key=lambda trial: sum(buffer.size for buffer in trial.buffers.values()))[-1:]

@@ -34,10 +34,10 @@ def kpatch_serial({turn}, {declared}):
 def changed_steps(original: Kernel, patched: Kernel) -> list[Step]:
     """The patched kernel's protocol, if it has fewer faults than the original's."""
     # Any parameter may be a flag that another kernel waits on.
-    before, after = (len(faults(kernel, kernel.flow.parameters)) for kernel in (original, patched))
-    if after >= before:
+    before, after = (faults(kernel, kernel.flow.parameters) for kernel in (original, patched))
+    if len(after) >= len(before):
         return []
-    faulty = {step.access for step in faults(patched, patched.flow.parameters)}
+    faulty = {step.access for step in after}
     return [
         step
         for step in protocol_steps(patched) or protocol_steps(patched, patched.flow.parameters)
@@ -45,8 +45,7 @@ def changed_steps(original: Kernel, patched: Kernel) -> list[Step]:
     ]
 
 
-def plan_protocol(pairing: Pairing, lifted: Lifted, sketches: Sequence[Sketch]) -> Protocol:
-    steps = changed_steps(pairing.sketcher.kernel, pairing.patched)
+def plan_protocol(steps: Sequence[Step], pairing: Pairing, lifted: Lifted, sketches: Sequence[Sketch]) -> Protocol:
     orderings = (Ordering(ast.unparse(call_of(s.access)), s.acquires, s.releases, s.covers_block) for s in steps)
     runnable = not any(step.remote for step in steps)
     serial = _serial(pairing.patched, lifted) if all(step.kind is not Kind.FLAG for step in steps) else None

@@ -12,7 +12,7 @@ from codemods.triton.analysis import Kernel
 from codemods.triton.launches import Launch
 from codemods.triton.roles import Roles
 from codemods.triton.strides import stride_order, stride_source
-from codemods.triton.values import Op, Symbol, ancestors
+from codemods.triton.values import Op, Symbol, ancestors, before_loads
 from patcher.verify.jobs import Buffer, Column, Scalar
 from patcher.verify.plan.ranges import Inputs, Ranges, Span
 from patcher.verify.plan.uses import Content, Kind, Uses
@@ -132,9 +132,7 @@ class Sketcher:
     def _ids(self, name: str, valuation: Valuation) -> Column:
         role, sizes = self.uses.id_role(name), valuation.scenario.sizes
         stores = (access.address for access in self.kernel.flow.accesses if access.kind == "store")
-        scatters = not set(self.uses.reads[name]).isdisjoint(
-            ancestors(stores, lambda v: () if v.op is Op.LOAD else v.args)
-        )
+        scatters = not set(self.uses.reads[name]).isdisjoint(ancestors(stores, before_loads))
         if role in (Role.EXPERTS, Role.SMALL):
             return Column(modulus=sizes[role])
         if names.is_page_table(name) or scatters:
@@ -177,7 +175,7 @@ class Sketcher:
         found: dict[str, set[str]] = {}
         for access in self.kernel.flow.accesses:
             bases = self.kernel.addresses.bases(access.address)
-            for value in ancestors([access.address], lambda v: () if v.op is Op.LOAD else v.args):
+            for value in ancestors([access.address], before_loads):
                 if value.op is Op.PARAM:
                     found.setdefault(value.data, set()).update(bases)
         return found

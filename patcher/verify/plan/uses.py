@@ -11,7 +11,7 @@ from codemods.triton.addresses import arms, magnitude_inputs
 from codemods.triton.analysis import Kernel
 from codemods.triton.intrinsics import FLOAT_MATH
 from codemods.triton.protocols import protocol_steps
-from codemods.triton.values import Op, Value, ancestors, comparisons
+from codemods.triton.values import Op, Value, ancestors, before_loads, comparisons
 from patcher.verify.jobs import Scalar
 
 _COUNTS = frozenset({Op.PID, Op.PROGRAMS, Op.ARANGE, Op.COUNTER, Op.BLOCK_INDEX})
@@ -131,9 +131,7 @@ class Uses:
 
     def sentinels(self, test: Value) -> list[tuple[str, Scalar]]:
         """Each index tensor and special entry, such as -1 for padding, that a condition looks for."""
-        compared = [
-            value for value in ancestors([test], lambda v: () if v.op is Op.LOAD else v.args) if _equated(value)
-        ]
+        compared = [value for value in ancestors([test], before_loads) if _equated(value)]
         return [
             (name, _equated(value)[0])
             for value in compared

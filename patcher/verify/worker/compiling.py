@@ -22,7 +22,7 @@ def compile_both(
         return False
     progress.stage(f"compiling the patch{where}", 4 * COMPILE_SECONDS, blames_patch=True)
     try:
-        for call in filter(None, (trial.patched, trial.unseen, *trial.others)):
+        for call in trial.patched_calls:
             compiler(patched, call, trial.buffers)
     except Exception as error:
         raise Rejected(f"it does not compile{where}: {summary(error)}") from None

@@ -1,8 +1,9 @@
 """The tensors of a trial, and launching a kernel on them."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -50,10 +51,15 @@ class Memory:
         return self.snapshot()
 
 
+def dispatch(kernel: Any, call: Call, buffers: Mapping[str, Buffer]) -> Callable[[], Any]:
+    """All of a launch but the launch itself, which needs no memory. Calling it gives the compiled kernel."""
+    pointers = {name: Pointer(0, getattr(torch, buffer.dtype), buffer.size) for name, buffer in buffers.items()}
+    return partial(kernel.run, **pointers, **scalar_arguments(call), **call.options, grid=call.grid, warmup=True)
+
+
 def prepare(kernel: Any, call: Call, buffers: Mapping[str, Buffer]) -> Any:
     """Compile and load a kernel without running anything on the GPU."""
-    pointers = {name: Pointer(0, getattr(torch, buffer.dtype), buffer.size) for name, buffer in buffers.items()}
-    compiled = kernel.run(**pointers, **scalar_arguments(call), **call.options, grid=call.grid, warmup=True)
+    compiled = dispatch(kernel, call, buffers)()
     compiled[call.grid]
     return compiled
 

@@ -80,7 +80,7 @@ class _Checks:
         self.progress.stage("running the original", RUN_SECONDS)
         memory = allocate(trial, "cuda")
         reference = Reference(memory, self.original, trial.original)
-        for call in filter(None, (trial.patched, trial.unseen, *trial.others)):
+        for call in trial.patched_calls:
             self.progress.stage("running the patch", RUN_SECONDS, blames_patch=True)
             if wrong := reference.differences(memory.run(self.patched, call, reference.initial)):
                 raise Rejected(f"it changes the results in {', '.join(wrong)}")

@@ -3,16 +3,13 @@
 import itertools
 import statistics
 import timeit
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 
 from patcher.verify import ratios
 from patcher.verify.jobs import Call, HostCode, Trial
-from patcher.verify.worker.loading import scalar_arguments
-from patcher.verify.worker.memory import Memory, Pointer
+from patcher.verify.worker.memory import Memory, dispatch
 
 _GRAPH_MICROSECONDS = 300
 _MAX_LAUNCHES = 64
@@ -79,15 +76,10 @@ def host_microseconds(code: HostCode, original: Any, patched: Any, trial: Trial)
     """What the patch adds to a launch on the host: its expressions, and Triton's work on the added arguments."""
     tensor = torch.empty((1,) * 8)
     names = {name: tensor if value is None else value for name, value in code.names.items()}
-    pointers = {name: Pointer(0, getattr(torch, buffer.dtype), buffer.size) for name, buffer in trial.buffers.items()}
-
-    def dispatch(kernel: Any, call: Call) -> Callable[[], object]:
-        return partial(kernel.run, **pointers, **scalar_arguments(call), **call.options, grid=call.grid, warmup=True)
-
     timers = [
         timeit.Timer(code.expression, globals=names),
-        timeit.Timer(dispatch(patched, trial.patched)),
-        timeit.Timer(dispatch(original, trial.original)),
+        timeit.Timer(dispatch(patched, trial.patched, trial.buffers)),
+        timeit.Timer(dispatch(original, trial.original, trial.buffers)),
     ]
     rounds = [[timer.timeit(20) / 20 * 1e6 for timer in timers] for _ in range(40)]
     expression, after, before = map(min, zip(*rounds, strict=True))
