@@ -1,0 +1,1 @@
+"""CUDA and HIP C++: reading kernels and their launches, and the rules."""

@@ -1,0 +1,1 @@
+"""Checking CUDA and HIP patches: building both versions, and planning their launches."""
