@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import functools
+import itertools
 import os
 import re
 import shutil
@@ -17,7 +18,7 @@ from pathlib import Path
 
 from patcher.errors import KpatchError
 from patcher.report.paths import shown
-from patcher.verify.cuda.flags import ProjectFlags
+from patcher.verify.cuda.flags import ProjectFlags, default_standard
 from patcher.verify.cuda.overlay import Shadow, shadowed
 
 _SECONDS = 600
@@ -118,15 +119,16 @@ class Builder:
             name, kit, home = ("hipcc", "ROCm", "ROCM_PATH") if unit.hip else ("nvcc", "the CUDA toolkit", "CUDA_HOME")
             raise BuildError(f"{name} is not on PATH: install {kit}, or set {home}", missing=True)
         path, root = unit.path.resolve(), unit.root.resolve()
-        flags = self._flags(root).of(path, [folder.resolve() for folder in unit.include_dirs], unit.hip)
-        files = {file.resolve(): data for file, data in replaced}
-        if unit.text is not None:
-            files.setdefault(path, unit.text.encode(errors="surrogateescape"))
+        made_up = {} if unit.text is None else {path: unit.text.encode(errors="surrogateescape")}
+        files = made_up | {file.resolve(): data for file, data in replaced}
+        sources = (file.read_bytes() for file in (path, *unit.headers) if file.is_file())
+        standard = default_standard(itertools.chain(made_up.values(), sources))
+        flags = self._flags(root).of(path, [folder.resolve() for folder in unit.include_dirs], unit.hip, standard)
         named = [flag.value for flag in flags if isinstance(flag.value, Path) and flag.value.is_relative_to(root)]
         folders = [file.resolve().parent for file in (path, *unit.headers)]
         folders += [item if item.is_dir() else item.parent for item in named if item.exists()]
         options = _hipcc_options(unit, arch) if unit.hip else _nvcc_options(program, arch)
-        command = [program, "-c", "-O3", "-w", *options, *(word for flag in flags for word in flag.words)]
+        command = [program, "-c", "-O3", "-w", *options, *(word for flag in flags for word in flag.words(unit.hip))]
         with tempfile.TemporaryDirectory(prefix="kpatch-", ignore_cleanup_errors=True) as name:
             shadow = Shadow(Path(name), files, folders)
             status, output = self._run([*command, shadowed(path), "-o", "unit.o"], shadow.folder, path)
@@ -180,9 +182,12 @@ def _find_compiler(hip: bool) -> str | None:
 
 
 @functools.cache
+def _ask(program: str, option: str) -> str:
+    return subprocess.run([program, option], capture_output=True, errors="replace").stdout
+
+
 def _version(program: str) -> str:
-    output = subprocess.run([program, "--version"], capture_output=True, errors="replace").stdout
-    found = re.search(r"(?:release|HIP version:) (\d+\.\d+)", output)
+    found = re.search(r"(?:release|HIP version:) (\d+\.\d+)", _ask(program, "--version"))
     return found[1] if found else ""
 
 
@@ -191,7 +196,9 @@ def _nvcc_options(program: str, arch: str) -> list[str]:
     # The "a" targets, new in CUDA 12, run on the same GPUs and add instructions such as wgmma.
     if target.isdigit() and int(target) >= 90 and not _version(program).startswith("11."):
         target += "a"
-    return ["-x", "cu", "--keep", "-lineinfo", f"-gencode=arch=compute_{target},code=sm_{target}"]
+    # Otherwise names in an anonymous namespace can hold the process id.
+    seed = ["-frandom-seed=1"] if "-frandom-seed" in _ask(program, "--help") else []
+    return ["-x", "cu", "--keep", "-lineinfo", *seed, f"-gencode=arch=compute_{target},code=sm_{target}"]
 
 
 def _hipcc_options(unit: Unit, arch: str) -> list[str]:
@@ -230,8 +237,11 @@ def _failure(status: int, output: str, shadow: Shadow, path: Path) -> BuildError
     elif status in (-signal.SIGKILL, 128 + signal.SIGKILL) or re.search(r"\bKilled\b|signal 9\b", output):
         return BuildError(f"{place}: the compiler was killed, as happens when memory runs out", missing=True)
     if header := _NO_HEADER.search(message):
-        advice = "set include-dirs in kpatch.toml or [tool.kpatch], or provide a compile_commands.json"
-        return BuildError(f"{place}: cannot find {header[1] or header[2]}; {advice}", missing=True)
+        name = header[1] or header[2]
+        library = re.match(r"cu(?:blas|sparse|solver|rand|fft|dnn)|nccl", name)
+        advice = f"install {library[0]}, " if library else ""
+        advice += "set include-dirs in kpatch.toml or [tool.kpatch], or provide a compile_commands.json"
+        return BuildError(f"{place}: cannot find {name}; {advice}", missing=True)
     message = message.replace(f"{shadow.folder}/", "").replace(shadowed(Path("/")), "/")
     return BuildError(f"{place}: {' '.join(message.split())[:300]}")
 

@@ -35,6 +35,7 @@ _SPELLINGS = {
 _NAMES = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings.split()}
 _JOINED = re.compile(r"(-[IDU]|-isystem(?!=)|-iquote|-idirafter)(.+)", re.DOTALL)
 _FOR_ANOTHER_TOOL = re.compile(r"-X[\w-]+|--\w+-options|-mllvm")
+_INCLUDES_TORCH = re.compile(rb'#\s*include\s*[<"](?:torch|ATen|c10)/')
 _COMMON = r"-[IDU].+|-isystem.+|-include.+|-std=\S+"
 _HOST = r"-m(?:arch=[\w.+-]+|avx\w*|s?sse[\d.]*|fma|f16c)|-f(?:permissive|(?:un)?signed-char|no-strict-aliasing|wrapv)"
 _FOR_NVCC = re.compile(
@@ -52,10 +53,11 @@ class Flag:
     name: str
     value: str | Path = ""
 
-    @property
-    def words(self) -> list[str]:
+    def words(self, hip: bool) -> list[str]:
         """For a compiler that runs in a shadow's folder."""
         value = shadowed(self.value) if isinstance(self.value, Path) else self.value
+        if isinstance(self.value, Path) and "," in value and not hip:
+            value = f'"{value}"'
         return [self.name, value] if self.name in ("-isystem", "-include") else [self.name + value]
 
 
@@ -82,13 +84,13 @@ class ProjectFlags:
             files = [chosen / "compile_commands.json" if chosen.is_dir() else chosen]
         self._entries = [entry for file in files for entry in _read_entries(file)]
 
-    def of(self, path: Path, include_dirs: Sequence[Path], hip: bool) -> list[Flag]:
+    def of(self, path: Path, include_dirs: Sequence[Path], hip: bool, standard: str = "c++17") -> list[Flag]:
         entry = self._nearest(path, hip)
         flags = [*(_shaping(_parse(_split(entry.command), entry.folder), hip) if entry else ()), *self._own]
         if not hip and not (entry and entry.hip is False):
             flags += [Flag("--expt-relaxed-constexpr"), Flag("--extended-lambda")]
         # nvcc has no GNU dialects, and objects to an option that is given two values.
-        single = {"-std=": Flag("-std=", "c++17")} | {flag.name: flag for flag in flags if _is_single(flag)}
+        single = {"-std=": Flag("-std=", standard)} | {flag.name: flag for flag in flags if _is_single(flag)}
         if not hip:
             single["-std="] = Flag("-std=", str(single["-std="].value).replace("gnu", "c"))
         found = [Flag("-I", folder) for folder in include_dirs]
@@ -101,6 +103,13 @@ class ProjectFlags:
 
         usable = (entry for entry in self._entries if entry.hip is hip or (entry.file == path and entry.hip is None))
         return max(usable, key=closeness, default=None)
+
+
+def default_standard(sources: Iterable[bytes]) -> str:
+    """C++17, unless they include a torch whose headers refuse it."""
+    headers = (torch / "include/ATen/ATen.h" for torch in _package_folders("torch"))
+    strict = any(header.is_file() and b"#error C++20" in header.read_bytes() for header in headers)
+    return "c++20" if strict and any(map(_INCLUDES_TORCH.search, sources)) else "c++17"
 
 
 def _is_single(flag: Flag) -> bool:
