@@ -1,4 +1,4 @@
-"""Running the user's command with kpatch's hooks in each Python process that it starts."""
+"""Running the user's command."""
 
 import contextlib
 import json
@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import subprocess
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -15,15 +16,21 @@ _HOOKS = Path(__file__).parents[1] / "verify/worker/hooks.py"
 
 
 def run_hooked(label: str, command: str, folder: Path, settings: Mapping[str, object]) -> str | None:
-    """None if the command passes; otherwise how it failed. `folder` is for the hooks to work in."""
+    """With kpatch's hooks in each Python process that it starts. `folder` is for the hooks to work in."""
     shutil.copy(_HOOKS, folder / "sitecustomize.py")
     (folder / "settings.json").write_text(json.dumps(settings))
     path = os.pathsep.join(filter(None, (str(folder), os.environ.get("PYTHONPATH"))))
-    with progress(label, 1), (folder / "output").open("w+", errors="replace") as output:
+    return run_command(label, command, {"PYTHONPATH": path})
+
+
+def run_command(label: str, command: str, variables: Mapping[str, str], cwd: Path | None = None) -> str | None:
+    """None if the command passes; otherwise how it failed. Nothing that it starts outlives it."""
+    with progress(label, 1), tempfile.TemporaryFile("w+", errors="replace") as output:
         process = subprocess.Popen(
             command,
             shell=True,
-            env={**os.environ, "PYTHONPATH": path},
+            cwd=cwd,
+            env={**os.environ, **variables},
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
