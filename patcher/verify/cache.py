@@ -8,18 +8,18 @@ from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 
-from patcher.verify.jobs import Job
-from patcher.verify.messages import Machine, Result
+from patcher.verify.messages import AnyJob, Machine, Result
 from patcher.verify.verdicts import Evidence, Verdict
 
 
 @cache
 def _own_code() -> bytes:
     here = Path(__file__).parent
-    return b"".join(path.read_bytes() for path in sorted([*here.glob("*.py"), *here.glob("worker/*.py")]))
+    paths = [*here.glob("*.py"), *here.glob("cuda/*.py"), *here.glob("worker/**/*.py")]
+    return b"".join(path.read_bytes() for path in sorted(paths))
 
 
-def entry_for(job: Job, machine: Machine) -> Path:
+def entry_for(job: AnyJob, machine: Machine) -> Path:
     key = hashlib.sha256(_own_code() + ascii((job, machine.toolchain, machine.gpu)).encode()).hexdigest()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kpatch", f"{key}.json")
 

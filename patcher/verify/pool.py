@@ -12,14 +12,11 @@ from multiprocessing.connection import Pipe
 from pathlib import Path
 
 from patcher.errors import KpatchError
-from patcher.verify.jobs import Job
-from patcher.verify.messages import Machine, Result, Stage
-from patcher.verify.verdicts import Evidence, Verdict
+from patcher.verify.messages import AnyJob, Machine, Result, Stage, at_first
 
 _START_SECONDS = 300
 _MEMORY_PER_WORKER = 2**31
 _MAIN = "import sys; sys.path.append(sys.argv[1]); from patcher.verify.worker.serve import main; main()"
-_STARTING = Stage("starting a worker", _START_SECONDS, Result(Evidence(Verdict.UNCHECKED)))
 
 
 class _Lost(Exception):
@@ -127,12 +124,12 @@ class Pool:
             self._workers.append(_Worker(self._folder.name))
             return self._workers[-1]
 
-    def run(self, job: Job) -> Result:
+    def run(self, job: AnyJob) -> Result:
         try:
             worker = self._idle.get_nowait()
         except queue.Empty:
             worker = self._start()
-        message: object = _STARTING
+        message: object = Stage("starting a worker", _START_SECONDS, at_first(job))
         try:
             worker.ready()
             worker.connection.send(job)

@@ -95,7 +95,7 @@ class Module:
             if opening >= 0:
                 function = Function(header[2], header[1] == "entry", header.start(), opening, closing + 2, self)
                 self.functions[function.symbol] = function
-        self._files = {number: Path(os.path.normpath(name)) for number, name in _FILE.findall(text)}
+        self._files = {number: normalized(name) for number, name in _FILE.findall(text)}
 
     def line(self, file: str, number: str) -> frozenset[Line]:
         """Empty for line 0, which marks code that belongs to no line."""
@@ -123,6 +123,11 @@ class Module:
             names = self.functions[symbol].names if symbol in self.functions else self.tables[symbol]
             found += [n for n in dict.fromkeys(names) if (n in self.functions or n in self.tables) and n not in found]
         return [self.functions[symbol] for symbol in found if symbol in self.functions]
+
+
+def normalized(path: Path | str) -> Path:
+    """nvcc names a header as it was included, `..` and all."""
+    return Path(os.path.normpath(path))
 
 
 @lru_cache(maxsize=4)
@@ -212,7 +217,8 @@ def _signature(symbol: str) -> tuple[str, tuple[str, ...], tuple[str, ...]]:
     text = _demangled(symbol)
     if text is None:
         return _leading_name(symbol), (), ()
-    text, parameters = _last_list(text)
+    # nvcc wraps a static function in a namespace whose name changes from build to build.
+    text, parameters = _last_list(re.sub(r"\b_INTERNAL_\w+::", "", text))
     text, arguments = _last_list(text) if text.endswith(">") else (text, ())
     start = next((index + 1 for index, depth in _depths(text) if not depth and text[index] == " "), 0)
     return text[start:], arguments, parameters

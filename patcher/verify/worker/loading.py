@@ -7,8 +7,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import triton.language as tl
-
 from patcher.verify.jobs import Call, DType, Lifted, Scalar
 
 _TRITON_NAMES = {
@@ -36,6 +34,8 @@ def load(lifted: Lifted) -> Any:
 
 
 def triton_dtype(name: str) -> Any:
+    import triton.language as tl  # CUDA jobs share this package, and need no triton.
+
     return getattr(tl, _TRITON_NAMES.get(name, name))
 
 

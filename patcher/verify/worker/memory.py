@@ -36,13 +36,13 @@ class Memory:
     regions: Contents
     """Flat views of all that the kernel may touch."""
 
-    def launch(self, kernel: Any, call: Call) -> Any:
+    def launch(self, kernel: Any, call: Any) -> Any:
         return kernel[call.grid](**self.arguments, **scalar_arguments(call), **call.options)
 
     def snapshot(self) -> Contents:
         return {name: region.clone() for name, region in self.regions.items()}
 
-    def run(self, kernel: Any, call: Call, initial: Contents) -> Contents:
+    def run(self, kernel: Any, call: Any, initial: Contents) -> Contents:
         for name, region in self.regions.items():
             region.copy_(initial[name])
         self.launch(kernel, call)

@@ -9,21 +9,19 @@ from typing import Any
 import torch
 import triton
 
-from patcher.verify import ratios
 from patcher.verify.jobs import Call, Job, Trial
 from patcher.verify.messages import Machine
 from patcher.verify.verdicts import Verdict
+from patcher.verify.worker import timing
 from patcher.verify.worker.compiling import compile_both
 from patcher.verify.worker.loading import load
 from patcher.verify.worker.memory import allocate, prepare
 from patcher.verify.worker.racing import Race
 from patcher.verify.worker.results import Inconclusive, Reference
 from patcher.verify.worker.stages import COMPILE_SECONDS, RUN_SECONDS, Progress, Rejected
-from patcher.verify.worker.timing import Stopwatch, host_microseconds
 from patcher.verify.worker.witnessing import run_oversized, run_witness
 
-_LONG_ENOUGH = 150  # microseconds
-_LONG_ENOUGH_WITH_HOST = 1000
+_LONG_ENOUGH_WITH_HOST = 1000  # microseconds
 _COMMENTS = re.compile(r"//.*|;.*(?<!;)$", re.MULTILINE)
 
 if hasattr(triton, "set_allocator"):
@@ -44,19 +42,12 @@ def check(job: Job, machine: Machine, progress: Progress) -> None:
         torch.cuda.empty_cache()
 
 
-def _processors() -> int:
-    return int(torch.cuda.get_device_properties(0).multi_processor_count)
-
-
 class _Checks:
     def __init__(self, job: Job, original: Any, patched: Any, progress: Progress) -> None:
         self.job, self.original, self.patched, self.progress = job, original, patched, progress
 
     def _compiles(self, trial: Trial) -> bool:
         return compile_both(prepare, self.original, self.patched, trial, self.progress)
-
-    def _remark(self, note: str) -> None:
-        self.progress.note(notes=tuple(dict.fromkeys((*self.progress.result.evidence.notes, note))))
 
     def compile(self) -> bool:
         compiled = frozenset(index for index, trial in enumerate(self.job.trials) if self._compiles(trial))
@@ -84,10 +75,10 @@ class _Checks:
             self.progress.stage("running the patch", RUN_SECONDS, blames_patch=True)
             if wrong := reference.differences(memory.run(self.patched, call, reference.initial)):
                 raise Rejected(f"it changes the results in {', '.join(wrong)}")
-        for name in reference.noise:
-            self._remark(f"{name} was compared within a tolerance, since the original differs from itself there")
+        for remark in reference.remarks():
+            self.progress.remark(remark)
         if trial.recording:
-            self._remark("compared on recorded launches")
+            self.progress.remark("compared on recorded launches")
 
     def _same_code(self, trial: Trial, call: Call) -> bool:
         versions = (prepare(self.original, trial.original, trial.buffers), prepare(self.patched, call, trial.buffers))
@@ -101,9 +92,9 @@ class _Checks:
         if not ladder:
             self.progress.note(reason="its results match, but there is no launch to time it on")
             return False
-        rungs = [trial for trial in ladder[:-1] if math.prod(trial.original.grid) >= 2 * _processors()]
+        rungs = [trial for trial in ladder[:-1] if math.prod(trial.original.grid) >= 2 * timing.processors()]
         # Host time is a fixed cost, which is weighed against a launch of about a millisecond and reported in full.
-        long_enough = _LONG_ENOUGH_WITH_HOST if job.host_code else _LONG_ENOUGH
+        long_enough = _LONG_ENOUGH_WITH_HOST if job.host_code else timing.LONG_ENOUGH
         if not any(self._time(trial, long_enough) for trial in rungs) and not self._time(ladder[-1], 0):
             self._time(ladder[0], 0)
         self.progress.note(verdict=Verdict.VERIFIED, reason=None)
@@ -116,29 +107,28 @@ class _Checks:
             return False
         same = self._same_code(trial, trial.patched)
         if same and not job.host_code:
-            progress.note(time_ratio=1.0)
-            self._remark("it compiles to the original's machine code")
+            timing.note_same_code(progress)
             return True
-        host = host_microseconds(job.host_code, self.original, self.patched, trial) if job.host_code else 0
+        host = timing.host_microseconds(job.host_code, self.original, self.patched, trial) if job.host_code else 0
         with progress.gpu(alone=True):
             progress.stage("timing", 2 * RUN_SECONDS)
-            stopwatch = Stopwatch(allocate(trial, "cuda"), trial, self.original)
+            memory = allocate(trial, "cuda")
+            stopwatch = timing.Stopwatch(memory, self.original, trial.original, timing.counters(memory, trial))
             if stopwatch.microseconds < at_least:
                 return False
             wide = stopwatch.ratio(self.patched, trial.unseen, None) if trial.unseen else None
             ratio = 1.0 if same else stopwatch.ratio(self.patched, trial.patched, job.max_slowdown)
             microseconds = stopwatch.microseconds
-            del stopwatch
+            del stopwatch, memory
             torch.cuda.empty_cache()
         ratio += host / microseconds
         if job.host_code:
-            self._remark(f"it adds {host:.1f} µs to each launch on the host, timed beside {microseconds:,.0f} µs")
-        if (programs := math.prod(trial.original.grid)) < _processors():
-            self._remark(f"timed on {programs} programs, too few to fill the GPU")
-        progress.note(time_ratio=round(ratio, 4), wide_time_ratio=wide and round(wide, 4))
-        if ratio > ratios.allowed_ratio(job.max_slowdown, microseconds):
-            progress.note(too_slow=True)
-            raise Rejected(f"it is {ratio - 1:.1%} slower, on a launch of {microseconds:,.0f} µs")
+            self.progress.remark(
+                f"it adds {host:.1f} µs to each launch on the host, timed beside {microseconds:,.0f} µs"
+            )
+        if (programs := math.prod(trial.original.grid)) < timing.processors():
+            self.progress.remark(f"timed on {programs} programs, too few to fill the GPU")
+        timing.judge(progress, ratio, wide, microseconds, job.max_slowdown)
         return True
 
     def witness(self) -> None:

@@ -1,12 +1,12 @@
 """Checking a patch whose original is racy, and so is no reference for results."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from patcher.verify.jobs import TURN, Buffer, Call, Job, Protocol, Trial
+from patcher.verify.jobs import TURN, Buffer, Job, Protocol, Trial
 from patcher.verify.verdicts import Verdict
 from patcher.verify.worker.loading import load
 from patcher.verify.worker.memory import Contents, Memory, allocate, prepare
@@ -14,9 +14,10 @@ from patcher.verify.worker.orderings import check_orderings
 from patcher.verify.worker.results import Inconclusive, shows_something
 from patcher.verify.worker.stages import COMPILE_SECONDS, Progress, Rejected
 
-_WAIT_SECONDS = 10
-_SMALL_RUNS = 20
-_STRESS_RUNS = 200
+WAIT_SECONDS = 10
+SMALL_RUNS = 20
+STRESS_RUNS = 200
+UNSHAKEN = "no witness: the original did not go wrong under stress on this GPU"
 # Blocks add in any order, so sums differ in their last bits. A lost update is far larger.
 _TOLERANCE = 1e-4
 
@@ -41,7 +42,7 @@ class Race:
         progress = self.progress
         for index in sorted(progress.result.compiled):
             try:
-                self._compare(trials[index], _SMALL_RUNS, with_original=False)
+                self._compare(trials[index], SMALL_RUNS, with_original=False)
                 progress.result = replace(progress.result, ran=progress.result.ran | {index})
             except Inconclusive as reason:
                 progress.note(reason=str(reason))
@@ -50,20 +51,14 @@ class Race:
     def stress(self) -> None:
         for trial in self.protocol.stress:
             try:
-                wrong = self._compare(trial, _STRESS_RUNS, with_original=True)
+                wrong = self._compare(trial, STRESS_RUNS, with_original=True)
             except Inconclusive:
                 continue
             if wrong:
-                sizes = ", ".join(
-                    f"{name} = {value}"
-                    for name, value in (*trial.original.scalars.items(), *trial.original.options.items())
-                    if type(value) is int
+                return note_stress(
+                    self.progress, wrong, [*trial.original.scalars.items(), *trial.original.options.items()]
                 )
-                shown = (
-                    f"the original is wrong in {wrong} of {_STRESS_RUNS} runs and the patch in none, with {sizes[:200]}"
-                )
-                return self.progress.note(verdict=Verdict.PROVED, witness=shown)
-        return self.progress.note(reason="no witness: the original did not go wrong under stress on this GPU")
+        return self.progress.note(reason=UNSHAKEN)
 
     def _compare(self, trial: Trial, runs: int, with_original: bool) -> int:
         """How often the original goes wrong. The patch has to agree with itself, and with one block at a time."""
@@ -76,24 +71,34 @@ class Race:
         except Exception as error:
             raise Inconclusive("it does not compile for a stress run") from error
         with self.progress.gpu(alone=True):
-            self.progress.stage("running the protocol", _WAIT_SECONDS)
+            self.progress.stage("running the protocol", WAIT_SECONDS)
             memory = allocate(trial, "cuda")
             written = {n: r for n, r in memory.regions.items() if trial.recording or trial.buffers[n].written}
             memory = Memory(memory.arguments, written)
             initial, turn = memory.snapshot(), torch.zeros(1, dtype=torch.int32, device="cuda")
             first = Memory({**memory.arguments, TURN: turn}, written) if self.serial else memory
             expected = first.run(self.serial or self.patched, trial.patched, initial)
-            if not any(shows_something(initial[name], expected[name]) for name in written):
-                raise Inconclusive("the launch writes nothing, or only NaN and infinity")
-            wrong = _wrong_runs(memory, self.patched, trial.patched, initial, expected, runs)
-            if wrong > runs // 2:
-                raise Inconclusive("its results depend on the order of its blocks")
-            if wrong:
-                raise Rejected(f"it still goes wrong in {wrong} of {runs} runs")
-            return _wrong_runs(memory, self.original, trial.original, initial, expected, runs) if with_original else 0
+            require_agreement(memory, self.patched, trial.patched, initial, expected, runs)
+            return wrong_runs(memory, self.original, trial.original, initial, expected, runs) if with_original else 0
 
 
-def _wrong_runs(memory: Memory, kernel: Any, call: Call, initial: Contents, expected: Contents, runs: int) -> int:
+def note_stress(progress: Progress, wrong: int, arguments: Iterable[tuple[str, object]]) -> None:
+    sizes = ", ".join(f"{name} = {value}" for name, value in arguments if type(value) is int)
+    shown = f"the original is wrong in {wrong} of {STRESS_RUNS} runs and the patch in none, with {sizes[:200]}"
+    progress.note(verdict=Verdict.PROVED, witness=shown)
+
+
+def require_agreement(memory: Memory, kernel: Any, call: Any, initial: Contents, expected: Contents, runs: int) -> None:
+    if not any(shows_something(initial[name], expected[name]) for name in expected):
+        raise Inconclusive("the launch writes nothing, or only NaN and infinity")
+    wrong = wrong_runs(memory, kernel, call, initial, expected, runs)
+    if wrong > runs // 2:
+        raise Inconclusive("its results depend on the order of its blocks")
+    if wrong:
+        raise Rejected(f"it still goes wrong in {wrong} of {runs} runs")
+
+
+def wrong_runs(memory: Memory, kernel: Any, call: Any, initial: Contents, expected: Contents, runs: int) -> int:
     limits = {name: _limit(wanted) for name, wanted in expected.items()}
     wrong = torch.zeros(runs, dtype=torch.bool, device="cuda")
     for run in range(runs):

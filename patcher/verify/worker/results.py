@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from patcher.verify.jobs import Call
 from patcher.verify.worker.memory import Contents, Memory, Tensor
 
 _RERUNS = 4
@@ -22,7 +21,7 @@ class Inconclusive(Exception):
 class Reference:
     """The original's results. They are matched bit for bit, except where the original differs from itself."""
 
-    def __init__(self, memory: Memory, original: Any, call: Call) -> None:
+    def __init__(self, memory: Memory, original: Any, call: Any) -> None:
         self.initial = memory.snapshot()
         self._rerun = partial(memory.run, original, call, self.initial)
         self.expected = self._rerun()
@@ -35,7 +34,7 @@ class Reference:
     def look_for_noise(self, runs: int = _RERUNS) -> None:
         for _ in range(runs):
             for name, again in self._rerun().items():
-                if not _same_bits(again, self.expected[name]):
+                if not same_bits(again, self.expected[name]):
                     self.noise[name] = max(_distance(again, self.expected[name]), self.noise.get(name, 0))
 
     def wrong(self, got: Contents, names: Iterable[str] | None = None, skip: dict[str, int] | None = None) -> list[str]:
@@ -44,9 +43,15 @@ class Reference:
         for name in self.expected if names is None else names:
             ours, theirs = (contents[name][(skip or {}).get(name, 0) :] for contents in (got, self.expected))
             tolerable = self.noise.get(name, _MAX_NOISE) < _MAX_NOISE
-            if not _same_bits(ours, theirs) and not (tolerable and _distance(ours, theirs) <= self._tolerance(name)):
+            if not same_bits(ours, theirs) and not (tolerable and _distance(ours, theirs) <= self._tolerance(name)):
                 found.append(name)
         return found
+
+    def remarks(self) -> list[str]:
+        return [
+            f"{name} was compared within a tolerance, since the original differs from itself there"
+            for name in self.noise
+        ]
 
     def _tolerance(self, name: str) -> float:
         return float(_TOLERANCE * max(self.noise[name], torch.finfo(self.expected[name].dtype).eps))
@@ -64,7 +69,7 @@ def _bits(tensor: Tensor) -> Tensor:
     return tensor.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()])
 
 
-def _same_bits(a: Tensor, b: Tensor) -> bool:
+def same_bits(a: Tensor, b: Tensor) -> bool:
     return bool(torch.equal(_bits(a), _bits(b)))
 
 

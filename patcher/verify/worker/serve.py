@@ -7,7 +7,8 @@ import threading
 import time
 from multiprocessing.connection import Connection
 
-from patcher.verify.messages import Machine
+from patcher.verify.cuda import jobs as cuda_jobs
+from patcher.verify.messages import AnyJob, Machine, Result, at_first
 from patcher.verify.worker.stages import Progress
 
 
@@ -17,12 +18,23 @@ def main() -> None:
     machine = _probe()
     connection.send(machine)
     while True:
-        job, progress = connection.recv(), Progress(connection.send)
-        if machine.gpu:
-            from patcher.verify.worker.on_gpu import check
-        else:
-            from patcher.verify.worker.ahead_of_time import check
-        connection.send(progress.outcome(check, job, machine))
+        job = connection.recv()
+        connection.send(_outcome(job, machine, Progress(connection.send, at_first(job))))
+
+
+def _outcome(job: AnyJob, machine: Machine, progress: Progress) -> Result:
+    if isinstance(job, cuda_jobs.Job):
+        if not machine.arch:
+            progress.note(reason=(machine.toolchain and machine.lack) or "torch finds no NVIDIA GPU")
+            return progress.result
+        from patcher.verify.worker.cuda import checks
+
+        return progress.outcome(checks.check, job, machine)
+    if machine.gpu:
+        from patcher.verify.worker.on_gpu import check
+    else:
+        from patcher.verify.worker.ahead_of_time import check
+    return progress.outcome(check, job, machine)
 
 
 def _end_with(parent: int) -> None:
@@ -35,13 +47,16 @@ def _end_with(parent: int) -> None:
 def _probe() -> Machine:
     try:
         import triton
+
+        toolchain, lack = f"triton {triton.__version__}", None
     except ImportError as error:
-        return Machine(None, lack=f"triton cannot be imported ({error}); install kpatch's `gpu` extra")
+        toolchain, lack = None, f"triton cannot be imported ({error}); install kpatch's `gpu` extra"
     try:
         import torch
     except ImportError:
-        return Machine(f"triton {triton.__version__}", lack="torch is not installed")
-    toolchain = f"triton {triton.__version__}, torch {torch.__version__}"
+        return Machine(toolchain, lack=lack or "torch is not installed")
+    toolchain = toolchain and f"{toolchain}, torch {torch.__version__}"
     if not torch.cuda.is_available():
-        return Machine(toolchain, lack="there is no GPU")
-    return Machine(toolchain, torch.cuda.get_device_name(), torch.cuda.mem_get_info()[0])
+        return Machine(toolchain, lack=lack or "there is no GPU")
+    arch = None if torch.version.hip else "sm_{}{}".format(*torch.cuda.get_device_capability())
+    return Machine(toolchain, torch.cuda.get_device_name(), torch.cuda.mem_get_info()[0], lack, arch)

@@ -3,34 +3,18 @@
 import ctypes
 from contextlib import ExitStack
 from ctypes import byref, c_uint64
-from functools import cache
 from types import SimpleNamespace
 
 import torch
 
 from codemods.sizes import INT32_LIMIT
 from patcher.verify.jobs import Buffer, Placement, Spread
+from patcher.verify.worker import driver
 from patcher.verify.worker.memory import Memory, Pointer, Tensor
 
 _PAGE = 2**21
 _FILLER = 2**28
 _PINNED, _ON_DEVICE, _READ_WRITE = 1, 1, 3
-
-
-@cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
-
-
-def _call(name: str, *arguments: object) -> None:
-    status = getattr(_driver(), name)(*(c_uint64(a) if isinstance(a, int) else a for a in arguments))
-    if status:
-        raise RuntimeError(f"{name} failed: " + ("out of memory" if status == 2 else f"CUDA error {status}"))
-
-
-def _release(name: str, *arguments: int) -> None:
-    """After a fault every call fails, and the process is about to end."""
-    getattr(_driver(), name)(*map(c_uint64, arguments))
 
 
 def _round_up(size: int, unit: int) -> int:
@@ -56,21 +40,23 @@ class AddressSpace(ExitStack):
 
     def _create(self, size: int, scope: ExitStack) -> int:
         handle = c_uint64()
-        _call("cuMemCreate", byref(handle), size, (ctypes.c_int * 8)(_PINNED, 0, _ON_DEVICE, self._device), 0)
-        scope.callback(_release, "cuMemRelease", handle.value)
+        driver.call("cuMemCreate", byref(handle), size, (ctypes.c_int * 8)(_PINNED, 0, _ON_DEVICE, self._device), 0)
+        scope.callback(driver.release, "cuMemRelease", handle.value)
         return handle.value
 
     def _reserve(self, size: int, scope: ExitStack) -> int:
         address = c_uint64()
-        _call("cuMemAddressReserve", byref(address), size, _PAGE, 0, 0)
-        scope.callback(_release, "cuMemAddressFree", address.value, size)
+        driver.call("cuMemAddressReserve", byref(address), size, _PAGE, 0, 0)
+        scope.callback(driver.release, "cuMemAddressFree", address.value, size)
         return address.value
 
     def _map(self, address: int, size: int, handle: int, scope: ExitStack, times: int = 1) -> None:
         for start in range(address, address + times * size, size):
-            _call("cuMemMap", start, size, 0, handle, 0)
-        scope.callback(_release, "cuMemUnmap", address, times * size)
-        _call("cuMemSetAccess", address, times * size, (ctypes.c_int * 3)(_ON_DEVICE, self._device, _READ_WRITE), 1)
+            driver.call("cuMemMap", start, size, 0, handle, 0)
+        scope.callback(driver.release, "cuMemUnmap", address, times * size)
+        driver.call(
+            "cuMemSetAccess", address, times * size, (ctypes.c_int * 3)(_ON_DEVICE, self._device, _READ_WRITE), 1
+        )
 
     def _filler(self, written: bool) -> int:
         """Inputs have a filler of their own, which stays zero and so holds only valid indices."""

@@ -4,13 +4,15 @@ import fcntl
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import TypeVar
 
-from patcher.verify.jobs import Job
 from patcher.verify.messages import Machine, Result, Stage
-from patcher.verify.verdicts import Evidence, Verdict
+from patcher.verify.verdicts import Verdict
 
 COMPILE_SECONDS = 60
 RUN_SECONDS = 30
+
+Job = TypeVar("Job")
 
 
 class Rejected(Exception):
@@ -18,14 +20,17 @@ class Rejected(Exception):
 
 
 class Progress:
-    def __init__(self, send: Callable[[Stage], None]) -> None:
+    def __init__(self, send: Callable[[Stage], None], known: Result) -> None:
         self._send = send
-        self.result = Result(Evidence(Verdict.UNCHECKED))
+        self.result = known
         """What has been shown so far."""
         self._stage = Stage("starting", None, self.result)
 
     def note(self, **changes: object) -> None:
         self.result = replace(self.result, evidence=replace(self.result.evidence, **changes))  # type: ignore[arg-type]
+
+    def remark(self, note: str) -> None:
+        self.note(notes=tuple(dict.fromkeys((*self.result.evidence.notes, note))))
 
     def stage(self, doing: str, seconds: float | None, blames_patch: bool = False) -> None:
         self._stage = Stage(doing, seconds, self._rejected(None) if blames_patch else self.result)

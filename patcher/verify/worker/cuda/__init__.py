@@ -1,0 +1,1 @@
+"""Running the jobs for CUDA kernels, with torch for memory and the driver for launches."""
