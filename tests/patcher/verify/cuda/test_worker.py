@@ -85,7 +85,7 @@ def by_stride(name, periods):
 
 
 def by_block(name, periods):
-    return Window(launch(name, 2**30), (2 * periods * FLOATS // 256, 0, 0), (8, 1, 1))
+    return Window(launch(name, 2**30), (4 * periods * FLOATS // 256, 0, 0), (8, 1, 1))
 
 
 def by_index(name, periods):
