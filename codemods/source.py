@@ -1,4 +1,4 @@
-"""A Python file's text, and the way from `ast` positions to offsets in it."""
+"""A file's text, and for Python the way from `ast` positions to offsets in it."""
 
 import ast
 import io
@@ -22,6 +22,10 @@ class Source:
     def decode(cls, path: Path, data: bytes) -> "Source":
         encoding, _ = tokenize.detect_encoding(io.BytesIO(data).readline)
         return cls(path, data.decode(encoding), encoding)
+
+    def encode(self) -> bytes:
+        """C++ declares no encoding, so bytes that are not UTF-8 are carried through as they are."""
+        return self.text.encode(self.encoding, "surrogateescape")
 
     @cached_property
     def lines(self) -> list[str]:

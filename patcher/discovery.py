@@ -1,4 +1,4 @@
-"""Finding the Python files to work on, and the project around them."""
+"""Finding the files to work on, and the project around them."""
 
 import os
 import re
@@ -9,13 +9,14 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 
 from codemods.findings import Skipped
-from codemods.triton.modules import Project
+from codemods.project import Project, is_cpp
 from patcher.errors import KpatchError
 
 _EXCLUDED = re.compile(
     r"\.(?:bzr|direnv|eggs|git|git-rewrite|hg|ipynb_checkpoints|nox|pants\.d|pyenv|pytype|svn|tox|venv|vscode)"
     r"|\.(?:mypy|pytest|ruff)_cache|__pycache__|__pypackages__|_build|buck-out|dist|node_modules|site-packages|venv"
 )
+_MARKS = ("CMakeLists.txt", "pyproject.toml", "setup.py", "kpatch.toml", "compile_commands.json")
 _Ignore = tuple[Path, GitIgnoreSpec]
 
 
@@ -27,7 +28,7 @@ class Workspace:
 
     @property
     def skipped(self) -> list[Skipped]:
-        return [item for path, item in sorted(self.project.skipped.items()) if path in self.paths]
+        return [item for item in self.project.unread if item.path in self.paths]
 
 
 def repository_root(path: Path) -> Path | None:
@@ -39,11 +40,14 @@ def open_workspace(arguments: Sequence[Path]) -> Workspace:
     for argument in arguments:
         if not argument.exists():
             raise KpatchError(f"{argument}: no such file or folder")
-        if argument.is_file() and argument.suffix != ".py":
-            raise KpatchError(f"{argument}: not a Python file")
+        if argument.is_file() and not _is_source(argument):
+            raise KpatchError(f"{argument}: not a Python file, nor a CUDA, HIP or C++ one")
     given = [argument.resolve() for argument in arguments]
-    chosen = {found for path in given for found in _python_files(path)}
-    around = {found for root in {_project_root(path) for path in given} - {*given} for found in _python_files(root)}
+    chosen = {found for path in given for found in _files(path)}
+    around = set[Path]()
+    for roots, wanted in ((_package_root, _is_python), (build_root, is_cpp)):
+        for root in {roots(path) for path in given} - {*given} if any(map(wanted, chosen)) else ():
+            around.update(filter(wanted, _files(root)))
     files: dict[Path, bytes] = {}
     project = Project(files)
     for path in sorted(chosen | around):
@@ -54,13 +58,29 @@ def open_workspace(arguments: Sequence[Path]) -> Workspace:
     return Workspace(project, frozenset(chosen))
 
 
-def _project_root(path: Path) -> Path:
+def _is_python(path: Path) -> bool:
+    return path.suffix == ".py"
+
+
+def _is_source(path: Path) -> bool:
+    return _is_python(path) or is_cpp(path)
+
+
+def build_root(path: Path) -> Path:
+    """Where C++ finds its headers: the repository; outside one, the outermost folder that looks like a project's."""
+    folders = [folder for folder in (path, *path.parents[:-2]) if folder.is_dir() and folder != Path.home()]
+    marked = [f for f in folders if any((f / name).exists() for name in _MARKS)]
+    holding = [folder.parent for folder in folders if folder.name in ("csrc", "include")]
+    return repository_root(path) or (marked or holding or [path if path.is_dir() else path.parent])[-1]
+
+
+def _package_root(path: Path) -> Path:
     """The repository; outside one, the outermost package, or else the folder itself."""
     packages = [folder for folder in (path, *path.parents) if (folder / "__init__.py").is_file()]
     return repository_root(path) or (packages[-1] if packages else path if path.is_dir() else path.parent / "*")
 
 
-def _python_files(path: Path) -> Iterator[Path]:
+def _files(path: Path) -> Iterator[Path]:
     if path.name == "*":
         return (sibling for sibling in path.parent.glob("*.py") if not sibling.is_symlink())
     if path.is_file():
@@ -99,5 +119,5 @@ def _walk(folder: Path, ignores: list[_Ignore]) -> Iterator[Path]:
             environment = (path / "pyvenv.cfg").exists() or (path / "conda-meta").exists()
             if not _EXCLUDED.fullmatch(entry.name) and not environment and not _ignored(path, True, ignores):
                 yield from _walk(path, ignores)
-        elif entry.name.endswith(".py") and entry.is_file(follow_symlinks=False) and not _ignored(path, False, ignores):
+        elif _is_source(path) and entry.is_file(follow_symlinks=False) and not _ignored(path, False, ignores):
             yield path

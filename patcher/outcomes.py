@@ -6,7 +6,7 @@ from pathlib import Path
 
 from codemods.patches import Candidate, Edit, Patch
 from codemods.rules import RULES
-from codemods.triton.modules import Project
+from codemods.project import Project
 from patcher.verify.verdicts import Evidence
 
 
@@ -29,4 +29,4 @@ def patched_files(project: Project, outcomes: Sequence[Outcome]) -> dict[Path, b
     for rule in RULES:
         project = project.edited(accepted_edits(outcome for outcome in outcomes if outcome.patch.rule == rule))
     sources = map(project.source, dict.fromkeys(edit.path for edit in accepted_edits(outcomes)))
-    return {source.path: source.text.encode(source.encoding) for source in sources}
+    return {source.path: source.encode() for source in sources}

@@ -10,7 +10,7 @@ from codemods.request import Request
 from codemods.rules import RULES, replanned
 from codemods.triton import release_atomics
 from codemods.triton.analysis import kernel_named
-from codemods.triton.modules import Project
+from codemods.project import Project
 from codemods.triton.overflows import find_overflows
 from patcher.outcomes import Outcome, accepted_edits
 from patcher.runs.gate import hold_back_failures

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from codemods.triton.modules import Project
+from codemods.project import Project
 from patcher.errors import KpatchError
 from patcher.outcomes import Outcome, patched_files
 from patcher.report.paths import shown

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from codemods.patches import Edit, NoFix
 from codemods.triton.grid_caps import HOLE
-from codemods.triton.grids import AXES
+from codemods.grids import AXES
 from codemods.triton.kernels import JitFunction, is_jit
 from codemods.triton.modules import bound_names, dotted, scope_statements
 

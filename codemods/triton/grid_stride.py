@@ -17,7 +17,8 @@ from codemods.triton.analysis import Kernel, kernel_named, sharing_code
 from codemods.triton.grid_caps import Cap, cap_grid
 from codemods.triton.grid_loop import Loop, name_axes
 from codemods.triton.grid_reads import Redirect
-from codemods.triton.grids import AXES, Oversize, oversized
+from codemods.grids import AXES, grid_message
+from codemods.triton.grids import Oversize, oversized
 from codemods.triton.kernels import JitFunction
 from codemods.triton.launches import Site
 from codemods.triton.modules import Project
@@ -70,10 +71,9 @@ def _findings(kernel: Kernel, found: Sequence[Oversize], no_fix: str | None) -> 
     findings = []
     for site in dict.fromkeys(item.site for item in found):
         axes = [item for item in found if item.site is site]
-        counts = " or ".join(f"{AXES[item.axis]} ({' × '.join(item.factors)})" for item in axes)
         likely = any(item.confidence is Confidence.LIKELY for item in axes)
         place = site.module.source.place(site.call)
-        message = f"the launch fails once grid {counts} passes {GRID_YZ_LIMIT:,}"
+        message = grid_message([(item.axis, item.factors) for item in axes])
         confidence = Confidence.LIKELY if likely else Confidence.POSSIBLE
         findings.append(Finding(RULE, *place, kernel.function.name, confidence, message, no_fix))
     return findings

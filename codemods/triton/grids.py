@@ -3,15 +3,13 @@
 from dataclasses import dataclass
 
 from codemods.findings import Confidence
-from codemods.sizes import GRID_YZ_LIMIT, Dimension, Role, SizeModel
+from codemods.grids import AXES, too_long
+from codemods.sizes import GRID_YZ_LIMIT, Role, SizeModel
 from codemods.triton.analysis import Kernel
 from codemods.triton.bounds import Bounds
 from codemods.triton.launches import Launch, Site
 from codemods.triton.values import Op, ancestors
 
-AXES = {1: "y", 2: "z"}
-_DATA = (Role.ROWS, Role.ELEMENTS)
-_BATCHES = (Role.BATCH, Role.REQUESTS)
 
 
 @dataclass(frozen=True)
@@ -35,20 +33,11 @@ def oversized(kernel: Kernel, model: SizeModel, possible: bool) -> list[Oversize
             magnitude = bounds.of(launch.grid[axis])
             product, factor = bounds.leading(magnitude)
             above = sorted((d for d, power in product for _ in range(power)), key=lambda d: list(Role).index(d.role))
-            confidence = _confidence(above, factor, bounds.largest(launch.grid[axis]))
+            confidence = too_long(above, factor, bounds.largest(launch.grid[axis]))
             earlier = found.get((launch.site, axis))
             if confidence is Confidence.LIKELY or (confidence and possible and not earlier):
                 found[launch.site, axis] = Oversize(launch.site, axis, confidence, tuple(d.role.value for d in above))
     return list(found.values())
-
-
-def _confidence(dimensions: list[Dimension], factor: float, largest: float) -> Confidence | None:
-    """Only data makes a grid likely to be too long. A batch on its own is not quite enough."""
-    if largest <= GRID_YZ_LIMIT:
-        return None
-    roles = [dimension.role for dimension in dimensions]
-    times_batch = any(role in _BATCHES for role in roles) and (Role.HEADS in roles or factor >= 8)
-    return Confidence.LIKELY if any(role in _DATA for role in roles) or times_batch else Confidence.POSSIBLE
 
 
 def _is_guarded(launch: Launch) -> bool:

@@ -1,12 +1,14 @@
 """A project's Python modules, parsed on demand, and what their names refer to."""
 
 import ast
+import copy
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 from codemods.findings import Skipped
 from codemods.patches import Edit, apply_edits
@@ -14,6 +16,7 @@ from codemods.source import Source
 
 _BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_Project = TypeVar("_Project", bound="Project")
 _NEVER_LOCAL = ("triton", "torch")
 
 
@@ -111,7 +114,7 @@ Referent = Definition | Module | str
 
 
 class Project:
-    """`files` gives the bytes of every Python file that may be read, by absolute path."""
+    """`files` gives the bytes of every file that may be read, by absolute path. Only the Python ones are read here."""
 
     def __init__(self, files: Mapping[Path, bytes]) -> None:
         self.files = files
@@ -134,10 +137,9 @@ class Project:
         """The project as it is with `edits` made. Files that they leave alone are not parsed again."""
         return self.replaced(self.edited_sources(edits))
 
-    def replaced(self, sources: Iterable[Source]) -> "Project":
-        project = Project(self.files)
-        project.skipped, project._modules, project._by_stem = self.skipped, self._modules, self._by_stem
-        project._matches = self._matches
+    def replaced(self: "_Project", sources: Iterable[Source]) -> "_Project":
+        project = copy.copy(self)
+        project._by_stem = self._by_stem
         project._edited = {**self._edited, **{source.path: _parse(source) for source in sources}}
         return project
 
@@ -162,13 +164,13 @@ class Project:
 
     def matching(self, pattern: re.Pattern[bytes]) -> list[Path]:
         if pattern not in self._matches:
-            self._matches[pattern] = [path for path, data in self.files.items() if pattern.search(data)]
+            self._matches[pattern] = [p for p, data in self.files.items() if p.suffix == ".py" and pattern.search(data)]
         return self._matches[pattern]
 
     @cached_property
     def _by_stem(self) -> dict[str, list[Path]]:
         index: dict[str, list[Path]] = {}
-        for path in self.files:
+        for path in (path for path in self.files if path.suffix == ".py"):
             index.setdefault(path.parent.name if path.stem == "__init__" else path.stem, []).append(path)
         return index
 

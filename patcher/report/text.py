@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.text import Text
 
 from codemods.findings import Confidence, Finding, Skipped
-from codemods.triton.modules import Project
+from codemods.project import Project
 from patcher.outcomes import Outcome
 from patcher.report.paths import shown
 from patcher.verify.verdicts import Evidence, Verdict
@@ -35,8 +35,7 @@ def show_findings(console: Console, project: Project, findings: Iterable[Finding
         rule = finding.rule + (" (possible)" if finding.confidence is Confidence.POSSIBLE else "")
         place = f"{shown(finding.path)}:{finding.line}:{finding.column}: "
         say(console, (place, "bold"), (rule, "red"), f" in {finding.kernel}: {finding.message}")
-        if module := project.module(finding.path):
-            say(console, (f"{finding.line:>6} | ", "dim"), module.source.lines[finding.line - 1].strip())
+        say(console, (f"{finding.line:>6} | ", "dim"), project.source(finding.path).lines[finding.line - 1].strip())
         if finding.no_fix:
             say(console, (f"       no automatic fix: {finding.no_fix}", "yellow"))
 

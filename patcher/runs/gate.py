@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from codemods.triton.modules import Project
+from codemods.project import Project
 from patcher.outcomes import Outcome, patched_files
 from patcher.report.paths import shown
 from patcher.runs.command import run_hooked

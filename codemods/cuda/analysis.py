@@ -1,0 +1,181 @@
+"""The kernels of a project, each read once for every distinct way in which it is launched."""
+
+import re
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+
+from codemods.cuda.declarations import Function
+from codemods.cuda.flow import Flow
+from codemods.cuda.launches import Launch, launches_in
+from codemods.cuda.sources import Sources
+from codemods.cuda.macros import Span
+from codemods.cuda.syntax import Syntax, Unreadable
+from codemods.cuda.values import Op, Trace, Value
+from codemods.patches import KernelId, NoFix
+
+_VALUES = 6000
+"""A kernel is read for further launches until it has this many."""
+_MAX_CALLING_FILES = 6
+_DEVICE_CODE = re.compile(r"__global__|blockIdx")
+
+
+@dataclass(eq=False)
+class View:
+    """A kernel with its parameters and grid bound to those of one launch, if any is known."""
+
+    trace: Trace
+    launch: Launch | None
+
+
+@dataclass(eq=False)
+class Kernel:
+    """Or a device function that no known kernel calls."""
+
+    function: Function
+    id: KernelId
+    launches: list[Launch]
+    views: list[View]
+
+
+class Analysis:
+    def __init__(self, sources: Sources) -> None:
+        self.sources = sources
+        self.host = cache(self._host)
+        self.kernel = cache(self._kernel)
+        self._launches = cache(lambda trace: list(launches_in(trace)))
+        self._named_launches = cache(self._launches_of)
+        self._spelled = cache(self._spelling)
+        self._passed = cache(self._arguments_for)
+
+    def kernels_in(self, paths: Iterable[Path]) -> list[Kernel]:
+        files = [path for path in paths if _DEVICE_CODE.search(self.sources.file(path).source.text)]
+        files = [path for path in files if re.search("__global__|__device__|_DEVICE", self.sources.file(path).bare)]
+        # Ascend's kernels are `__global__` too.
+        files = [path for path in files if "__aicore__" not in self.sources.file(path).bare]
+        defined = [function for path in files for function in self._definitions(path)]
+        kernels = [kernel for function in defined if function.is_kernel and (kernel := self.kernel(function))]
+        reached = {function for kernel in kernels for view in kernel.views for function in view.trace.functions}
+        for function in reversed(defined):
+            unreached = function.on_device and not function.is_kernel and function not in reached
+            if unreached and re.search(r"\bblockIdx\b", function.syntax.text) and (kernel := self.kernel(function)):
+                kernels.append(kernel)
+                reached |= kernel.views[0].trace.functions.keys()
+        return kernels
+
+    def _definitions(self, path: Path) -> list[Function]:
+        declarations = self.sources.declarations(path)
+        parsed, text = declarations.parsed, declarations.parsed.expansion.text
+        starts = [f.parameter_list.node.start_byte for f in declarations.functions if f.is_kernel]
+        for match in re.finditer(r"__global__[^;{}\"]*\{", text):
+            if not any(match.start() < start < match.end() for start in starts):
+                self.sources.skip(parsed.file, parsed.expansion.site(match.start()), "a kernel here does not parse")
+        for branch in parsed.file.branches:
+            unread = branch.hidden and branch.condition != "0"
+            if unread and re.search(r"<<<|\batomic[A-Z]|\bblockIdx\b", parsed.file.bare[branch.start : branch.end]):
+                self.sources.skip(parsed.file, branch.start, "this #if branch is not whole statements, and was not read")
+        return [function for function in declarations.functions if function.body]
+
+    def named(self, name: KernelId) -> Kernel | None:
+        function = next(iter(self._namesakes(name.path, name.name)[name.ordinal :]), None)
+        return function and self.kernel(function)
+
+    def _namesakes(self, path: Path, name: str) -> list[Function]:
+        return [f for f in self.sources.declarations(path).functions if f.name == name and f.body]
+
+    def _kernel(self, function: Function) -> Kernel | None:
+        path = function.syntax.file.path
+        launches = [launch for launch in self.launches_of(function) if launch.may_start(function)]
+        distinct = {_shape(launch): launch for launch in reversed(launches)}
+        try:
+            first, *others = [*distinct.values()][::-1] or [None]
+            views = [self.view(function, first)]
+            views += [self.view(function, other) for other in others[: _VALUES // len(views[0].trace.values + [0])][:3]]
+        except Unreadable as error:
+            self.sources.skip(error.syntax.file, error.syntax.site, f"{function.name} is not read: {error}")
+            return None
+        name = KernelId(path, function.name, self._namesakes(path, function.name).index(function))
+        return Kernel(function, name, launches, views)
+
+    def view(self, function: Function, launch: Launch | None) -> View:
+        if launch is None:
+            return View(Flow(self.sources, function, {}).read_function((), ()), None)
+        extents = {which: launch.extents(which) for which in ("grid", "block")}
+        flow = Flow(self.sources, function, extents)
+        return View(flow.read_function(launch.callee.template_arguments, launch.arguments), launch)
+
+    def launches_of(self, function: Function) -> list[Launch]:
+        """Of a kernel and of its overloads."""
+        return self._named_launches(function.name, tuple(self.sources.reach(function))) if function.is_kernel else []
+
+    def _launches_of(self, name: str, paths: tuple[Path, ...]) -> list[Launch]:
+        traces = self.traces_naming(name, paths)
+        return [launch for trace in traces for launch in self._launches(trace) if launch.callee.name == name]
+
+    def traces_naming(self, name: str, paths: Sequence[Path]) -> list[Trace]:
+        """The host functions that use a name, which they may do through a macro from another file."""
+        sources, word = self.sources, re.compile(rf"\b{re.escape(name)}\b")
+        macros = (m for path in paths for found in sources.file(path).macros.values() for m in found)
+        users = [p for m in macros if word.search(m.file.bare, m.start, m.end) for p in sources.mentioning(m.name)]
+        functions = (f for path in dict.fromkeys((*paths, *users)) for f in sources.declarations(path).functions)
+        using = (f for f in functions if f.body and "__global__" not in f.header and word.search(f.body.text))
+        return [trace for function in using if (trace := self.host(function))]
+
+    def traces_holding(self, pieces: Iterable[Syntax]) -> list[Trace]:
+        owners = (f for piece in pieces for f in self.sources.declarations(piece.file.path).functions if f.syntax.holds(piece))
+        return [trace for function in dict.fromkeys(owners) if function.body and (trace := self.host(function))]
+
+    def users(self, spans: Iterable[Span], kernels: Sequence[Kernel], paths: Collection[Path]) -> list[Kernel]:
+        """The kernels that reach the helpers or macros in which `spans` lie."""
+        found: dict[Kernel, None] = {}
+        for span in spans:
+            file = self.sources.file(span.path)
+            macros = [m.name for all_ in file.macros.values() for m in all_ if m.start <= span.start < m.end]
+            for name in macros:
+                seeing = (path for path in self.sources.mentioning(name) if span.path in self.sources.closure(path))
+                if outside := [path for path in seeing if path not in paths]:
+                    raise NoFix(f"{name} would change, and {outside[0].name} uses it from outside the given paths")
+            for kernel in kernels:
+                for where, text in map(self._spelled, kernel.views[0].trace.functions):
+                    holds = where and where.path == span.path and where.start <= span.start < where.end
+                    if holds or any(re.search(rf"\b{name}\b", text) for name in macros):
+                        found[kernel] = None
+        return list(found)
+
+    def _spelling(self, function: Function) -> tuple[Span | None, str]:
+        span = function.syntax.span
+        return span, self.sources.file(span.path).bare[span.start : span.end] if span else ""
+
+    def _host(self, function: Function) -> Trace | None:
+        try:
+            trace = Flow(self.sources, function, None).read_function((), ())
+        except Unreadable as error:
+            if re.search("<<<|Launch", function.syntax.text):
+                self.sources.skip(error.syntax.file, error.syntax.site, f"{function.name} is not read: {error}")
+            return None
+        for index, parameter in enumerate(trace.parameters):
+            for assigned in parameter.assignments[:1]:
+                if assigned.origin.op is Op.SYMBOL:
+                    assigned.origin.data.sources = partial(self._passed, function, index)
+        return trace
+
+    def _arguments_for(self, function: Function, index: int) -> list[Value]:
+        home = function.syntax.file.path
+        paths = sorted(self.sources.reach(function), key=lambda path: path != home)[:_MAX_CALLING_FILES]
+        calls = (call for trace in self.traces_naming(function.name, paths) for call in trace.calls)
+        return [
+            call.arguments[index]
+            for call in calls
+            if call.callee.op is Op.FUNCTION
+            and call.callee.data.name == function.name
+            and call.caller is not function
+            and function.accepts(len(call.arguments))
+            and index < len(call.arguments)
+        ]
+
+
+def _shape(launch: Launch) -> tuple[object, ...]:
+    """Launches that differ only in a constant are read once."""
+    types = tuple(a.type.bits for a in launch.callee.template_arguments if a.op is Op.TYPE and a.type.is_narrow)
+    return launch.trace, *(part.origin.syntax and part.origin.syntax.compact for part in (launch.grid,)), types

@@ -1,0 +1,383 @@
+"""Reading calls: intrinsics by what they do, and the project's helpers by reading them in place."""
+
+import re
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+
+from codemods.cuda import intrinsics, types
+from codemods.cuda.declarations import Declared, Function, parameters_of
+from codemods.cuda.expressions import Expressions
+from codemods.cuda.state import Frame, Place
+from codemods.cuda.syntax import Syntax
+from codemods.cuda.types import INT64, UNKNOWN, UNSIGNED, Kind, Type, common
+from codemods.cuda.values import PASSING, Call, Callee, Condition, Effect, Op, Symbol, Value, Variable, ancestors
+
+_MAX_DEPTH = 8
+_MAX_OVERLOADS = 4
+_MAX_VISITS = 8
+_LARGE = 8000
+"""Past this many values each call is followed only once, since helpers of helpers multiply."""
+_MAX_HOST_HELPER = 1500
+"""Characters. A longer host function is followed only if it is handed a kernel or a struct to fill in."""
+_TENSOR_QUERIES = re.compile(r"size|sizes|shape|stride|strides|numel|dim|ndim|element_size|nbytes|itemsize")
+_INDEXING = re.compile(r"\[|Idx|Dim|&|sync|shfl|\bint\b|int\d+_t")
+Argument = tuple[Place | Value, Value]
+"""What a reference would bind to, and the value."""
+
+
+class Calls(Expressions):
+    @abstractmethod
+    def statement(self, syntax: Syntax) -> bool: ...
+
+    def _argument(self, syntax: Syntax) -> list[Argument]:
+        if syntax.kind == "parameter_pack_expansion":
+            name = re.findall(r"\w+", syntax.text)[-1]
+            pack = self.frame.names.get(name)
+            held = self.current.get(pack) if isinstance(pack, Variable) else None
+            if held and held.origin.op is Op.LIST:
+                return [(value, value) for value in held.origin.args]
+        found = self.place(syntax)
+        return [(found, found if isinstance(found, Value) else self.read(found, syntax))]
+
+    def call(self, syntax: Syntax) -> Value:
+        function, spelled = syntax["function"], syntax["arguments"].children
+        while function.kind == "parenthesized_expression" and function.children:
+            function = function.children[-1]
+        name = function.last_name.text if function.kind != "lambda_expression" else ""
+        if (type_ := self._cast_type(function, name)) is not None:
+            return self.construct(type_, spelled, syntax)
+        method = function.kind == "field_expression"
+        owner = self._argument(function["argument"])[0] if method else None
+        arguments = [argument for child in spelled for argument in self._argument(child)]
+        values = [value for _, value in arguments]
+        if known := self._intrinsic(name, values, owner and owner[1], syntax):
+            return known
+        callee = self._method(owner[1], name, function) if owner else self.value(function)
+        chevrons = syntax.first("kernel_call_syntax")
+        record = Call(callee, values, syntax, self.frame.function, self.conditions, calls=self.calls)
+        record.configuration = [self.value(child) for child in chevrons.children] if chevrons else ()
+        self.trace.calls.append(record)
+        result = None if chevrons else self._follow(record, arguments, owner, function)
+        return result or self._unfollowed(record, name, owner and owner[1])
+
+    def _cast_type(self, function: Syntax, name: str) -> Type | None:
+        if name in intrinsics.CASTS and (given := function.template_arguments):
+            return self.type_of(given.children[0]) if given.children else None
+        if function.kind in ("field_expression", "lambda_expression") or name in self.frame.names:
+            return None
+        type_ = self.type_of(function)
+        is_type = type_.kind is not Kind.UNKNOWN or name in self.frame.types or name == "atomic_ref"
+        return replace(type_, name=function.compact) if name == "atomic_ref" else type_ if is_type else None
+
+    def construct(self, type_: Type, arguments: list[Syntax], syntax: Syntax) -> Value:
+        given = [argument for child in arguments for argument in self._argument(child)]
+        values = [value for _, value in given]
+        if "atomic_ref" in type_.name and given and isinstance(place := given[0][0], Place) and place.address:
+            return self.new(Op.CAST, [place.address], type_, syntax)
+        if type_.name == "dim3" and not (len(values) == 1 and values[0].type.name == "dim3"):
+            return self.dim3(values, syntax)
+        if len(values) == 1 and (type_.struct is None or values[0].type.struct is type_.struct):
+            return self.cast(type_, values[0], syntax)
+        if type_.struct is None:
+            return self.new(Op.LIST, values, type_, syntax)
+        made = Variable("", type_, None)
+        self.current[made] = self.struct(type_, {}, syntax)
+        found = self.types.lookup(type_.struct.name, type_.struct.syntax)
+        constructors = [f for f in found if isinstance(f, Function) and f.owner == type_.struct.name and f.body]
+        if fitting := self._fitting(constructors, values)[:1]:
+            self.trace.calls.append(Call(self.current[made], values, syntax, self.frame.function, self.conditions, fitting))
+            self._enter(fitting[0], (), given, Place(made, type=type_), syntax)
+            return self.current[made]
+        labels = [(child.get("designator") or child).text.lstrip(". ") for child in arguments]
+        fields = labels if any(child.kind == "initializer_pair" for child in arguments) else type_.struct.fields
+        return self.struct(type_, dict(zip(fields, values, strict=False)), syntax)
+
+    def _intrinsic(self, name: str, values: list[Value], owner: Value | None, syntax: Syntax) -> Value | None:
+        if owner is not None:
+            return self._intrinsic_method(name, values, owner, syntax)
+        if (op := intrinsics.arithmetic(name)) and len(values) == 2:
+            given = syntax["function"].template_arguments
+            type_ = self.type_of(given.children[0]) if given else common(values[0].type, values[1].type)
+            return self.new(op, values, type_, syntax, name)
+        if name == "clamp" and len(values) == 3:
+            return self.new(Op.MIN, [self.new(Op.MAX, values[:2], values[0].type, None), values[2]], values[0].type, None)
+        if name == "max" and not values and (limits := re.search(r"numeric_limits<(.+)>", syntax.compact)):
+            type_ = types.builtin(limits[1].removeprefix("std::")) or UNKNOWN
+            return self.number(2 ** (type_.bits - type_.signed) - 1, syntax) if type_.kind is Kind.INTEGER else None
+        if not values:
+            return None
+        if intrinsics.POWER_OF_TWO.fullmatch(name):
+            return self.new(Op.POWER_OF_TWO, values[:1], values[0].type, syntax)
+        if name in ("forward", "move", "__builtin_expect", "__builtin_amdgcn_readfirstlane"):
+            return values[0]
+        if intrinsics.SHUFFLES.fullmatch(name):
+            self.emit(Effect.WARP, syntax)
+            shuffled = values[name.endswith("_sync") and len(values) > 1]
+            return self.new(Op.READ, [shuffled], shuffled.type, syntax)
+        if intrinsics.ASSERTIONS.search(name):
+            self.assume(Condition(values[0], True, syntax, encloses=False))
+            return values[0]
+        if intrinsics.LOADS.fullmatch(name):
+            return self.load(values[0], values[0].type.target or UNKNOWN, syntax)
+        if intrinsics.STORES.fullmatch(name):
+            self.emit(Effect.STORE, syntax, values[0])
+            return values[0]
+        return self._atomic(name, values[0], None, syntax) if intrinsics.ATOMIC.fullmatch(name) else None
+
+    def _atomic(self, name: str, address: Value, owner: str | None, syntax: Syntax) -> Value:
+        order = intrinsics.call_order(name, syntax["arguments"].children, owner)
+        type_ = address.origin.type.target or UNKNOWN if owner else address.type.target or UNKNOWN
+        result = self.new(Op.LOAD, [address], type_, syntax, Symbol(syntax.compact, [name]))
+        effect = Effect.LOAD if "load" in name else Effect.STORE if "store" in name else Effect.ATOMIC
+        self.emit(effect, syntax, address, order).result = result
+        return result
+
+    def _intrinsic_method(self, name: str, values: list[Value], owner: Value, syntax: Syntax) -> Value | None:
+        kinds = (v.type.name for v in ancestors([owner], lambda v: v.args[:1] if v.op is not Op.LOAD else ()))
+        if intrinsics.ATOMIC_METHOD.fullmatch(name) and (spelled := next((k for k in kinds if "atomic_ref" in k), None)):
+            return self._atomic(name, owner, spelled, syntax)
+        group = owner.origin.data.names[0] if owner.origin.op is Op.CALL else ""
+        if self.on_device and name in ("thread_rank", "size", "num_threads") and group.startswith("this_"):
+            inner, outer = ("threadIdx", "blockIdx") if name == "thread_rank" else ("blockDim", "gridDim")
+            value = self.builtin(inner, 0, syntax)
+            if group == "this_grid":
+                blocks = self.new(Op.CAST, [self.builtin(outer, 0, syntax)], types.SIZE, None)
+                whole = self.new(Op.MUL, [blocks, self.builtin("blockDim", 0, syntax)], types.SIZE, None)
+                value = self.new(Op.ADD, [whole, value], types.SIZE, syntax) if inner == "threadIdx" else whole
+            return value
+        if not self.on_device and not owner.type.struct and _TENSOR_QUERIES.fullmatch(name):
+            held = owner.origin.data
+            key = held.key if isinstance(held, Symbol) else self.frame.function.name
+            axis = values[0].number if values else None
+            text = syntax["arguments"].compact
+            return self.symbol(f"{key}.{name}{text}", name, INT64, syntax, query=(name, axis))
+        return None
+
+    def _method(self, owner: Value, name: str, function: Syntax) -> Value:
+        holder = owner.type.target if owner.type.is_pointer and owner.type.target else owner.type
+        lineage = [parent.name for parent in self.types.lineage(holder)]
+        near = holder.struct.syntax if holder.struct else function
+        found = [f for f in self.types.lookup(name, near) if isinstance(f, Function) and f.owner]
+        guessed = found if self.on_device and len({f.owner for f in found}) <= 2 else []
+        methods = [f for f in found if f.owner in lineage] if lineage else guessed
+        return self.new(Op.FUNCTION, (), UNKNOWN, function, Callee(name, methods, self.template_values(function)))
+
+    def _fitting(self, functions: Sequence[Function], values: Sequence[Value]) -> list[Function]:
+        """The overloads that a call may mean."""
+
+        def misfits(function: Function) -> int:
+            wanted = (self.types.of(parameter, {}) for parameter in function.parameters)
+            pairs = zip(wanted, (value.type for value in values), strict=False)
+            return sum(a.kind != b.kind for a, b in pairs if Kind.UNKNOWN not in (a.kind, b.kind))
+
+        fitting = [f for f in functions if f.body and not f.is_kernel and f.accepts(len(values))]
+        fitting = [f for f in fitting if f.on_device] or fitting if self.on_device else fitting
+        best = min(map(misfits, fitting), default=0) if len(fitting) > 1 else None
+        return [function for function in fitting if best is None or misfits(function) == best]
+
+    def _follow(self, call: Call, arguments: list[Argument], owner: Argument | None, function: Syntax) -> Value | None:
+        origin = call.callee.origin
+        if call.callee.type.struct and not owner:
+            owner, origin = self._argument(function)[0], self._method(call.callee, "operator()", function)
+        if origin.op is not Op.FUNCTION or len(self.calls) >= _MAX_DEPTH or call.syntax in self.calls:
+            return None
+        self.visits[call.syntax] += 1
+        if self.visits[call.syntax] > (_MAX_VISITS if len(self.trace.values) < _LARGE else 1):
+            return None
+        callee: Callee = origin.data
+        if callee.closure:
+            return self._enter_lambda(origin, arguments, call.syntax)
+        fitting = self._fitting(callee.functions, call.arguments)
+        if not self.on_device:
+            handed = [*call.arguments, *callee.template_arguments]
+            fitting = [f for f in fitting if self._matters_on_host(f, handed)][:1]
+        if not fitting or len(fitting) > _MAX_OVERLOADS:
+            return None
+        if call.arguments and all(value.type.kind is Kind.FLOAT for value in call.arguments) and not owner:
+            if not any(_INDEXING.search(f.syntax.text) for f in fitting):
+                return self.opaque(call.syntax, callee.name, [], call.arguments[0].type)
+        if len(fitting[0].syntax.text) > _MAX_HOST_HELPER and "constexpr" in fitting[0].header:
+            return self.symbol(call.syntax.compact, callee.name, types.INT, call.syntax, constant=True)
+        call.followed = fitting
+        this = self._this(owner) if owner else self.frame.this
+        results = [self._enter(f, callee.template_arguments, arguments, this, call.syntax) for f in fitting]
+        return self.new(Op.READ if len(results) == 1 else Op.MERGE, results, results[0].type, call.syntax)
+
+    def _this(self, owner: Argument) -> Place:
+        place, value = owner
+        if isinstance(place, Place) and not value.type.is_pointer:
+            return replace(place, type=value.type)
+        temporary = Variable("", value.type.target or value.type if value.type.is_pointer else value.type, None)
+        self.current[temporary] = value
+        return Place(temporary, type=temporary.type)
+
+    def _matters_on_host(self, function: Function, handed: Sequence[Value]) -> bool:
+        assert function.body is not None
+        if function.syntax.error:
+            return False
+        options = ancestors(handed, lambda value: value.args if value.op in PASSING or value.op is Op.MERGE else ())
+        callees = (value.data for value in options if value.op is Op.FUNCTION)
+        if any(callee.closure or any(f.is_kernel for f in callee.functions) for callee in callees):
+            return True
+        text = function.body.text
+        if re.search(r"<<<|Launch", text):
+            return False
+        result = self.types.spelled(function.syntax.get("type"), {})
+        fills = any(p.layer("reference") and not p.has("const") and "aram" in p.name for p in function.parameters)
+        computes = result.kind in (Kind.INTEGER, Kind.STRUCT) or bool(function.template_parameters and "return" in text)
+        return fills or (computes and len(text) < _MAX_HOST_HELPER and not re.search(r"\bwhile\b", text))
+
+    def _enter(
+        self, function: Function, given: Sequence[Value], arguments: list[Argument], this: Place | None, syntax: Syntax
+    ) -> Value:
+        if error := function.syntax.error:
+            self.sources.skip(error.file, error.site, f"{function.name} does not parse")
+            return self._unreadable_call(function.name, [value for _, value in arguments], syntax)
+        self.trace.functions[function] = None
+        frame = Frame(function, this=this if function.owner else None)
+        frame.types = dict(self.types.members(this.type)) if frame.this and this else {}
+        outer, self.frame, self.calls = self.frame, frame, (*self.calls, syntax)
+        try:
+            with self.scope():
+                self.bind_template(function, given)
+                self.bind(function.parameters, arguments, function)
+                self._initialise_members(function)
+                assert function.body is not None
+                return self._run(function.body, self._result_type(function), function.declared, syntax)
+        finally:
+            self.frame, self.calls = outer, self.calls[:-1]
+
+    def _result_type(self, function: Function) -> Type:
+        spelled = function.syntax.get("type")
+        if spelled and self._is_deduced(spelled, function):
+            return types.AUTO
+        return self.types.of(function.declared, self.frame.types)
+
+    def _run(self, body: Syntax, type_: Type, declared: Declared | None, syntax: Syntax) -> Value:
+        conditions, branched = self.conditions, self.branched
+        self.statement(body)
+        returned, self.conditions, self.branched = self.frame.returned, conditions, False
+        if returned:
+            value = returned[-1][0]
+            for earlier, path in reversed(returned[:-1]):
+                test = path[-1].value if len(path) > len(conditions) and path[-1].holds else None
+                value = self.new(Op.MERGE, [earlier, value], earlier.type, None, test)
+            result = Variable("", type_, declared, self.frame.function if declared else None)
+            value = self.assign(result, value, value.syntax)
+            del self.current[result]
+        self.branched = branched
+        return value if returned else self.new(Op.LIST, (), UNKNOWN, syntax)
+
+    def _enter_lambda(self, function: Value, arguments: list[Argument] | None, syntax: Syntax) -> Value:
+        assert function.syntax is not None
+        closure, declarator = function.data.closure, function.syntax.get("declarator")
+        outer, self.calls = self.frame, (*self.calls, syntax)
+        self.frame = replace(closure, names=closure.names.new_child(), returned=[])
+        try:
+            self.bind(parameters_of(declarator and declarator.get("parameters")), arguments or [], None)
+            return self._run(function.syntax["body"], types.AUTO, None, syntax)
+        finally:
+            self.frame, self.calls = outer, self.calls[:-1]
+
+    def bind_template(self, function: Function, given: Sequence[Value]) -> None:
+        for index, parameter in enumerate(function.template_parameters):
+            value = given[index] if index < len(given) else None
+            if parameter.is_type:
+                default = self.type_of(parameter.syntax.get("default_type"))
+                self.frame.types[parameter.name] = value.type if value and value.op is Op.TYPE else default
+                continue
+            type_ = self.types.of(Declared(parameter.syntax, parameter.syntax.get("declarator")), self.frame.types)
+            key = f"{function.name}:{parameter.name}"
+            variable = self.frame.names[parameter.name] = Variable(parameter.name, type_, None)
+            self.assign(variable, value or self.symbol(key, parameter.name, type_, None, constant=True), None)
+
+    def _is_deduced(self, spelled: Syntax, function: Function | None) -> bool:
+        own = function and any(p.is_type and p.name == spelled.text for p in function.template_parameters)
+        return bool(own) and (self.frame.types[spelled.text].kind is Kind.UNKNOWN or spelled.text in self.frame.deduced)
+
+    def bind(self, parameters: Sequence[Declared], arguments: Sequence[Argument], function: Function | None) -> None:
+        for index, parameter in enumerate(parameters):
+            if parameter.layer("variadic"):
+                rest = self.new(Op.LIST, [value for _, value in arguments[index:]], UNKNOWN, None)
+                self.current[self.declare(Variable(parameter.name, UNKNOWN, parameter))] = rest
+                return
+            place, value = arguments[index] if index < len(arguments) else (None, self._unpassed(parameter))
+            spelled = parameter.declaration.get("type")
+            deduced = spelled is not None and self._is_deduced(spelled, function)
+            if spelled and deduced:
+                self.frame.deduced.add(spelled.text)
+                held = value.type.target if parameter.layer("pointer") or parameter.layer("array") else value.type
+                self.frame.types[spelled.text] = held or UNKNOWN
+            type_ = replace(self.types.of(parameter, self.frame.types), array=None)
+            variable = Variable(parameter.name, type_, parameter, function, deduced and not type_.is_pointer)
+            if parameter.layer("reference") and isinstance(place, Place) and not parameter.has("const"):
+                if place.variable and type_.is_narrow and not deduced and not place.fields:
+                    place.variable.aliases.append(variable)
+                self.frame.names[parameter.name] = place
+                continue
+            if type_.kind is Kind.UNKNOWN and value.type.kind is not Kind.INTEGER:
+                variable.type = value.type
+            self.assign(self.declare(variable), value, value.syntax)
+
+    def declare(self, variable: Variable) -> Variable:
+        self.frame.names[variable.name] = variable
+        return variable
+
+    def _unpassed(self, parameter: Declared) -> Value:
+        if parameter.initializer:
+            return self.value(parameter.initializer)
+        key = f"{self.frame.function.name}:{parameter.name}"
+        return self.symbol(key, parameter.name, self.types.of(parameter, self.frame.types), None)
+
+    def _initialise_members(self, function: Function) -> None:
+        listing, this = function.syntax.first("field_initializer_list"), self.frame.this
+        for initializer in listing.children if listing and this else ():
+            name, given = initializer.children[0], initializer.children[-1].children
+            if this and name.kind == "field_identifier" and len(given) == 1:
+                self.write(self._member(this, name.text, name), self.value(given[0]), initializer)
+
+    def _unfollowed(self, call: Call, name: str, owner: Value | None) -> Value:
+        values = list(call.arguments)
+        for value in values:
+            if value.op is Op.FUNCTION and value.data.closure and len(self.calls) < _MAX_DEPTH:
+                self.under(None, lambda value=value: self._enter_lambda(value, None, call.syntax))  # type: ignore[misc]
+        if effect := self.on_device and intrinsics.synchronising(name):
+            order = intrinsics.call_order(f"_{name}", call.syntax["arguments"].children, None)
+            self.emit(effect, call.syntax, owner, order)
+            return self.opaque(call.syntax, name, values)
+        for value in values:
+            if value.op is Op.ADDRESS and not value.data.type.array and not self.on_device and "Launch" not in name:
+                variable = value.data
+                self.current[variable] = self.opaque(call.syntax, variable.name, [], variable.type)
+        declared = [f for f in call.callee.data.functions] if call.callee.op is Op.FUNCTION else []
+        result = self._unreadable_call(name, [*filter(None, [owner]), *values], call.syntax)
+        result.type = self.types.of(declared[0].declared, {}) if declared else result.type
+        result.type = UNKNOWN if result.type.kind is Kind.AUTO else result.type
+        if re.fullmatch(r"(?:const_|mutable_)?data_ptr", name):
+            given = call.syntax["function"].template_arguments
+            result.type = types.pointer_to(self.type_of(given.children[0]) if given else UNKNOWN)
+        return result
+
+    def _unreadable_call(self, name: str, values: list[Value], syntax: Syntax) -> Value:
+        result = self.opaque(syntax, name, values)
+        if self.on_device and not intrinsics.WIDTH_BLIND.fullmatch(name):
+            self.emit(Effect.UNKNOWN_CALL, syntax, result)
+        return result
+
+    def assembly(self, syntax: Syntax) -> Value:
+        listed = [syntax.get(side) for side in ("output_operands", "input_operands")]
+        outputs, inputs = ([o["value"] for o in listing.children] if listing else [] for listing in listed)
+        values = [self.value(operand) for operand in inputs]
+        result = self.new(Op.CALL, values, UNSIGNED, syntax, Symbol(syntax.compact, ["asm"]))
+        for effect, order, operand in intrinsics.instructions(syntax["assembly_code"]):
+            if operand is None:
+                self.emit(effect, syntax, None, order)
+            elif 0 <= operand - len(outputs) < len(values):
+                address = values[operand - len(outputs)]
+                result = self.new(Op.LOAD, [address], UNKNOWN, syntax, Symbol(syntax.compact, []))
+                self.emit(effect, syntax, address, order).result = result
+        for output in outputs:
+            if isinstance(place := self.place(output), Place) and place.variable:
+                self.write(place, result, syntax)
+        return result

@@ -1,0 +1,38 @@
+"""Whether a value differs between the threads of a block, or between blocks."""
+
+from collections.abc import Collection, Iterable, Iterator
+
+from codemods.cuda.values import Op, Value, Variable, ancestors
+
+
+def influences(values: Iterable[Value], through_shared: bool = True) -> Iterator[Value]:
+    """All that values depend on in device code, with the conditions that chose between values."""
+
+    def inputs(value: Value) -> Iterable[Value]:
+        if not value.on_device or value.op is Op.BUILTIN:
+            return ()
+        if not through_shared and value.op is Op.READ and isinstance(value.data, Variable) and value.data.shared:
+            return () if not value.data.type.array else value.args
+        chosen = value.data if value.op is Op.MERGE else value.data.condition if value.op is Op.CARRY else None
+        return (*value.args[: 1 if value.op is Op.GUARD else None], *filter(None, [chosen]))
+
+    return ancestors(values, inputs)
+
+
+def thread_axes(values: Iterable[Value]) -> set[int]:
+    """The axes of `threadIdx` that values vary with. What cannot be read is taken to vary with x."""
+    found = set()
+    for value in influences(values, through_shared=False):
+        if value.op is Op.BUILTIN and value.data[0] == "threadIdx" and not (value.args and value.args[0].number == 1):
+            found.add(value.data[1])
+        elif value.op is Op.CALL and value.on_device and not value.args and value.type.bits != 32:
+            found.add(0)
+    return found
+
+
+def varies_with_block(values: Iterable[Value], axes: Collection[int]) -> bool:
+    return any(
+        value.op in (Op.LOAD, Op.CALL) if value.op is not Op.BUILTIN else value.data in {("blockIdx", a) for a in axes}
+        for value in influences(values)
+        if value.on_device
+    )

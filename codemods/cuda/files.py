@@ -1,0 +1,165 @@
+"""A C++ file's text: its code without comments and directives, its includes, macros and `#if` branches."""
+
+import bisect
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from codemods.source import Source
+
+SUFFIXES = frozenset({".cu", ".cuh", ".hip", ".h", ".hh", ".hpp", ".hxx", ".inl", ".inc", ".cc", ".cpp", ".cxx"})
+LITERAL = r"""R"(?P<fence>[^\s()\\]*)\((?s:.*?)\)(?P=fence)"|"(?:\\(?s:.)|[^"\\\n])*"|(?<![0-9a-fA-F])'(?:\\.[^'\n]*|[^'\\\n])'"""
+_COMMENT = re.compile(rf"{LITERAL}|(?P<comment>//(?:\\\r?\n|[^\n])*|/\*(?s:.*?)\*/)")
+_LITERAL = re.compile(LITERAL)
+_DIRECTIVE = re.compile(r"^[ \t]*#[ \t]*(\w*)((?:\\[ \t\r]*\n|[^\n])*)", re.MULTILINE)
+_INCLUDE = re.compile(r'\s*["<]([^">]+)[">]')
+_DEFINE = re.compile(r"\s*(\w+)(?:\(([^)]*)\))?")
+_NOT_NEWLINE = re.compile(r"[^\n]")
+
+
+def blank(text: str) -> str:
+    return _NOT_NEWLINE.sub(" ", text)
+
+
+@dataclass(frozen=True)
+class Macro:
+    file: "File"
+    name: str
+    parameters: tuple[str, ...] | None
+    start: int
+    end: int
+    """Its body is `file.bare[start:end]`."""
+
+
+@dataclass(frozen=True)
+class Branch:
+    """One arm of an `#if`."""
+
+    start: int
+    end: int
+    condition: str
+    """As written, and "" for `#else`."""
+    group: int
+    """Where its `#if` starts."""
+    hidden: bool
+    """Arms that are not whole statements cannot be parsed one after another, so only the first is read."""
+
+
+class File:
+    """Every derived text has the length of the original, so one offset serves them all."""
+
+    def __init__(self, source: Source) -> None:
+        self.source, self.path = source, source.path
+
+    @cached_property
+    def bare(self) -> str:
+        """ASCII, with no comments."""
+        text = self.source.text.replace("\ufeff", " ").encode("ascii", "replace").decode()
+        return _COMMENT.sub(lambda match: blank(match[0]) if match["comment"] else match[0], text)
+
+    @cached_property
+    def _directives(self) -> list[re.Match[str]]:
+        return list(_DIRECTIVE.finditer(self.bare))
+
+    @cached_property
+    def includes(self) -> list[str]:
+        found = (_INCLUDE.match(match[2]) for match in self._directives if match[1] == "include")
+        return [match[1] for match in found if match]
+
+    @cached_property
+    def macros(self) -> dict[str, list[Macro]]:
+        found: dict[str, list[Macro]] = {}
+        for directive in self._directives:
+            if directive[1] == "define" and (head := _DEFINE.match(self.bare, directive.start(2), directive.end())):
+                parameters = None if head[2] is None else tuple(re.findall(r"\w+(?:\.\.\.)?|\.\.\.", head[2]))
+                found.setdefault(head[1], []).append(Macro(self, head[1], parameters, head.end(), directive.end()))
+        return found
+
+    @cached_property
+    def _undirected(self) -> str:
+        return _DIRECTIVE.sub(lambda match: blank(match[0]), self.bare)
+
+    @cached_property
+    def branches(self) -> list[Branch]:
+        found: list[Branch] = []
+        open_groups: list[list[re.Match[str]]] = []
+        for directive in self._directives:
+            if directive[1] in ("if", "ifdef", "ifndef"):
+                open_groups.append([directive])
+            elif open_groups and directive[1] in ("elif", "else", "endif"):
+                open_groups[-1].append(directive)
+                if directive[1] == "endif":
+                    found += self._arms(open_groups.pop(), found)
+        return sorted(found, key=lambda branch: branch.start)
+
+    def _arms(self, marks: list[re.Match[str]], inner: list[Branch]) -> list[Branch]:
+        spans = [(mark.end(), following.start()) for mark, following in zip(marks, marks[1:], strict=False)]
+        conditions = [
+            {"ifdef": "defined ", "ifndef": "!defined "}.get(mark[1], "") + " ".join(mark[2].replace("\\", " ").split())
+            for mark in marks
+        ]
+        live = [index for index in range(len(spans)) if conditions[index] != "0"]
+        if len(live) > 1:
+            before = self._undirected[max(marks[0].start() - 400, 0) : marks[0].start()].rstrip()
+            texts = (_without(self._undirected, *spans[index], inner) for index in live)
+            if before[-1:] not in (";", "{", "}", ":", "") or not all(map(_is_whole, texts)):
+                live = live[:1]
+        return [Branch(*span, conditions[i], marks[0].start(), i not in live) for i, span in enumerate(spans)]
+
+    @cached_property
+    def code(self) -> str:
+        """What is parsed: no directives, and no hidden branches."""
+        return _without(self._undirected, 0, len(self.bare), self.branches)
+
+    def branches_at(self, offset: int) -> tuple[Branch, ...]:
+        return tuple(branch for branch in self.branches if branch.start <= offset < branch.end)
+
+    def mentions(self, name: str) -> list[int]:
+        """The offsets at which a name stands outside comments and strings."""
+        found = re.finditer(rf"{LITERAL}|(?P<name>\b{re.escape(name)}\b)", self.bare)
+        return [match.start() for match in found if match["name"]]
+
+    @cached_property
+    def _line_starts(self) -> list[int]:
+        return [0, *(match.end() for match in re.finditer("\n", self.source.text))]
+
+    def line(self, offset: int) -> int:
+        return bisect.bisect_right(self._line_starts, offset)
+
+    def line_start(self, offset: int) -> int:
+        return self._line_starts[self.line(offset) - 1]
+
+    def place(self, offset: int) -> tuple[Path, int, int]:
+        before = self.source.text[self.line_start(offset) : offset]
+        return self.path, self.line(offset), len(before.lstrip("\ufeff")) + 1
+
+    @cached_property
+    def width(self) -> int:
+        """The line length that the file seems to keep to."""
+        longest = max((len(line.rstrip()) for line in self.bare.split("\n")), default=0)
+        return next((width for width in (80, 100, 120) if longest <= width and len(self._line_starts) > 100), max(longest, 120))
+
+    def indentation(self, offset: int) -> str:
+        line = self.source.text[self.line_start(offset) : offset + 1]
+        return line[: len(line) - len(line.lstrip(" \t"))]
+
+    def newline(self, offset: int) -> str:
+        """The way to end a line at `offset`, which inside a `#define` takes a backslash."""
+        inside = any(match.start() <= offset <= match.end() for match in self._directives)
+        return " \\" * inside + self.source.newline(self.line(offset))
+
+
+def _without(text: str, start: int, end: int, branches: list[Branch]) -> str:
+    pieces = []
+    for branch in sorted((b for b in branches if b.hidden and start <= b.start < end), key=lambda b: b.start):
+        if branch.start >= start:
+            pieces += [text[start : branch.start], blank(text[branch.start : branch.end])]
+            start = branch.end
+    return "".join([*pieces, text[start:end]])
+
+
+def _is_whole(text: str) -> bool:
+    text = _LITERAL.sub("", text).strip()
+    balanced = all(text.count(opening) == text.count(closing) for opening, closing in ("{}", "()"))
+    return not text or (balanced and text[-1] in ";}" and not re.match(r"\}|else\b", text))

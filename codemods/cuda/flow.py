@@ -1,0 +1,203 @@
+"""Reading a function's statements, in order, into a trace."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from codemods.cuda import intrinsics
+from codemods.cuda.calls import Calls
+from codemods.cuda.declarations import Declared, Function, Struct, declared
+from codemods.cuda.sources import Sources
+from codemods.cuda.state import Place
+from codemods.cuda.syntax import Syntax, Unreadable
+from codemods.cuda.types import UNKNOWN, Kind, Type
+from codemods.cuda.values import Condition, Effect, Loop, Op, Trace, Value, Variable
+
+_ASSIGNED = re.compile(r"(\w+)\s*(?:\+\+|--|(?:[-+*/%&|^]|<<|>>)?=(?!=))|(?:\+\+|--)\s*(\w+)|\"=\w\"\s*\((\w+)")
+
+
+class Flow(Calls):
+    """Each statement answers whether it always leaves the block that it is in."""
+
+    def __init__(self, sources: Sources, function: Function, extents: dict[str, list[Value]] | None) -> None:
+        """`extents` is None for host code."""
+        super().__init__(sources, function, extents is not None)
+        self.extents = extents or {}
+
+    def read_function(self, template_arguments: Sequence[Value], arguments: Sequence[Value]) -> Trace:
+        function = self.trace.function
+        if error := function.syntax.error:
+            raise Unreadable(error)
+        assert function.body is not None
+        self.trace.functions[function] = None
+        owners = self.types.lookup(function.owner, function.syntax) if function.owner else []
+        if struct := next((item for item in owners if isinstance(item, Struct)), None):
+            this = Variable("this", Type(Kind.STRUCT, name=struct.name, struct=struct), None)
+            self.current[this] = self.symbol(struct.name, "this", this.type, None)
+            self.frame.this, self.frame.types = Place(this, type=this.type), dict(self.types.members(this.type))
+        try:
+            self.bind_template(function, template_arguments)
+            self.trace.template_parameters = {v.name: value for v, value in self.current.items()}
+            self.bind(function.parameters, [(value, value) for value in arguments], function)
+            self.trace.parameters = [v for v in self.current if v.declared in function.parameters]
+            self.statement(function.body)
+        except RecursionError:
+            raise Unreadable(function.syntax, "it is too deeply nested") from None
+        return self.trace
+
+    def statement(self, syntax: Syntax) -> bool:
+        match syntax.kind:
+            case "compound_statement":
+                with self.scope():
+                    return self._block(syntax, syntax.children)
+            case "declaration":
+                for item in declared(syntax):
+                    self._declaration(item)
+            case "alias_declaration":
+                self.frame.types[syntax["name"].text] = self._named_type(syntax["type"])
+            case "type_definition":
+                self.frame.types |= {item.name: self.types.of(item, self.frame.types) for item in declared(syntax)}
+            case "expression_statement":
+                calls = [self.value(child).syntax for child in syntax.children]
+                return any(c and c.kind == "call_expression" and intrinsics.EXITS.search(c["function"].text) for c in calls)
+            case "if_statement":
+                with self.scope():
+                    return self._if(syntax)
+            case "for_statement" | "while_statement" | "do_statement" | "for_range_loop":
+                with self.scope():
+                    self._loop(syntax)
+            case "switch_statement":
+                self._switch(syntax)
+            case "return_statement":
+                value = next((self.value(child) for child in syntax.children), None)
+                self.frame.returned += [(value, self.conditions)] if value else []
+                self.emit(Effect.RETURN, syntax, value)
+                return True
+            case "break_statement" | "continue_statement" | "throw_statement" | "goto_statement":
+                if syntax.kind == "break_statement":
+                    self.emit(Effect.BREAK, syntax)
+                return True
+            case "labeled_statement" | "try_statement" | "else_clause" | "attributed_statement" | "init_statement":
+                return self._block(syntax, syntax.children)
+        return False
+
+    def _named_type(self, syntax: Syntax) -> Type:
+        type_ = self.type_of(syntax)
+        return replace(type_, name=syntax.compact) if "atomic_ref" in syntax.text else type_
+
+    def _block(self, block: Syntax, statements: list[Syntax]) -> bool:
+        outer, branched, leaves = block.branches, self.branched, False
+        for statement in statements:
+            conditional = len(statement.branches) > len(outer)
+            self.branched = branched or conditional
+            leaves |= self.statement(statement) and not conditional
+        self.branched = branched
+        return leaves
+
+    def _declaration(self, item: Declared) -> None:
+        spelled = item.declaration["type"]
+        type_ = self._named_type(spelled) if "atomic_ref" in spelled.text else self.types.of(item, self.frame.types)
+        if "auto" in spelled.text.split() and type_.is_pointer:
+            type_ = Type(Kind.AUTO)
+        source = item.initializer
+        if item.layers and item.layers[-1].kind == "structured_binding_declarator":
+            held = [self.value(source)] if source else []
+            for name in item.layers[-1].children:
+                self.assign(self.declare(Variable(name.text, UNKNOWN, None)), self.opaque(name, name.text, held), name)
+            return
+        if source and item.layer("reference") and not item.has("const"):
+            place = self.place(source)
+            if isinstance(place, Place):
+                self.frame.names[item.name] = place
+                return
+        variable = Variable(item.name, type_, item, shared=item.has("__shared__"))
+        value = self._initial(item, type_)
+        twin = self.frame.names.maps[0].get(item.name)
+        if isinstance(twin, Variable):
+            # Another arm of an `#if` has declared it too.
+            variable.aliases, twin.aliases = [twin, *twin.aliases], [variable, *twin.aliases]
+            self.current |= {variable: self.current[twin]} if twin in self.current else {}
+        self.declare(variable)
+        if value and type_.array and value.op is Op.LIST and not (type_.target and type_.target.is_pointer):
+            for element in value.args:
+                self.assign(variable, element, element.syntax, partial=True)
+        elif value:
+            self.assign(variable, value, source or item.declarator)
+
+    def _initial(self, item: Declared, type_: Type) -> Value | None:
+        source, call_like = item.initializer, item.layer("function")
+        if call_like and not source and len(item.layers) == 2:
+            # `dim3 grid(rows, cols)` parses as a prototype.
+            return self.construct(type_, [p.get("type") or p for p in call_like["parameters"].children], call_like["parameters"])
+        if source is None:
+            constructed = type_.name == "dim3" or (type_.struct and not item.has("__shared__"))
+            return self.construct(type_, [], item.declaration) if constructed else None
+        if source.kind in ("argument_list", "initializer_list") and not type_.array:
+            return self.construct(type_, source.children, source)
+        value = self.value(source)
+        return self.as_dim3(value, source) if type_.name == "dim3" else value
+
+    def _test(self, syntax: Syntax) -> Value:
+        for child in syntax.children:
+            if child.kind in ("init_statement", "declaration"):
+                self.statement(child)
+        return self.value(syntax.get("value") or syntax)
+
+    def _if(self, syntax: Syntax) -> bool:
+        test, leaves = self._test(syntax["condition"]), dict[bool, bool]()
+
+        def arm(holds: bool) -> None:
+            body = syntax.get("consequence" if holds else "alternative")
+            leaves[holds] = body is not None and self.statement(body)
+
+        first, second = (self.under(Condition(test, holds, syntax), partial(arm, holds)) for holds in (True, False))
+        if leaves[True] == leaves[False] or self.branched:
+            self.join(test, first, second)
+        else:
+            self.current = second if leaves[True] else first
+            self.conditions += (Condition(test, leaves[False], syntax, encloses=False),)
+        return leaves[True] and leaves[False]
+
+    def _switch(self, syntax: Syntax) -> None:
+        chosen, results = self._test(syntax["condition"]), []
+        with self.scope():
+            for case in syntax["body"].children:
+                label = case.get("value")
+                test = self.operate("==", chosen, self.value(label), case) if label else chosen
+                statements = case.children[bool(label) :] if case.kind == "case_statement" else [case]
+                results.append((test, self.under(Condition(test, True, syntax), partial(self._block, case, statements))))
+        for test, result in reversed(results):
+            self.join(test, result, self.current)
+
+    def _loop(self, syntax: Syntax) -> None:
+        if start := syntax.get("initializer"):
+            self.statement(start) if start.kind == "declaration" else self.value(start)
+        if syntax.kind == "for_range_loop":
+            item = Declared(syntax, syntax.get("declarator"))
+            variable = self.declare(Variable(item.name, self.types.of(item, self.frame.types), None))
+            self.assign(variable, self.opaque(syntax["right"], item.name, [self.value(syntax["right"])]), None)
+        loop, names = Loop(syntax), dict.fromkeys("".join(match) for match in _ASSIGNED.findall(syntax.text))
+        variables = [v for v in map(self.frame.names.get, names) if isinstance(v, Variable) and v in self.current]
+        carried = {v: self.new(Op.CARRY, [self.current[v]], self.current[v].type, None, loop) for v in variables}
+        self.current |= carried
+        self.loops += (loop,)
+
+        def trip() -> None:
+            test = syntax.get("condition")
+            if test and syntax.kind != "do_statement":
+                loop.condition = self._test(test)
+                self.assume(Condition(loop.condition, True, syntax))
+            conditions = self.conditions
+            self.statement(syntax["body"])
+            self.conditions = conditions
+            if update := syntax.get("update"):
+                self.value(update)
+            if test and syntax.kind == "do_statement":
+                loop.condition = self._test(test)
+
+        after = self.under(None, trip)
+        self.loops = self.loops[:-1]
+        for variable, carry in carried.items():
+            carry.args += (after[variable],)
+        self.join(None, self.current, after | carried)

@@ -1,0 +1,116 @@
+"""The host's half of a grid patch: cap the grid, and pass the true counts."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from codemods.cuda import spelling
+from codemods.cuda.launches import Launch, Passing
+from codemods.cuda.sources import Sources
+from codemods.cuda.spelling import span_of
+from codemods.cuda.syntax import Syntax
+from codemods.cuda.values import PASSING, Op, Value, Variable, ancestors
+from codemods.patches import Edit, NoFix
+from codemods.sizes import GRID_YZ_LIMIT
+
+_CARRYING = (Op.STRUCT, Op.ADDRESS, Op.MERGE, Op.CARRY, Op.LIST)
+
+
+@dataclass(frozen=True)
+class Cap:
+    edits: tuple[Edit, ...]
+    counts: tuple[str, ...]
+    """The true size of each looped axis, as it is spelled at the launch."""
+
+
+def cap_grid(sources: Sources, launch: Launch, axes: Sequence[int], all_launches: Sequence[Launch]) -> Cap:
+    if launch.is_cooperative or re.search("ClusterDim", launch.trace.function.syntax.text):
+        raise NoFix("its blocks run together, in a cluster or a cooperative launch")
+    capper = _Capper(sources, launch, axes, all_launches)
+    edits, counts = capper.at_definition() or capper.at_use()
+    if launch.passing is Passing.ARRAY:
+        return Cap((*edits, capper.extend_array(counts)), counts)
+    listing, last = launch.site["arguments"], [argument.syntax for argument in launch.arguments[-1:]]
+    if last and not (last[0] and listing.children[-1].holds(last[0])):
+        raise NoFix("the kernel's arguments are put together in another function")
+    return Cap((*edits, spelling.append_to(sources, listing, counts)), counts)
+
+
+class _Capper:
+    def __init__(self, sources: Sources, launch: Launch, axes: Sequence[int], all_launches: Sequence[Launch]) -> None:
+        self.sources, self.launch, self.axes = sources, launch, axes
+        self.function = launch.trace.function.syntax
+        self.own_calls = {syntax for other in all_launches for syntax in (other.call.syntax, *other.call.calls)}
+
+    def _capped(self, text: str, is_unsigned: bool) -> str:
+        if spelling.uses(self.sources, self.function.file, r"<algorithm>|std::min\b"):
+            return f"std::min({text}, {GRID_YZ_LIMIT}u)" if is_unsigned else f"std::min<unsigned>({text}, {GRID_YZ_LIMIT})"
+        return f"min({text if is_unsigned else f'unsigned({text})'}, {GRID_YZ_LIMIT}u)"
+
+    def _only_launches_this(self, value: Value) -> bool:
+        for call in self.launch.trace.calls:
+            passed = ancestors((*call.arguments, *call.configuration), lambda v: v.args if v.op in PASSING or v.op in _CARRYING else ())
+            if call.syntax not in self.own_calls and call.callee.op is not Op.STRUCT and value in passed:
+                return False
+        return True
+
+    def _is_current(self, syntax: Syntax | None, at: Syntax) -> bool:
+        """Whether an expression means the same when it is repeated at another place."""
+        if syntax is None or not self.function.holds(syntax) or not spelling.is_pure(syntax):
+            return False
+        if at.holds(syntax):
+            return True
+        words = set(re.findall(r"\w+", syntax.text))
+        for value in self.launch.trace.values:
+            variable = value.data
+            if value.op is Op.ASSIGN and variable.name in words and variable.declared:
+                holder = variable.declared.declaration.parent
+                if holder is None or not self.function.holds(holder):
+                    continue
+                visible = [variable.function or holder.holds(place) or holder.kind == "parameter_list" for place in (syntax, at)]
+                changed = value.syntax and self.function.holds(value.syntax) and syntax.node.end_byte <= value.syntax.node.start_byte < at.node.start_byte
+                if bool(visible[0]) != bool(visible[1]) or (visible[0] and changed):
+                    return False
+        return True
+
+    def at_definition(self) -> tuple[list[Edit], tuple[str, ...]] | None:
+        """Where the `dim3` is built, if it serves nothing else."""
+        launch, edits, counts = self.launch, list[Edit](), list[str]()
+        sizes = launch.extents("grid")
+        holders = {v.data.name for v in self._chain() if isinstance(v.data, Variable)}
+        reads_axes = any(re.search(rf"\b{name}\s*\.\s*[yz]\b(?!\s*=[^=])", self.function.text) for name in holders)
+        movable = not (reads_axes or launch.passing is Passing.ARRAY or (holders and launch.site.is_from_macro))
+        for size in (sizes[axis] for axis in self.axes):
+            if size.number is not None and size.number <= GRID_YZ_LIMIT and launch.passing is Passing.LISTED:
+                counts.append(str(size.number))
+            elif movable and self._is_current(size.syntax, launch.site) and self._only_launches_this(launch.grid.origin):
+                counts.append(spelling.text_of(self.sources, size.syntax))
+                edits.append(spelling.replacing(span_of(size.syntax), self._capped(counts[-1], False)))
+            else:
+                return None
+        return edits, tuple(counts)
+
+    def _chain(self) -> list[Value]:
+        return list(ancestors([self.launch.grid], lambda value: value.args[:1] if value.op in PASSING else ()))
+
+    def at_use(self) -> tuple[list[Edit], tuple[str, ...]]:
+        """Where a `dim3` variable is handed to the launch."""
+        for read in self._chain():
+            named = read.op is Op.READ and read.type.name == "dim3" and read.syntax and read.syntax.kind == "identifier"
+            if named and self._is_current(read.syntax, self.launch.site) and self._only_launches_this(read):
+                name = spelling.text_of(self.sources, read.syntax)
+                parts = [f"{name}.{axis}" for axis in "xyz"]
+                capped = [self._capped(part, True) if axis in self.axes else part for axis, part in enumerate(parts)]
+                self._variable = read.data
+                edit = spelling.replacing(span_of(read.syntax), f"dim3({', '.join(capped)})")
+                return [edit], tuple(parts[axis] for axis in self.axes)
+        raise NoFix("its grid is not a dim3 that only this kernel's launches use")
+
+    def extend_array(self, counts: Sequence[str]) -> Edit:
+        listing = self.launch.array.syntax if self.launch.array else None
+        if listing is None or listing.parent is None or not re.search(r"\[\s*\]\s*=?\s*\{", listing.parent.text):
+            raise NoFix("its arguments are not in an array that can grow")
+        grid = self._variable.declared.declaration
+        if not (grid.parent and self.function.holds(listing) and grid.node.end_byte <= listing.node.start_byte):
+            raise NoFix("its arguments are listed before its grid is known")
+        return spelling.append_to(self.sources, listing, (f"(void*)&{count}" for count in counts))

@@ -1,0 +1,89 @@
+"""Wrapping a kernel's body in a loop over the blocks that its capped grid lacks."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from codemods.cuda import spelling
+from codemods.cuda.dependence import thread_axes, varies_with_block
+from codemods.cuda.grid_reads import Builtin
+from codemods.cuda.sources import Sources
+from codemods.cuda.spelling import span_of
+from codemods.cuda.types import Kind
+from codemods.cuda.values import Effect, Event, Op, Trace
+from codemods.patches import Edit, NoFix
+
+_HARMLESS = (Effect.LOAD, Effect.RETURN, Effect.BREAK, Effect.FENCE)
+
+
+def loop_edits(
+    sources: Sources, trace: Trace, axes: Sequence[int], names: Mapping[Builtin, str], flag: str | None
+) -> list[Edit]:
+    """With a `flag`, a template parameter, each loop makes exactly one trip where it is false, and compiles away."""
+    body = trace.function.body
+    assert body is not None
+    span, unit = span_of(body), spelling.indent_unit(sources, body)
+    file = sources.file(span.path)
+    unread = (file.bare[b.start : b.end] for b in file.branches if b.hidden and span.start < b.start < span.end)
+    if body.is_from_macro or any(re.search(r"\breturn\b|__syncthreads", text) for text in unread):
+        raise NoFix("part of its body is in a macro, or in an #if branch that is not read")
+    returns = [event for event in trace.events if event.effect is Effect.RETURN and not event.calls]
+    ending = [event for event in returns if not _can_stay(trace, event, axes)]
+    in_lambda = _changes_parameters(trace) or any(e.loops or e.syntax.is_from_macro or e.value for e in ending)
+    shares = any("__shared__" in function.syntax.text for function in trace.functions)
+    for event in returns if in_lambda else ending:
+        _require_matched(trace, event, shares)
+    edits = [] if in_lambda else [spelling.replacing(span_of(event.syntax), "continue;") for event in ending]
+
+    opening = [_header(axis, names, flag) for axis in sorted(axes, reverse=True)]
+    levels = [(line, "}") for line in opening]
+    if in_lambda:
+        levels.append(("[=]() mutable {" if _changes_parameters(trace) else "[&] {", "}();"))
+    base, newline = file.indentation(span.end - 1), file.newline(span.end - 1)
+    heads = [(depth + 1, head) for depth, (head, _) in enumerate(levels)]
+    tails = [(depth + 1, tail) for depth, (_, tail) in reversed(list(enumerate(levels)))]
+    if shares:
+        barrier = (len(opening) + 1, f"if ({flag}) " * bool(flag) + "__syncthreads();  // Each trip reuses shared memory.")
+        # A `continue` would skip a barrier at the end.
+        heads.append(barrier) if edits else tails.insert(in_lambda, barrier)
+    first = re.compile(r"[ \t]*(?://[^\r\n]*)?(?=\r?\n)").match(file.source.text, span.start + 1)
+    start, end = first.end() if first else span.start + 1, len(file.source.text[: span.end - 1].rstrip())
+    for offset, lines in ((start, heads), (max(start, end), tails)):
+        edits.append(Edit(span.path, offset, offset, "".join(newline + base + unit * n + text for n, text in lines)))
+    indented = re.finditer(r"(?<=\n)(?<!\\\n)(?<!\\\r\n)(?=[ \t]*[^\s#])", file.source.text[:end])
+    return edits + [Edit(span.path, m.start(), m.start(), unit * len(levels)) for m in indented if m.start() > start]
+
+
+def _header(axis: int, names: Mapping[Builtin, str], flag: str | None) -> str:
+    index, count, letter = names["blockIdx", axis], names["gridDim", axis], "xyz"[axis]
+    step = f"gridDim.{letter}"
+    if flag:
+        count, step = f"({flag} ? {count} : blockIdx.{letter} + 1)", f"{flag} ? {step} : 1"
+    return f"for (unsigned {index} = blockIdx.{letter}; {index} < {count}; {index} += {step}) {{"
+
+
+def _can_stay(trace: Trace, event: Event, axes: Sequence[int]) -> bool:
+    """A thread that would do nothing on any trip may as well leave."""
+    earlier = trace.events[: trace.events.index(event)]
+    idle = all(other.effect in _HARMLESS or "griddepcontrol" in other.syntax.text for other in earlier)
+    return idle and not event.loops and not varies_with_block((c.value for c in event.conditions if c.encloses), axes)
+
+
+def _require_matched(trace: Trace, event: Event, shares: bool) -> None:
+    """Threads that end a trip early would meet the others at the wrong barrier, or in another trip's shuffle."""
+    axes = thread_axes(condition.value for condition in event.conditions if condition.encloses)
+    index = trace.events.index(event)
+    later = {e.effect for i, e in enumerate(trace.events) if i > index or set(e.loops) & set(event.loops)}
+    if axes and (Effect.BARRIER in later or (shares and Effect.UNKNOWN_CALL in later)):
+        raise NoFix("some threads return before a barrier, which a loop would leave unmatched")
+    if 0 in axes and Effect.WARP in later:
+        raise NoFix("some threads of a warp return before a shuffle, which a loop would leave unmatched")
+
+
+def _changes_parameters(trace: Trace) -> bool:
+    mutable = {p for p in trace.parameters if p.declared and not (p.declared.has("const") and not p.type.is_pointer)}
+    handed = (part for e in trace.events if e.effect is Effect.UNKNOWN_CALL and e.value for part in e.value.args)
+    return (
+        any(len(parameter.assignments) > 1 for parameter in trace.parameters)
+        or any(value.op is Op.ADDRESS and value.data in mutable for value in trace.values)
+        or any(v.op is Op.READ and v.data in mutable and v.type.kind in (Kind.STRUCT, Kind.UNKNOWN) for v in handed)
+    )

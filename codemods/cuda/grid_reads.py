@@ -1,0 +1,84 @@
+"""Making each read of `blockIdx` and `gridDim` follow the loop, in helpers too."""
+
+import re
+from collections.abc import Mapping
+
+from codemods.cuda import spelling
+from codemods.cuda.analysis import Analysis
+from codemods.cuda.declarations import Function
+from codemods.cuda.macros import Span
+from codemods.cuda.references import namesakes
+from codemods.cuda.spelling import span_of
+from codemods.cuda.values import Effect, Op, Trace
+from codemods.patches import Edit, NoFix
+
+Builtin = tuple[str, int]
+_READ = re.compile(r"\b(blockIdx|gridDim)\s*\.\s*([yz])\b")
+_UNFOLLOWABLE = re.compile(r"%n?(?:ctaid|cluster)|this_grid|this_cluster|__cluster_dims__|mbarrier|setmaxnreg|tcgen05")
+_ANY_READ = re.compile(r"\b(?:blockIdx|gridDim)\b(?!\s*\.\s*x)|hip(?:BlockIdx|GridDim)_[yz]|group_index")
+
+
+def redirect(analysis: Analysis, trace: Trace, names: Mapping[Builtin, str]) -> list[Edit]:
+    """A helper gains parameters that default to what it read before, so its other callers stay as they are."""
+    _require_all_seen(analysis, trace)
+    reads = {function: _reads(analysis, trace, function, names) for function in trace.functions}
+    needs = {function: set(found.values()) for function, found in reads.items()}
+    calls = [call for call in trace.calls if call.followed]
+    for _ in trace.functions:
+        for call in calls:
+            wanted = set[Builtin]().union(*(needs.get(callee, ()) for callee in call.followed))
+            for function in (call.caller, *call.followed):
+                needs[function] = needs.get(function, set()) | wanted
+    edits = [spelling.replacing(span, names[read]) for found in reads.values() for span, read in found.items()]
+    for helper, wanted in needs.items():
+        if wanted and helper is not trace.function:
+            overloads = namesakes(analysis, helper)
+            if helper.is_variadic or helper.name in (helper.owner, "") or not helper.name.isidentifier():
+                raise NoFix(f"{helper.name} reads the grid, and cannot take another parameter")
+            if any(not other.body or (other.template and not other.template_parameters) for other in overloads):
+                raise NoFix(f"{helper.name} reads the grid, and has other declarations")
+            added = (f"const unsigned {names[read]} = {read[0]}.{'xyz'[read[1]]}" for read in sorted(wanted))
+            edits.append(spelling.append_to(analysis.sources, helper.parameter_list, added))
+    for call in (call for call in calls if needs[call.followed[0]]):
+        if any(len(call.arguments) != len(callee.parameters) for callee in call.followed):
+            raise NoFix(f"{call.followed[0].name} reads the grid, and is called with default arguments")
+        passed = (names[read] for read in sorted(needs[call.followed[0]]))
+        edits.append(spelling.append_to(analysis.sources, call.syntax["arguments"], passed))
+    return list(dict.fromkeys(edits))
+
+
+def _reads(analysis: Analysis, trace: Trace, function: Function, names: Mapping[Builtin, str]) -> dict[Span, Builtin]:
+    assert function.body is not None
+    if hazard := _UNFOLLOWABLE.search(function.header + function.body.text):
+        raise NoFix(f"{function.name} uses {hazard[0]}, which a loop over blocks would upset")
+    found: dict[Span, Builtin] = {}
+    if not _ANY_READ.search(function.syntax.text):
+        return found
+    whole = span_of(function.body)
+    # By text, so that no branch of an `#if` and no lambda is missed.
+    for match in _READ.finditer(analysis.sources.file(whole.path).bare, whole.start, whole.end):
+        found[Span(whole.path, *match.span())] = (match[1], "xyz".index(match[2]))
+    for value in trace.values:
+        if value.op is Op.BUILTIN and value.data in names and value.syntax and function.syntax.holds(value.syntax):
+            span = span_of(value.syntax)
+            if value.syntax.text in ("blockIdx", "gridDim"):
+                raise NoFix(f"{function.name} uses {value.syntax.text} as a whole")
+            if span.path != whole.path or not whole.start <= span.start < whole.end:
+                raise NoFix(f"{function.name} reads the grid in a macro, a default argument or an initialiser")
+            found[span] = value.data
+    return {span: read for span, read in found.items() if read in names}
+
+
+def _require_all_seen(analysis: Analysis, trace: Trace) -> None:
+    sources, home = analysis.sources, trace.function.syntax.file.path
+    unknown = [event for event in trace.events if event.effect is Effect.UNKNOWN_CALL and event.value]
+    followed = {call.syntax for call in trace.calls if call.followed}
+    words = {e.value.data.names[0] for e in unknown if e.value and e.syntax not in followed}
+    variables = {value.data.name for value in trace.values if value.op is Op.ASSIGN}
+    suspects = sorted(word for word in words if word in variables or sources.functions(home, word))
+    for path in sources.closure(home) if suspects else ():
+        if _ANY_READ.search(sources.file(path).bare):
+            for other in sources.declarations(path).functions:
+                unread = other.body and other.on_device and not other.is_kernel and other not in trace.functions
+                if unread and _ANY_READ.search(other.syntax.text):
+                    raise NoFix(f"it calls {suspects[0]}, which is not read and may reach {other.name}, which reads the grid")

@@ -1,0 +1,40 @@
+"""Launches whose grid can pass the hardware's limit on y or z."""
+
+from dataclasses import dataclass
+
+from codemods.cuda.bounds import Bounds
+from codemods.cuda.launches import Launch
+from codemods.cuda.values import Op, ancestors
+from codemods.findings import Confidence
+from codemods.grids import AXES, too_long
+from codemods.sizes import GRID_YZ_LIMIT, SizeModel
+
+
+@dataclass(frozen=True)
+class Oversize:
+    axis: int
+    confidence: Confidence
+    factors: tuple[str, ...]
+    """What it is the product of, in the size model's words."""
+
+
+def oversized(launch: Launch, model: SizeModel) -> list[Oversize]:
+    """A cooperative launch has to fit on the GPU at once, which is a far lower limit."""
+    sizes = launch.extents("grid")
+    if launch.is_cooperative or all(sizes[axis].number for axis in AXES) or _is_guarded(launch):
+        return []
+    bounds, found = Bounds(model, launch), []
+    for axis in AXES:
+        dimensions, factor = bounds.factors(sizes[axis]), bounds.leading(bounds.of(sizes[axis]))[1]
+        if confidence := too_long(dimensions, factor, bounds.largest(sizes[axis])):
+            found.append(Oversize(axis, confidence, tuple(dimension.role.value for dimension in dimensions)))
+    return found
+
+
+def _is_guarded(launch: Launch) -> bool:
+    """Whether the launch is only reached after the project's own test against the limit."""
+    tests = ancestors((condition.value for condition in launch.call.conditions), lambda v: v.args)
+    return any(
+        test.op is Op.COMPARE and any(side.number in (GRID_YZ_LIMIT, GRID_YZ_LIMIT + 1) for side in test.args)
+        for test in tests
+    )

@@ -1,0 +1,130 @@
+"""int64-offsets: an element offset is computed in 32 bits, and wraps on a large tensor.
+
+`blockIdx` and its kin are unsigned and wrap at 2^32; `int` wraps at 2^31. The fix widens one operand before the
+multiply, and then every place that the value passes through.
+"""
+
+import contextlib
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from codemods.cuda import spelling
+from codemods.cuda.analysis import Analysis, Kernel
+from codemods.cuda.bounds import Bounds
+from codemods.cuda.gate import gated_edits
+from codemods.cuda.grouping import checked, grouped
+from codemods.cuda.overflows import Overflow, find_overflows
+from codemods.cuda.repairs import Repairs
+from codemods.cuda.values import Op, Value
+from codemods.cuda.widening import Plan, Widener
+from codemods.findings import Confidence, Finding
+from codemods.patches import Candidate, Edit, NoFix, Patch
+from codemods.request import Request
+
+RULE = "int64-offsets"
+
+
+@dataclass(eq=False)
+class _Fix:
+    kernel: Kernel
+    plan: Plan = field(default_factory=Plan)
+    cured: list[Overflow] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    affected: list[Kernel] = field(default_factory=list)
+
+
+def run(analysis: Analysis, kernels: Sequence[Kernel], request: Request) -> Iterator[Patch]:
+    fixes = [fix for kernel in kernels if (fix := _fix(analysis, kernel, kernels, request)).findings]
+    for group in grouped(fixes, lambda fix: [fix.kernel, *fix.affected, *fix.plan.spans]):
+        findings = {f.place: f for fix in group for f in sorted(fix.findings, key=lambda f: not f.fixable)}
+        affected = dict.fromkeys(kernel.id for fix in group for kernel in (fix.kernel, *fix.affected))
+        candidates = tuple(_candidates(analysis, group, request)) if request.fixes else ()
+        yield Patch(RULE, tuple(findings[place] for place in sorted(findings)), tuple(affected), candidates)
+
+
+def casts_for(analysis: Analysis, kernel: Kernel, request: Request) -> list[Edit]:
+    """For a rule whose own patch exposes offsets. None if they would reach into another kernel's code."""
+    fix = _fix(analysis, kernel, [kernel], request)
+    whole = spelling.span_of(kernel.function.syntax)
+    inside = all(span.path == whole.path and whole.start <= span.start < whole.end for span in fix.plan.spans)
+    return fix.plan.edits(analysis) if inside else []
+
+
+def _fix(analysis: Analysis, kernel: Kernel, kernels: Sequence[Kernel], request: Request) -> _Fix:
+    fix = _Fix(kernel)
+    for overflow in (o for view in kernel.views for o in find_overflows(view, request.model, request.possible)):
+        starts = [start for start in overflow.starts if _shown(start).syntax.file.path in request.paths]  # type: ignore[union-attr]
+        if not starts:
+            continue
+        plan, no_fix = fix.plan.copy(), None
+        try:
+            affected = _widen(analysis, plan, overflow, kernels, request)
+            fix.plan, fix.cured = plan, [*fix.cured, overflow]
+            fix.affected += [other for other in affected if other not in fix.affected]
+        except NoFix as reason:
+            no_fix = str(reason)
+        fix.findings += [_finding(analysis, kernel, overflow, start, no_fix) for start in starts]
+    if fix.cured and request.fixes and fix.affected == [kernel]:
+        with contextlib.suppress(NoFix):
+            widener = Widener(analysis, fix.plan.copy())
+            widener.widen_at_definitions(fix.cured[0].view.trace)
+            Repairs(widener, fix.cured[0].view.trace, fix.cured[0].bounds).run()
+            fix.plan = widener.plan
+    return fix
+
+
+def _widen(analysis: Analysis, plan: Plan, overflow: Overflow, kernels: Sequence[Kernel], request: Request) -> list[Kernel]:
+    """Adds to `plan`, and returns the kernels whose code it changes."""
+    widener, known = Widener(analysis, plan), set(plan.spans)
+    widener.widen(overflow)
+    affected = [kernel for kernel in kernels if overflow.view in kernel.views]
+    if known == set(plan.spans):
+        return affected
+    affected += [kernel for kernel in analysis.users(plan.spans, kernels, request.paths) if kernel not in affected]
+    for kernel in affected:
+        view = overflow.view if overflow.view in kernel.views else kernel.views[0]
+        bounds = overflow.bounds if view is overflow.view else Bounds.within(view, request.model)
+        Repairs(widener, view.trace, bounds).run()
+    hosts = {v.syntax for v in overflow.values if v.syntax and not v.on_device}
+    for trace in {**plan.traces, **dict.fromkeys(analysis.traces_holding(hosts))}:
+        Repairs(widener, trace, overflow.bounds).run()
+    checked(plan.edits(analysis), request)
+    return affected
+
+
+def _candidates(analysis: Analysis, group: list[_Fix], request: Request) -> Iterator[Candidate]:
+    plan = Plan()
+    for fix in group:
+        plan.retyped |= fix.plan.retyped
+        plan.casts |= fix.plan.casts
+        plan.others += fix.plan.others
+    counts = [(len(plan.casts), "cast"), (len(plan.retyped), "wider type")]
+    summary = " and ".join(f"{count} {noun}{'s' * (count > 1)}" for count, noun in counts if count)
+    with contextlib.suppress(NoFix):
+        if summary:
+            yield Candidate(summary, checked(plan.edits(analysis), request))
+        cured = [fix for fix in group if fix.cured]
+        if summary and len(cured) == 1:
+            edits = gated_edits(analysis, cured[0].kernel, cured[0].cured, cured[0].plan)
+            yield Candidate(f"{summary}, with the width chosen at launch", checked(edits, request))
+
+
+def _shown(value: Value) -> Value:
+    while value.syntax is None or value.op is Op.CARRY:
+        value = value.args[0]
+    return value
+
+
+def _finding(analysis: Analysis, kernel: Kernel, overflow: Overflow, start: Value, no_fix: str | None) -> Finding:
+    shown = _shown(start)
+    assert shown.syntax is not None
+    what = shown.data.name if shown.op is Op.ASSIGN and shown.data.name else " ".join(shown.syntax.text.split())
+    with contextlib.suppress(NoFix):
+        what = what if shown.op is Op.ASSIGN else spelling.text_of(analysis.sources, shown.syntax)
+    when = "wraps once" if overflow.confidence is Confidence.LIKELY else "can wrap with an unusual layout or size, once"
+    message = f"{textwrap.shorten(what, 70, placeholder=' …')} {when} {overflow.starts[start]}"
+    message += f" holds more than 2^{31 if start.type.signed else 32} elements"
+    if len(factors := overflow.bounds.factors(start)) > 1:
+        message += f" ({' × '.join(dimension.role.value for dimension in factors)})"
+    return Finding(RULE, *shown.syntax.place, kernel.function.name, overflow.confidence, message, no_fix)

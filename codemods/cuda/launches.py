@@ -1,0 +1,99 @@
+"""The launches that host code makes, in any of their spellings."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from codemods.cuda.declarations import Function
+from codemods.cuda.state import field_of
+from codemods.cuda.syntax import Syntax
+from codemods.cuda.types import INT
+from codemods.cuda.values import Call, Callee, Op, Trace, Value, ancestors
+
+_WITH_ARRAY = ("cudaLaunchKernel", "hipLaunchKernel", "cudaLaunchCooperativeKernel", "hipLaunchCooperativeKernel")
+_ONE = Value(Op.NUMBER, type=INT, data=1)
+
+
+class Passing(Enum):
+    LISTED = auto()
+    """The kernel's arguments end the call."""
+    ARRAY = auto()
+    """Through `void* args[]`, which the compiler does not check."""
+
+
+@dataclass(eq=False)
+class Launch:
+    trace: Trace
+    call: Call
+    kernel: Value
+    """As it is handed to the call."""
+    named: Value
+    """Where the kernel's name stands, with its template arguments."""
+    grid: Value
+    block: Value
+    shared_bytes: Value | None
+    arguments: Sequence[Value]
+    passing: Passing
+    array: Value | None = None
+
+    @property
+    def callee(self) -> Callee:
+        return self.named.data  # type: ignore[no-any-return]
+
+    @property
+    def site(self) -> Syntax:
+        """The call in the function that names the kernel, which may be a call of a wrapper."""
+        own = self.trace.function.syntax
+        return [call for call in (*self.call.calls, self.call.syntax) if own.holds(call)][-1]
+
+    @property
+    def shown(self) -> Syntax:
+        """The launch itself, unless it is in a wrapper that is handed its grid."""
+        built = self.grid.origin.syntax
+        return self.call.syntax if built and self.call.caller.syntax.holds(built) else self.site
+
+    @property
+    def is_cooperative(self) -> bool:
+        return "Cooperative" in self.call.syntax["function"].text
+
+    def extents(self, which: str) -> list[Value]:
+        whole = self.grid if which == "grid" else self.block
+        if whole.origin.op is Op.LIST and whole.origin.args:
+            return [*whole.origin.args, _ONE, _ONE][:3]
+        if whole.type.lanes or whole.origin.type.lanes or whole.origin.op is Op.STRUCT:
+            return [field_of(whole, axis) or _ONE for axis in "xyz"]
+        return [whole, _ONE, _ONE]
+
+    def may_start(self, kernel: Function) -> bool:
+        return not self.arguments or kernel.accepts(len(self.arguments))
+
+
+def launches_in(trace: Trace) -> Iterator[Launch]:
+    for call in trace.calls:
+        name, given = call.syntax["function"].last_name.text if call.syntax.get("function") else "", list(call.arguments)
+        if len(call.configuration) >= 2:
+            yield from _launches(trace, call, call.callee, call.configuration, given)
+        elif name == "hipLaunchKernelGGL" and len(given) >= 5:
+            yield from _launches(trace, call, given[0], given[1:4], given[5:])
+        elif name in _WITH_ARRAY and len(given) >= 4:
+            yield from _launches(trace, call, given[0], [*given[1:3], *given[4:5]], given[3])
+        elif name in ("cudaLaunchKernelEx", "hipLaunchKernelEx", "cudaLaunchKernelExC") and len(given) >= 2:
+            parts = [field_of(given[0], field) or _ONE for field in ("gridDim", "blockDim", "dynamicSmemBytes")]
+            yield from _launches(trace, call, given[1], parts, given[-1] if name.endswith("C") else given[2:])
+
+
+def _launches(
+    trace: Trace, call: Call, kernel: Value, configuration: Sequence[Value], passed: Sequence[Value] | Value
+) -> Iterator[Launch]:
+    grid, block, shared = (*configuration, None)[:3]
+    assert grid is not None and block is not None
+    array = next((v for v in ancestors([passed]) if v.op is Op.LIST), None) if isinstance(passed, Value) else None
+    if isinstance(passed, Value):
+        pointers = (pointer.origin for pointer in (array.args if array else ()))
+        arguments = [pointer.args[0] if pointer.op is Op.ADDRESS and pointer.args else pointer for pointer in pointers]
+    else:
+        arguments = list(passed)
+    passing = Passing.ARRAY if isinstance(passed, Value) else Passing.LISTED
+    for named in ancestors([kernel]):
+        if named.op is Op.FUNCTION and any(function.is_kernel for function in named.data.functions):
+            yield Launch(trace, call, kernel, named, grid, block, shared, arguments, passing, array)

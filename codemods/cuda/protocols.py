@@ -1,0 +1,212 @@
+"""Atomics and volatile accesses that signal other blocks, and the waits that go with them."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from codemods.cuda.dependence import influences, thread_axes
+from codemods.cuda.types import Kind
+from codemods.cuda.values import Condition, Effect, Event, Op, Symbol, Trace, Value, ancestors, is_global, roots
+
+_ACCESSES = (Effect.LOAD, Effect.STORE, Effect.ATOMIC)
+_COUNTS = re.compile(r"(?i)add|inc|sub|dec")
+
+
+@dataclass(eq=False)
+class Step:
+    """One access of a protocol."""
+
+    trace: Trace
+    event: Event
+    signals: bool
+    waits: bool
+    """A ticket does both: it tells of this block's writes, and learns of all the others'."""
+    guarded: Sequence[Event] = ()
+    """For a ticket, what only the last block does."""
+    lacks: set[str] = field(default_factory=set)
+    """Of "release", "acquire" and "barrier"."""
+    chooser: Condition | None = None
+    """The test that picks the threads which signal, where others wrote too."""
+
+
+@dataclass(eq=False)
+class Protocol:
+    steps: list[Step]
+    system: bool
+
+    @property
+    def is_ticket(self) -> bool:
+        return all(step.guarded for step in self.steps)
+
+
+def _is_watched(event: Event) -> bool:
+    return event.order is not None and event.order.scope != "block" and _is_global(event)
+
+
+def _is_global(event: Event) -> bool:
+    return event.effect in _ACCESSES and event.value is not None and is_global(event.value)
+
+
+def spin_waits(trace: Trace) -> list[Event]:
+    watched = (e for e in trace.events if e.loops and e.effect is not Effect.STORE and _is_watched(e))
+    return [event for event in watched if _is_spun_on(trace, event)]
+
+
+def _is_spun_on(trace: Trace, event: Event) -> bool:
+    loop = event.loops[-1]
+    inside = [other for other in trace.events if loop in other.loops]
+    leaving = (e for e in inside if e.effect is Effect.BREAK or (e.effect is Effect.RETURN and e.calls == event.calls))
+    tests = [*filter(None, [loop.condition]), *(c.value for e in leaving for c in e.conditions[-1:] if loop.syntax.holds(c.statement))]
+    assert event.value is not None
+    moves = any(value.op is Op.CARRY and value.data is loop for value in influences([event.value]))
+    if moves or event.result not in influences(tests) or any(e.effect is Effect.STORE and _is_global(e) for e in inside):
+        return False
+    # A compare-and-swap that retries with what it has just seen is an update, and no lock.
+    arguments = event.syntax.get("arguments")
+    retries = re.search("CAS|compare_exchange", event.syntax.text) and arguments and len(arguments.children) > 2
+    return not (retries and arguments and not re.fullmatch(r"[\dA-Z_]\w*|false", arguments.children[1].text))
+
+
+def _is_its_own_payload(trace: Trace, wait: Event) -> bool:
+    """Data that is polled until it has arrived needs no ordering."""
+    assert wait.result is not None
+    if wait.result.type.kind in (Kind.FLOAT, Kind.STRUCT) or re.search(r"\.v[24]\.", wait.syntax.text):
+        return True
+    stored = (e.result for e in trace.events if e.effect is Effect.STORE and e.result and e.order is None)
+    return wait.result in ancestors(stored, lambda value: () if value.op is Op.LOAD else value.args)
+
+
+def _location(event: Event) -> tuple[set[object], set[str], tuple[object, ...] | None]:
+    """Its roots, their names, and its offset from them if that is fixed."""
+    assert event.value is not None
+    found = [root.data for root in roots(event.value) if isinstance(root.data, Symbol)]
+    path = [v for v in ancestors([event.value], lambda v: v.args[:1] if v.op is not Op.LOAD else ()) if v.on_device]
+    steps = [v.data if v.op is Op.MEMBER else v.args[1].number for v in path if v.op in (Op.OFFSET, Op.MEMBER)]
+    names = {symbol.names[0] for symbol in found if symbol.names} | {v.data for v in path if v.op is Op.MEMBER}
+    names |= {v.data.name for v in path[::-1] if v.op is Op.ASSIGN and v.data.function and v.data.function.is_kernel}
+    tables = {table.data for root in roots(event.value) if root.op is Op.LOAD for table in roots(root.args[0])}
+    return {*found, *tables}, names, None if None in steps else tuple(step for step in steps if step)
+
+
+def _same_place(wait: Step, trace: Trace, signal: Event) -> bool:
+    (held, names, offset), (other_held, other_names, other_offset) = _location(wait.event), _location(signal)
+    if offset is not None and other_offset is not None and offset != other_offset:
+        return False
+    if trace is wait.trace:
+        return not held.isdisjoint(other_held)
+    return trace.function.syntax.parsed is wait.trace.function.syntax.parsed and not names.isdisjoint(other_names)
+
+
+def find_protocols(traces: Sequence[Trace]) -> Iterator[Protocol]:
+    watched = {trace: [event for event in trace.events if _is_watched(event)] for trace in traces}
+    for trace in (trace for trace in traces if watched[trace]):
+        polls = spin_waits(trace)
+        tickets = [step for event in watched[trace] if event not in polls and (step := _ticket(trace, event))]
+        yield from (_judged([ticket]) for ticket in tickets)
+        for poll in (poll for poll in polls if not _is_its_own_payload(trace, poll)):
+            wait = Step(trace, poll, signals=False, waits=True)
+            for others in ([trace], [other for other in traces if other is not trace and not spin_waits(other)]):
+                signals = [
+                    Step(other, event, signals=True, waits=False)
+                    for other in others
+                    for event in watched[other]
+                    if event.effect is not Effect.LOAD and event not in polls and _same_place(wait, other, event)
+                    if not _is_reset(event, poll)
+                ]
+                if signals:
+                    yield _judged([*signals, wait])
+                    break
+
+
+def _is_reset(event: Event, poll: Event) -> bool:
+    cleared = (event.result and event.result.number == 0) or re.search(r"Exch\(.*,0u?\)$", event.syntax.compact)
+    return bool(cleared) and poll.effect is not Effect.ATOMIC
+
+
+def _ticket(trace: Trace, event: Event) -> Step | None:
+    """An atomic count whose old value tells the last block to read what the others wrote."""
+    if event.effect is not Effect.ATOMIC or not _COUNTS.search(event.syntax.text.partition("(%")[0][:60]):
+        return None
+
+    def sums(value: Value) -> Iterable[Value]:
+        return value.args if value.op in (Op.READ, Op.ASSIGN, Op.CAST, Op.ADD, Op.SUB, Op.MERGE, Op.MOD, Op.GUARD) else ()
+
+    tests = {
+        value
+        for value in trace.values
+        if value.op is Op.COMPARE and value.data in ("==", "!=") and event.result in ancestors(value.args, sums)
+        if all(side.number is None for side in value.args) or re.search("(?i)sub|dec", event.syntax.text)
+    }
+    later = trace.events[trace.events.index(event) + 1 :] if tests else []
+    chosen = {c for e in later for c in e.conditions if c not in event.conditions}
+    chosen = {condition for condition in chosen if not tests.isdisjoint(influences([condition.value]))}
+    guarded = [other for other in later if not chosen.isdisjoint(other.conditions)]
+    reads = any(other.effect is Effect.LOAD and _is_global(other) for other in guarded)
+    return Step(trace, event, signals=True, waits=True, guarded=guarded) if reads else None
+
+
+def _judged(steps: list[Step]) -> Protocol:
+    system = any(step.event.order and step.event.order.scope == "system" for step in steps)
+    system |= any(re.search("peer|remote", name) for step in steps for name in _location(step.event)[1])
+    overwrites = any(e.effect is Effect.STORE for s in steps if s.waits and not s.guarded for e in _after(s) if _is_payload(e))
+    for step in steps:
+        if step.signals:
+            _judge_signal(step, system, overwrites)
+        if step.waits and not _acquires(step, system):
+            step.lacks.add("acquire")
+    return Protocol(steps, system)
+
+
+def _is_payload(event: Event) -> bool:
+    return _is_global(event) and (event.order is None or event.effect is not Effect.LOAD)
+
+
+def _can_follow(first: Event, second: Event) -> bool:
+    """False for two arms of one `if` or `#if`."""
+    arms = {(c.statement, c.value): c.holds for c in first.conditions if c.encloses}
+    if any(arms.get((c.statement, c.value), c.holds) != c.holds for c in second.conditions if c.encloses):
+        return False
+    groups = {branch.group: branch for branch in first.syntax.branches} if first.syntax.file is second.syntax.file else {}
+    return all(groups.get(branch.group, branch) == branch for branch in second.syntax.branches)
+
+
+def _after(step: Step) -> list[Event]:
+    events = step.trace.events[step.trace.events.index(step.event) + 1 :]
+    return list(step.guarded) or [event for event in events if _can_follow(step.event, event)]
+
+
+def _reaches(event: Event, system: bool) -> bool:
+    return event.order is not None and event.order.scope in (("system",) if system else ("system", "gpu"))
+
+
+def _judge_signal(step: Step, system: bool, overwrites: bool) -> None:
+    """`overwrites` is whether the waiter goes on to write, so that this block's reads have to be ordered too."""
+    signal, events = step.event, step.trace.events
+    earlier = [event for event in reversed(events[: events.index(signal)]) if _can_follow(event, signal)]
+    place = _location(signal)[0]
+    writes = (e for e in earlier if _is_payload(e) and e.effect is not Effect.LOAD)
+    last = next((e for e in writes if e.order is None or place.isdisjoint(_location(e)[0])), None)
+    last = last or next((event for event in earlier if overwrites and _is_payload(event)), None)
+    if last is None:
+        return
+    between = earlier[: earlier.index(last)] if last.effect is not Effect.LOAD else earlier
+    fenced = any(e.effect is Effect.FENCE and e.order and e.order.releases and _reaches(e, system) for e in between)
+    if not fenced and not (signal.order and signal.order.releases and _reaches(signal, system)):
+        step.lacks.add("release")
+    shared = {condition.value.syntax.compact for condition in last.conditions if condition.value.syntax}
+    choosers = (c for c in signal.conditions if c.encloses and c.value.syntax and c.value.syntax.compact not in shared)
+    step.chooser = next((c for c in choosers if thread_axes([c.value])), None) if last.effect is not Effect.LOAD else None
+    if step.chooser and not any(e.effect in (Effect.BARRIER, Effect.WARP, Effect.UNKNOWN_CALL) for e in between):
+        step.lacks.add("barrier")
+
+
+def _acquires(step: Step, system: bool) -> bool:
+    if step.event.order and step.event.order.acquires and _reaches(step.event, system):
+        return True
+    events = step.trace.events[step.trace.events.index(step.event) + 1 :]
+    for event in (event for event in events if _can_follow(step.event, event)):
+        if event.effect is Effect.FENCE and event.order and event.order.acquires and _reaches(event, system):
+            return True
+        if _is_global(event) and event.order is None and (not step.guarded or event in step.guarded):
+            return False
+    return True

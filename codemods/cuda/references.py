@@ -1,0 +1,52 @@
+"""Whether a function's signature can change: every use of its name has to be one that is understood."""
+
+import re
+
+from codemods.cuda.analysis import Analysis
+from codemods.cuda.declarations import Function
+from codemods.cuda.launches import Launch
+from codemods.cuda.values import Op, Value, ancestors
+from codemods.patches import NoFix
+
+_QUERIES = re.compile(r"FuncSet|FuncGet|Occupancy|SHARED_MEMORY_LIMIT")
+
+
+def namesakes(analysis: Analysis, function: Function) -> list[Function]:
+    """Its prototypes, instantiations, specialisations and overloads, and itself."""
+    files = map(analysis.sources.declarations, analysis.sources.reach(function))
+    found = (other for file in files for other in file.functions if other.name == function.name)
+    return [other for other in found if (other.owner, other.is_kernel) == (function.owner, function.is_kernel)]
+
+
+def require_only_calls(analysis: Analysis, function: Function) -> None:
+    for path in analysis.sources.reach(function):
+        file = analysis.sources.file(path)
+        for offset in file.mentions(function.name):
+            if not re.compile(r"\s*(?:<[^;(){}]*>\s*)?\(").match(file.bare, offset + len(function.name)):
+                raise NoFix(f"{function.name} is also used as a pointer, at {path.name}:{file.line(offset)}")
+
+
+def require_known_launches(analysis: Analysis, kernel: Function) -> list[Launch]:
+    """All the launches of a kernel and its overloads."""
+    launches, sources = analysis.launches_of(kernel), analysis.sources
+    paths = sources.reach(kernel)
+    calls = (call for trace in analysis.traces_naming(kernel.name, paths) for call in trace.calls)
+    asked = (v for call in calls if _QUERIES.search(call.syntax.text[:80]) for v in ancestors(call.arguments))
+    named = [*(launch.named for launch in launches), *(value for value in asked if value.op is Op.FUNCTION)]
+    known = [value.syntax and value.syntax.last_name for value in named]
+    known += [other.declared.identifier for other in namesakes(analysis, kernel)]
+    understood = {(span.path, span.start) for syntax in known if syntax and (span := syntax.span)}
+    for path in paths:
+        for offset in sources.file(path).mentions(kernel.name):
+            if (path, offset) not in understood:
+                line = sources.file(path).line(offset)
+                raise NoFix(f"{kernel.name} is used at {path.name}:{line} in a way that is not read as a launch")
+    if any(_is_typed_pointer(value) for launch in launches for value in ancestors([launch.kernel])):
+        raise NoFix("it is launched through a pointer, whose type other kernels may share")
+    return launches
+
+
+def _is_typed_pointer(value: Value) -> bool:
+    if value.op is not Op.ASSIGN or not value.data.declared or value.data.deduced:
+        return False
+    return "void" not in value.data.declared.declaration["type"].text or bool(value.data.declared.layer("function"))

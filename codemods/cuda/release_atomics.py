@@ -1,0 +1,129 @@
+"""release-atomics: an atomic or a flag tells another block that data is ready, before that data is visible.
+
+`atomicAdd` and its kin, volatile accesses and PTX with no `.sem` order nothing. The fix releases the signal, acquires
+after the wait, and puts a barrier first where one thread signals for many.
+"""
+
+import contextlib
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from codemods.cuda import spelling
+from codemods.cuda.analysis import Analysis, Kernel
+from codemods.cuda.grouping import checked, grouped
+from codemods.cuda.macros import Span
+from codemods.cuda.protocols import Protocol, Step, find_protocols
+from codemods.cuda.sources import Sources
+from codemods.cuda.spelling import span_of
+from codemods.cuda.syntax import Syntax
+from codemods.findings import Confidence, Finding
+from codemods.patches import Candidate, Edit, NoFix, Patch
+from codemods.request import Request
+
+RULE = "release-atomics"
+_OPCODE = re.compile(r"\b(?:red|atom|st|ld)((?:\.[\w:]+)+)")
+_FROM_VOLTA = re.compile(r"__CUDA_ARCH__\s*>=\s*(?:[7-9]\d\d|\d{4})")
+
+
+def run(analysis: Analysis, kernels: Sequence[Kernel], request: Request) -> Iterator[Patch]:
+    owners = {kernel.views[0].trace: kernel for kernel in kernels}
+    faulty = [p for p in find_protocols(list(owners)) if _confidence(p) in (Confidence.LIKELY, request.possible and Confidence.POSSIBLE)]
+    for group in grouped(faulty, lambda protocol: [part for step in protocol.steps for part in (step.event.syntax, step.trace)]):
+        steps = {step.event.syntax: (step, protocol) for protocol in group for step in protocol.steps if step.lacks}
+        involved = [owners[step.trace] for protocol in group for step in protocol.steps]
+        findings = sorted(
+            (_finding(analysis.sources, *pair) for pair in steps.values() if pair[0].event.syntax.file.path in request.paths),
+            key=lambda finding: finding.place,
+        )
+        candidates: tuple[Candidate, ...] = ()
+        try:
+            fixes = (_fix(analysis.sources, step, protocol.system) for step, protocol in steps.values())
+            edits = checked(dict.fromkeys(edit for fix in fixes for edit in fix), request)
+            involved += analysis.users([Span(edit.path, edit.start, edit.end) for edit in edits], kernels, request.paths)
+            lacking = (word for word in ("barrier", "release", "acquire") if any(word in s.lacks for s, _ in steps.values()))
+            candidates = (Candidate(", ".join(lacking), edits),) if request.fixes else ()
+        except NoFix as reason:
+            findings = [replace(finding, no_fix=str(reason)) for finding in findings]
+        if findings:
+            yield Patch(RULE, tuple(findings), tuple(dict.fromkeys(kernel.id for kernel in involved)), candidates)
+
+
+def _confidence(protocol: Protocol) -> Confidence | None:
+    """The last block of a ticket seldom holds the others' data in its cache, so a fence before it mostly suffices."""
+    lacking = {word for step in protocol.steps for word in step.lacks}
+    if not lacking:
+        return None
+    return Confidence.POSSIBLE if protocol.is_ticket and lacking == {"acquire"} else Confidence.LIKELY
+
+
+def _finding(sources: Sources, step: Step, protocol: Protocol) -> Finding:
+    syntax = step.event.syntax
+    what = " ".join(syntax.text.split())
+    with contextlib.suppress(NoFix):
+        what = spelling.text_of(sources, syntax)
+    if syntax.kind == "gnu_asm_expression" and (opcode := _OPCODE.search(what)):
+        what = opcode[0]
+    if "release" in step.lacks:
+        why = "signals with no release, so another block can see the signal before this block's earlier accesses"
+    elif "barrier" in step.lacks:
+        why = "signals for the whole block with no barrier before it, so other threads may not have written yet"
+    else:
+        why = "waits with no acquire, so what follows can see stale data"
+    message = f"{textwrap.shorten(what, 70, placeholder=' …')} {why}"
+    return Finding(RULE, *syntax.place, step.trace.function.name, _confidence(protocol) or Confidence.LIKELY, message)
+
+
+def _fix(sources: Sources, step: Step, system: bool) -> list[Edit]:
+    edits: list[Edit] = []
+    if "barrier" in step.lacks:
+        assert step.chooser is not None and step.chooser.value.syntax is not None
+        statement, test = step.chooser.statement, step.chooser.value.syntax.text
+        skipping = (c for c in step.event.conditions if not c.encloses and "return" not in c.statement.text)
+        if statement.kind != "if_statement" or any(c.statement.kind == "if_statement" for c in skipping):
+            raise NoFix("it needs a barrier first, and not every thread of the block would reach one")
+        barrier = "__syncwarp();" if re.search(r"(?i)lane|% ?(?:32|warp)|& ?31", test) else "__syncthreads();"
+        edits += spelling.add_statements(sources, statement, [barrier], [])
+    order = step.lacks - {"barrier"}
+    if not order:
+        return edits
+    if stronger := _strengthened(sources, step, order, system):
+        return [*edits, stronger]
+    # A fence is the one spelling that every target of both CUDA and HIP accepts.
+    fence = ["__threadfence_system();" if system else "__threadfence();"]
+    if not step.signals:
+        return spelling.add_statements(sources, step.event.loops[-1].syntax, [], fence)
+    statement = _statement(step.event.syntax)
+    first, last = (fence * (word in order) for word in ("release", "acquire"))
+    if last and statement.kind == "if_statement" and statement["consequence"].holds(step.guarded[0].syntax):
+        body = statement["consequence"]
+        edits += spelling.add_statements(sources, body.children[0] if body.kind == "compound_statement" else body, last, [])
+        last = []
+    if statement.kind not in ("expression_statement", "declaration", "if_statement") and (last or statement.kind != "return_statement"):
+        raise NoFix("there is no place for a fence around it")
+    return edits + spelling.add_statements(sources, statement, first, last)
+
+
+def _statement(syntax: Syntax) -> Syntax:
+    return next(holder for holder in syntax.ancestors() if holder.kind.endswith(("_statement", "declaration", "_loop")))
+
+
+def _strengthened(sources: Sources, step: Step, lacks: set[str], system: bool) -> Edit | None:
+    """The access itself with a stronger order, where it can say one."""
+    order = step.event.order
+    if order is None or order.spelling is None or order.spelling.span is None or (system and order.scope != "system"):
+        return None
+    acquires, releases = "acquire" in lacks or order.acquires, "release" in lacks or order.releases
+    wanted, span = "acq_rel" if acquires and releases else "acquire" if acquires else "release", span_of(order.spelling)
+    text = sources.file(span.path).bare
+    is_assembly = step.event.syntax.kind == "gnu_asm_expression"
+    if is_assembly and ('"memory"' not in step.event.syntax.text or len(_OPCODE.findall(text, span.start, span.end)) != 1):
+        return None
+    if word := re.compile(r"(?i)(?<=[._:])(?:relaxed|acquire|release)\b").search(text, span.start, span.end):
+        return Edit(span.path, *word.span(), wanted.upper() if word[0].isupper() else wanted)
+    opcode = _OPCODE.search(text, span.start, span.end) if is_assembly else None
+    guarded = any(_FROM_VOLTA.search(b.condition) and "||" not in b.condition for b in step.event.syntax.branches)
+    if opcode and guarded and opcode[0].startswith(("red", "atom")):
+        return Edit(span.path, opcode.start(1), opcode.start(1), f".{wanted}")
+    return None

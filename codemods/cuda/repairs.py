@@ -1,0 +1,119 @@
+"""Mending the code that a widened value reaches, where a wider type would break or change it."""
+
+import re
+from collections.abc import Sequence
+
+from codemods.cuda import intrinsics, spelling
+from codemods.cuda.bounds import Bounds
+from codemods.cuda.launches import launches_in
+from codemods.cuda.macros import Span
+from codemods.cuda.spelling import span_of
+from codemods.cuda.types import INT, UNSIGNED, Kind
+from codemods.cuda.values import ARITHMETIC, Call, Op, Trace, Value, Variable
+from codemods.cuda.widening import Widener, explicit_type, may_be_negative, type_span
+from codemods.patches import NoFix
+from codemods.sizes import INT32_LIMIT
+
+_CONVERSION = re.compile(r"%%|%[-+ #0]*\d*(?:\.\d+)?([a-zA-Z*]{1})")
+
+
+class Repairs:
+    def __init__(self, widener: Widener, trace: Trace, bounds: Bounds) -> None:
+        self.widener, self.trace, self.bounds = widener, trace, bounds
+        self.plan, self.widths, self.sources = widener.plan, widener.widths, widener.analysis.sources
+
+    def run(self) -> None:
+        arrays = {launch.array for launch in launches_in(self.trace)}
+        launched = {pointer.origin for array in arrays if array for pointer in array.args}
+        for value in self.trace.values:
+            if value.op is Op.ADDRESS and type_span(value.data) in self.plan.retyped and value not in launched:
+                holder = value.syntax.parent if value.syntax else None
+                if not (holder and holder.kind == "subscript_expression"):
+                    raise NoFix(f"the address of {value.data.name} is taken")
+            elif value.op is Op.ASSIGN and value.syntax and value.syntax.kind == "gnu_asm_expression":
+                if self.widths.grew(value):
+                    raise NoFix(f"inline assembly writes {value.data.name} as 32 bits")
+            elif any(map(self.widths.grew, value.args)):
+                self._mend(value)
+            holder = value.syntax.parent if value.syntax and value.type.is_narrow else None
+            if holder and holder.kind == "gnu_asm_input_operand" and self.widths.grew(value):
+                self._narrow(value, "is a 32-bit operand of inline assembly")
+        for call in self.trace.calls:
+            if any(map(self.widths.grew, call.arguments)):
+                self._mend_call(call)
+
+    def _mend(self, value: Value) -> None:
+        kind = value.syntax.kind if value.syntax else ""
+        if value.op in (Op.MIN, Op.MAX, Op.CDIV) and kind == "call_expression" and not explicit_type(value):
+            self._match(value.args)
+        elif value.op in (Op.STRUCT, Op.LIST) and kind in ("initializer_list", "compound_literal_expression"):
+            for part in filter(self.widths.grew, value.args):
+                self._narrow(part, "initialises a 32-bit field")
+        elif value.op in ARITHMETIC or (value.op is Op.MERGE and kind):
+            for part in value.args[: 1 if value.op in (Op.SHL, Op.SHR) else 2]:
+                if part.type == UNSIGNED and part.op in ARITHMETIC and may_be_negative(part):
+                    self.widener.cast_within(part, True)
+        elif value.op is Op.COMPARE and {part.type for part in value.args} == {INT, UNSIGNED}:
+            if any(part.type == INT and may_be_negative(part) for part in value.args):
+                raise NoFix("a value that may be negative is compared with an unsigned one, which a wider type changes")
+
+    def _match(self, operands: Sequence[Value]) -> None:
+        """Overloads and templates that want one type for all."""
+        signed = next(self.widths.of(part) for part in operands if self.widths.grew(part)).signed
+        for part in operands:
+            now = self.widths.of(part)
+            if now.kind is not Kind.FLOAT and (now.bits != 64 or now.signed != signed):
+                self.widener.cast(part, signed)
+
+    def _is_large(self, value: Value) -> bool:
+        return self.bounds.largest(value) >= INT32_LIMIT
+
+    def _narrow(self, value: Value, use: str) -> None:
+        if self._is_large(value):
+            raise NoFix(f"{spelling.text_of(self.sources, value.syntax)} {use}")
+        name = "int" if value.type.signed else "unsigned"
+        span = span_of(value.syntax)
+        self.plan.others += [spelling.before(span, f"({name})("), spelling.after(span, ")")]
+
+    def _mend_call(self, call: Call) -> None:
+        function = call.syntax.get("function")
+        name = function.last_name.text if function else ""
+        if name.endswith("printf"):
+            return self._mend_format(call)
+        declared = call.followed or (call.callee.data.functions if call.callee.op is Op.FUNCTION else ())
+        for callee in (f for f in declared if f.accepts(len(call.arguments))):
+            by_type: dict[str, list[Value]] = {}
+            for parameter, argument in zip(callee.parameters, call.arguments, strict=False):
+                spelled = parameter.declaration.get("type")
+                by_type.setdefault(spelled.text if spelled and len(parameter.layers) < 3 else "", []).append(argument)
+            given = len(call.callee.data.template_arguments) if call.callee.op is Op.FUNCTION else 0
+            for deduced in callee.template_parameters[given:]:
+                operands = [part for part in by_type.get(deduced.name, ()) if not part.type.is_pointer]
+                if any(map(self.widths.grew, operands)):
+                    self._match(operands)
+        if call.followed or call.configuration or intrinsics.WIDTH_BLIND.fullmatch(name):
+            return None
+        for argument in filter(self.widths.grew, call.arguments):
+            is_variable = isinstance(argument.data, Variable)
+            if argument.on_device and (is_variable or self._is_large(argument)):
+                what = spelling.text_of(self.sources, argument.syntax)
+                raise NoFix(f"{what} is passed to {name}, which is not read and may want 32 bits")
+            if argument.on_device:
+                self._narrow(argument, "")
+        return None
+
+    def _mend_format(self, call: Call) -> None:
+        spelled = call.syntax["arguments"].children
+        first = next((i for i, argument in enumerate(spelled) if "string" in argument.kind), None)
+        if first is None:
+            raise NoFix("the value is printed with a format that is not in sight")
+        whole = span_of(spelled[first])
+        found = _CONVERSION.finditer(self.sources.file(whole.path).bare, whole.start, whole.end)
+        for conversion, argument in zip((m for m in found if m[1]), call.arguments[first + 1 :], strict=False):
+            if self.widths.grew(argument) and conversion[1] in "diuxX":
+                # int64_t is `long` on Linux and `long long` on Windows, and only a cast suits both.
+                name = "long long" if conversion[1] in "di" else "unsigned long long"
+                self.plan.others.append(spelling.before(Span(whole.path, conversion.start(1), whole.end), "ll"))
+                self.plan.others += spelling.cast(
+                    self.sources, span_of(argument.syntax), spelling.is_tight(argument.syntax), name
+                )

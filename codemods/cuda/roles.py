@@ -1,0 +1,88 @@
+"""What a value from outside counts: by its names, by how it was obtained, and by its use in a launch."""
+
+import re
+
+from codemods import names
+from codemods.cuda.values import Op, Symbol, Value
+from codemods.sizes import Role
+
+# An array of extents, `ne`, lists the innermost first. So do the variables that are named after its elements.
+_EXTENT = re.compile(r"(?:^|_)(?:ne|kx)\d?(\d)(?:_|$)")
+_BYTE_STRIDE = re.compile(r"(?:^|_)(?:nb|s)\d?(\d)(?:_|$)")
+_EXTENTS = (Role.HIDDEN, Role.ROWS, Role.BATCH, Role.BATCH)
+_PER_SOMETHING = re.compile(r"(?:numel|elem\w*|elts|vals|values|vecs|bytes)_per_(?:group|block|row|token|page|channel)")
+_TOTAL = re.compile(r"numel|nelements|nbytes|total_(?:elem|count|size|threads)\w*")
+_INDEX = re.compile(r"(?:^|_)(?:idx|index|indices|ids?|number|rows?|mapping|perm\w*|map|pos\w*|table)(?:_|$)")
+_SIZES = ("size", "sizes", "shape")
+DATA = (Role.ROWS, Role.ELEMENTS)
+
+
+def name_role(name: str) -> Role | None:
+    """The role that a descriptive name gives a size."""
+    word = names.words(name)
+    if extent := _EXTENT.search(word):
+        return _EXTENTS[min(int(extent[1]), 3)]
+    if _TOTAL.search(word) and not _PER_SOMETHING.search(word):
+        return Role.ELEMENTS
+    if _PER_SOMETHING.search(word) or re.search(r"(?:^|_)(?:token|inner|model)_?dim", word):
+        return Role.HIDDEN
+    if re.search(r"(?:^|_)n(?:channels|samples)|^channels?_ratio", word):
+        return Role.BATCH
+    if re.search(r"threads|warp_size|cluster|(?:^|_)(?:nodes|devices|nsm|gpus)(?:_|$)", word):
+        return Role.TILE if "threads" in word else Role.SPLITS if word == "nsm" else Role.SMALL
+    return names.size_role(name)
+
+
+def stride_axis(symbol: Symbol) -> int | None:
+    """For a stride, how far out its axis lies: 0 is the innermost. None for anything else."""
+    kind, axis = symbol.query or ("", None)
+    if kind == "nb":
+        return 1 if axis is None else axis
+    if kind in ("stride", "strides"):
+        return 5 if axis is None else -axis - 1 if axis < 0 else 9 - axis
+    for word in map(names.words, symbol.names):
+        if numbered := _BYTE_STRIDE.search(word):
+            return int(numbered[1]) if "nb" in word or len(word) > 2 else None
+        if names.is_stride(word):
+            inner = re.search(r"head|_d_|dim|col|_h$", word)
+            return 1 if inner else 9 if re.search(r"batch|block|page|sample|layer", word) else 5
+    return None
+
+
+def described(value: Value) -> Role | None:
+    """The role of a SYMBOL or CALL that a name states."""
+    symbol: Symbol = value.data
+    kind, axis = symbol.query or ("", None)
+    if kind == "sizeof" or kind in ("element_size", "itemsize", "dim", "ndim"):
+        return Role.SMALL
+    if not symbol.constant and (outward := stride_axis(symbol)) is not None:
+        inner = any(re.search(r"head|dstate|width", name) for name in symbol.names)
+        return Role.SMALL if outward == 0 else Role.HEAD_SIZE if inner else Role.HIDDEN
+    own = symbol.names[1:] + symbol.names[:1] if symbol.query else symbol.names
+    role = next(filter(None, map(name_role, own)), None)
+    if role is None and kind == "ne":
+        return _EXTENTS[min(axis or 0, 3)]
+    return Role.TILE if symbol.constant and role in (*DATA, Role.BATCH, Role.OTHER, None) else role
+
+
+def guessed(value: Value) -> Role:
+    """The role of a value that no name describes."""
+    symbol: Symbol = value.data
+    if value.op is Op.LOAD:
+        indexes = any(_INDEX.search(names.words(name)) for name in symbol.names)
+        by_name = next(filter(None, map(names.loaded_role, symbol.names[::-1])), None)
+        sized = next((role for role in map(name_role, symbol.names[::-1]) if role not in (None, Role.TILE)), None)
+        return by_name or sized or (Role.ROWS if indexes else Role.OTHER)
+    kind, axis = symbol.query or ("", None)
+    if kind in _SIZES and axis in (0, -1):
+        return Role.ROWS if axis == 0 else Role.HIDDEN
+    return next(filter(None, (names.letter_role(name, False) for name in symbol.names)), Role.OTHER)
+
+
+def block_role(variable: str, axis: int) -> Role:
+    """What `blockIdx` runs over when no launch is known, by the name of the variable that takes it."""
+    word = names.words(variable)
+    if re.search(r"token|row|^m_|_m$|seq", word):
+        return Role.ROWS
+    lettered = {"bidb": Role.BATCH, "bidh": Role.HEADS}.get(word)
+    return lettered or names.index_role(variable) or (Role.ROWS if axis == 0 else Role.OTHER)

@@ -1,0 +1,149 @@
+"""A project's C++ files, parsed on demand, and what their names refer to."""
+
+import copy
+import os
+import re
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from pathlib import Path
+
+from codemods.cuda.declarations import Declarations, Declared, Function, Struct
+from codemods.cuda.files import SUFFIXES, File, Macro
+from codemods.cuda.syntax import Parsed
+from codemods.findings import Skipped
+from codemods.source import Source
+
+# A name that more headers than this declare belongs to a library, and which one is meant is the compiler's secret.
+_MAX_DECLARING = 12
+_DECLARED = re.compile(
+    r"(?:struct|class|union)\s+(?:\w+\s*\([^{;]*\)\s*)?(\w+)|(\w+)\s*(?:=[^=]|;|\[\w*\];)"
+    r"|(?<!return)(?<!else)(?<=[\w>*&])(?:\s+|(?<=[*&]))(?:\w+::)*(\w+)\s*(?:<[^<>;]*>\s*)?\("
+)
+
+
+class Sources:
+    """`files` may hold other languages too."""
+
+    def __init__(self, files: Mapping[Path, bytes]) -> None:
+        self._data = files
+        self.skipped: dict[tuple[Path, int], Skipped] = {}
+        self._files: dict[Path, File] = {}
+        self._edited: dict[Path, File] = {}
+        self._closures: dict[Path, dict[Path, Path | None]] = {}
+        self._declarations: dict[tuple[File, ...], Declarations] = {}
+        self._declared: dict[File, frozenset[str]] = {}
+        self._mentioning: dict[str, list[Path]] = {}
+        self._own: dict[Path, Declarations] = {}
+        self._found: dict[tuple[Path, str], list[Declarations]] = {}
+
+    def replaced(self, sources: Iterable[Source]) -> "Sources":
+        other = copy.copy(self)
+        other._edited = {**self._edited, **{source.path: File(source) for source in sources}}
+        other._own, other._found, other.skipped = {}, {}, {}
+        return other
+
+    @cached_property
+    def paths(self) -> list[Path]:
+        return [path for path in self._data if path.suffix in SUFFIXES]
+
+    @property
+    def changed(self) -> dict[Path, bytes]:
+        return {path: file.source.encode() for path, file in self._edited.items()}
+
+    def file(self, path: Path) -> File:
+        if path not in self._files:
+            self._files[path] = File(Source(path, self._data[path].decode("utf-8", "surrogateescape")))
+        return self._edited.get(path) or self._files[path]
+
+    def mentioning(self, word: str) -> list[Path]:
+        if word not in self._mentioning:
+            needle = word.encode()
+            self._mentioning[word] = [path for path in self.paths if needle in self._data[path]]
+        return self._mentioning[word]
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[Path]]:
+        index: dict[str, list[Path]] = {}
+        for path in self.paths:
+            index.setdefault(path.name, []).append(path)
+        return index
+
+    def _include(self, includer: Path, name: str) -> tuple[Path, Path | None] | None:
+        """The file, and the folder that has to be on the include path for it to be found."""
+        beside = Path(os.path.normpath(includer.parent / name))
+        if beside in self._data:
+            return beside, None
+        parts = tuple(part for part in Path(name).parts if part != "..")
+        matches = [path for path in self._by_name.get(Path(name).name, ()) if path.parts[-len(parts) :] == parts]
+        nearest = max(matches, key=lambda p: (len(os.path.commonpath([p, includer])), -len(p.parts)), default=None)
+        return nearest and (nearest, nearest.parents[len(parts) - 1])
+
+    def closure(self, path: Path) -> dict[Path, Path | None]:
+        """A file and all that it includes, nearest first, each with the include folder that it needs."""
+        if path not in self._closures:
+            found: dict[Path, Path | None] = {path: None}
+            pending = [path]
+            for includer in pending:
+                for header, folder in filter(None, (self._include(includer, n) for n in self.file(includer).includes)):
+                    pending += [] if header in found else [header]
+                    found[header] = found.get(header) or folder
+            self._closures[path] = found
+        return self._closures[path]
+
+    def declarations(self, path: Path) -> Declarations:
+        if path not in self._own:
+            file, headers = self.file(path), [self.file(header) for header in self.closure(path)]
+            key = (file, *(header for header in headers if header.path in self._edited and header.macros))
+            if key not in self._declarations:
+                # The last arm of an `#if` is usually the default.
+                inherited = {name: all_[-1] for header in reversed(headers[1:]) for name, all_ in header.macros.items()}
+
+                def macro(name: str, offset: int) -> Macro | None:
+                    own = file.macros.get(name)
+                    return next((m for m in reversed(own) if m.start < offset), None) if own else inherited.get(name)
+
+                self._declarations[key] = Declarations(Parsed(file, macro))
+            self._own[path] = self._declarations[key]
+        return self._own[path]
+
+    def _may_declare(self, path: Path, name: str) -> bool:
+        file = self.file(path)
+        if name not in file.source.text:
+            return False
+        if file not in self._declared:
+            self._declared[file] = frozenset(word for match in _DECLARED.findall(file.code) for word in match)
+        return name in self._declared[file]
+
+    def lookup(self, path: Path, name: str) -> list[Function | Struct | Declared]:
+        """What `name` may mean in a file, nearest first."""
+        return [item for file in self._declaring(path, name) for item in file.names.get(name, ())]
+
+    def structs_with(self, path: Path, field: str) -> list[Struct]:
+        return [struct for file in self._declaring(path, field) for struct in file.structs if field in struct.fields]
+
+    def _declaring(self, path: Path, name: str) -> list[Declarations]:
+        if (path, name) not in self._found:
+            headers = [header for header in list(self.closure(path))[1:] if self._may_declare(header, name)]
+            if len(headers) > _MAX_DECLARING:
+                headers = [header for header in headers if header.parent == path.parent][:_MAX_DECLARING]
+            self._found[path, name] = [self.declarations(file) for file in (path, *headers)]
+        return self._found[path, name]
+
+    def functions(self, path: Path, name: str) -> list[Function]:
+        return [item for item in self.lookup(path, name) if isinstance(item, Function)]
+
+    def reach(self, function: Function) -> list[Path]:
+        """The files whose mentions of a function's name may mean that function."""
+        home, name = function.syntax.file.path, function.name
+        local = function.declared.has("static") or "" in function.namespaces
+        found = []
+        for path in self.mentioning(name):
+            if home in self.closure(path) or path in self.closure(home):
+                found.append(path)
+            elif not local and self.file(path).mentions(name):
+                seen = self.functions(path, name)
+                found += [path] if seen and not any(other.body for other in seen) else []
+        return found
+
+    def skip(self, file: File, offset: int, reason: str) -> None:
+        self.skipped[file.path, file.line(offset)] = Skipped(file.path, file.line(offset), reason)

@@ -1,0 +1,229 @@
+"""What is known at one point of a function while it is read: names, their values, and the path to here."""
+
+import re
+from collections import ChainMap, Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from codemods.cuda.declarations import Function
+from codemods.cuda.sources import Sources
+from codemods.cuda.syntax import Syntax, Unreadable
+from codemods.cuda.types import INT, INT64, UNKNOWN, Kind, Resolver, Type
+from codemods.cuda.values import Condition, Effect, Event, Loop, Op, Order, Symbol, Trace, Value, Variable
+
+_MAX_VALUES = 150_000
+
+
+@dataclass(frozen=True)
+class Place:
+    """What can be assigned to: a variable or a field of one, or else memory."""
+
+    variable: Variable | None = None
+    fields: tuple[str, ...] = ()
+    address: Value | None = None
+    partial: bool = False
+    """One element of an array, so the variable may still hold what it held."""
+    type: Type = UNKNOWN
+
+
+@dataclass(eq=False)
+class Frame:
+    function: Function
+    names: ChainMap[str, Variable | Place] = field(default_factory=ChainMap)
+    types: dict[str, Type] = field(default_factory=dict)
+    deduced: set[str] = field(default_factory=set)
+    this: Place | None = None
+    returned: list[tuple[Value, tuple[Condition, ...]]] = field(default_factory=list)
+
+
+class State:
+    def __init__(self, sources: Sources, function: Function, on_device: bool) -> None:
+        self.sources, self.on_device = sources, on_device
+        self.types = Resolver(sources, function.syntax)
+        self.trace = Trace(function)
+        self.frame = Frame(function)
+        self.current: dict[Variable, Value] = {}
+        self.conditions: tuple[Condition, ...] = ()
+        self.loops: tuple[Loop, ...] = ()
+        self.calls: tuple[Syntax, ...] = ()
+        self.branched = False
+        """Inside one arm of an `#if`, whose assignments may not happen."""
+        self.visits: Counter[Syntax] = Counter()
+        self._symbols: dict[object, Value] = {}
+
+    def new(self, op: Op, args: Sequence[Value], type_: Type, syntax: Syntax | None, data: Any = None) -> Value:
+        if len(self.trace.values) > _MAX_VALUES:
+            raise Unreadable(self.trace.function.syntax, "it is too large to follow")
+        self.trace.values.append(Value(op, tuple(args), type_, syntax, data, self.on_device))
+        return self.trace.values[-1]
+
+    def number(self, number: float, syntax: Syntax | None = None) -> Value:
+        return self.new(Op.NUMBER, (), INT if abs(number) < 2**31 else INT64, syntax, number)
+
+    def symbol(self, key: str, name: str, type_: Type, syntax: Syntax | None, **details: Any) -> Value:
+        """One value for each key, so that two reads of `x.size(0)` are known to be equal."""
+        if key not in self._symbols:
+            self._symbols[key] = self.new(Op.SYMBOL, (), type_, syntax, Symbol(key, [name], **details))
+        return self.new(Op.READ, [self._symbols[key]], self._symbols[key].type, syntax)
+
+    def emit(self, effect: Effect, syntax: Syntax, value: Value | None = None, order: Order | None = None) -> Event:
+        self.trace.events.append(Event(effect, syntax, value, self.conditions, self.loops, self.calls, order))
+        return self.trace.events[-1]
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        frame, names = self.frame, self.frame.names
+        frame.names = names.new_child()
+        try:
+            yield
+        finally:
+            for variable in frame.names.maps[0].values():
+                self.current.pop(variable, None)  # type: ignore[arg-type]
+            frame.names = names
+
+    def assign(self, variable: Variable, value: Value, syntax: Syntax | None, partial: bool = False) -> Value:
+        if variable.type.kind is Kind.AUTO:
+            variable.type, variable.deduced = value.type, True
+        origin = value.origin
+        if isinstance(origin.data, Symbol) and variable.name not in ("", *origin.data.names):
+            origin.data.names.append(variable.name)
+        type_ = variable.type.target if partial and variable.type.array and variable.type.target else variable.type
+        assigned = self.new(Op.ASSIGN, [value], type_, syntax, variable)
+        variable.assignments.append(assigned)
+        earlier = self.current.get(variable) if partial or self.branched or variable.shared else None
+        self.current[variable] = self.new(Op.MERGE, [assigned, earlier], type_, None) if earlier else assigned
+        return assigned
+
+    def read(self, place: Place, syntax: Syntax) -> Value:
+        variable = place.variable
+        if variable is None:
+            assert place.address is not None
+            return place.address if place.type.array else self.load(place.address, place.type, syntax)
+        if variable.type.array and not place.partial:
+            held = [self.current[variable]] if variable in self.current else []
+            return self.new(Op.ADDRESS, held, variable.type, syntax, variable)
+        if variable not in self.current:
+            unset = self.new(Op.LIST, (), place.type if place.partial else variable.type, None)
+            self.current[variable] = unset
+        value = self.new(Op.READ, [self.current[variable]], self.current[variable].type, syntax, variable)
+        for name in place.fields:
+            value = self.field(value, name, syntax)
+        return value
+
+    def load(self, address: Value, type_: Type, syntax: Syntax, order: Order | None = None) -> Value:
+        holder = re.findall(r"\w+", re.sub(r"\[.*|<.*?>|\+.*", "", syntax.compact))[-1:]
+        value = self.new(Op.LOAD, [address], type_, syntax, Symbol(syntax.compact, holder))
+        self.emit(Effect.LOAD, syntax, address, order or (Order() if type_.volatile else None)).result = value
+        return value
+
+    def write(self, place: Place, value: Value, syntax: Syntax) -> Value:
+        if place.variable is None:
+            self.emit(Effect.STORE, syntax, place.address, Order() if place.type.volatile else None).result = value
+            return value
+        if not place.fields:
+            return self.assign(place.variable, value, syntax, place.partial)
+        owner = Place(place.variable, place.fields[:-1], partial=place.partial)
+        old, name = self.read(owner, syntax), place.fields[-1]
+        self.write(owner, self.struct(old.type, {name: value}, syntax, old), syntax)
+        return value
+
+    def struct(self, type_: Type, fields: dict[str, Value], syntax: Syntax, rest: Value | None = None) -> Value:
+        for name, value in fields.items():
+            if isinstance(symbol := value.origin.data, Symbol) and len(name) > 1 and name not in symbol.names:
+                symbol.names.append(name)
+        return self.new(Op.STRUCT, [*filter(None, [rest]), *fields.values()], type_, syntax, fields)
+
+    def field(self, owner: Value, name: str, syntax: Syntax) -> Value:
+        holder = owner.type.target if owner.type.is_pointer and owner.type.target else owner.type
+        type_ = self.types.field(holder, name, syntax)
+        held = field_of(owner, name, type_)
+        if held is None:
+            return self.symbol(f"{self.frame.function.name}:{syntax.compact}", name, type_, syntax)
+        return self.new(Op.READ, [held], held.type if type_.kind is Kind.UNKNOWN else type_, syntax, name)
+
+    def under(self, condition: Condition | None, action: Callable[[], object]) -> dict[Variable, Value]:
+        """The variables as `action` leaves them. The state itself is put back."""
+        before, conditions = self.current, self.conditions
+        self.current = dict(before)
+        try:
+            if condition:
+                self.assume(condition)
+            action()
+            return self.current
+        finally:
+            self.current, self.conditions = before, conditions
+
+    def assume(self, condition: Condition) -> None:
+        self.conditions += (condition,)
+        for smaller, larger in orderings(condition.value, condition.holds):
+            variable = smaller.data
+            if smaller.op is Op.READ and isinstance(variable, Variable) and self.current.get(variable) is smaller.args[0]:
+                self.current[variable] = self.new(Op.GUARD, [smaller.args[0], larger], smaller.type, None)
+
+    def join(self, condition: Value | None, first: dict[Variable, Value], second: dict[Variable, Value]) -> None:
+        self.current = {**second, **first}
+        for variable, value in first.items():
+            other = second.get(variable, value)
+            if other is not value:
+                one, two = _unguarded(value), _unguarded(other)
+                merged = one if one is two else self.new(Op.MERGE, [value, other], value.type, None, condition)
+                self.current[variable] = merged
+
+
+def _unguarded(value: Value) -> Value:
+    while value.op is Op.GUARD:
+        value = value.args[0]
+    return value
+
+
+def orderings(condition: Value, holds: bool) -> Iterator[tuple[Value, Value]]:
+    """Each (a, b) for which the condition says that a is at most b."""
+    origin = condition.origin
+    if origin.op is Op.LOGIC and origin.data == "!":
+        yield from orderings(origin.args[0], not holds)
+    elif origin.op is Op.LOGIC and holds == (origin.data == "&&"):
+        for part in origin.args:
+            yield from orderings(part, holds)
+    elif origin.op is Op.COMPARE and origin.data in ("<", "<=", ">", ">="):
+        left, right = origin.args
+        yield (left, right) if holds == (origin.data[0] == "<") else (right, left)
+    elif origin.op is Op.COMPARE and holds == (origin.data == "==") and origin.args[1].number:
+        yield origin.args[0], origin.args[1]
+
+
+def field_of(owner: Value, name: str, type_: Type = UNKNOWN) -> Value | None:
+    """None where nothing is known of it."""
+    seen: set[Value] = set()
+
+    def find(value: Value) -> Value | None:
+        value = value.origin
+        if value in seen:
+            return None
+        seen.add(value)
+        if value.op is Op.STRUCT:
+            return value.data.get(name) or (find(value.args[0]) if len(value.args) > len(value.data) else None)
+        if value.op in (Op.MERGE, Op.CARRY, Op.ADDRESS):
+            options = list(dict.fromkeys(filter(None, map(find, value.args))))
+            if len(options) < 2:
+                return next(iter(options), None)
+            condition = value.data if value.op is Op.MERGE else None
+            return Value(Op.MERGE, tuple(options), options[0].type, None, condition, value.on_device)
+        return _symbol_field(value, name, type_) if isinstance(value.data, Symbol) else None
+
+    return find(owner)
+
+
+def _symbol_field(owner: Value, name: str, type_: Type) -> Value:
+    symbol: Symbol = owner.data
+    if name not in symbol.fields:
+
+        def sources() -> list[Value]:
+            return [held for source in symbol.sources() if (held := field_of(source, name, type_))]
+
+        own = Symbol(f"{symbol.key}.{name}", [name], sources=sources)
+        loaded = owner.op is Op.LOAD
+        op = Op.LOAD if loaded else Op.SYMBOL
+        symbol.fields[name] = Value(op, owner.args if loaded else (), type_, None, own, owner.on_device)
+    return symbol.fields[name]

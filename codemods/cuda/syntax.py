@@ -1,0 +1,157 @@
+"""Parsing a file, and the way from a node of its tree back to the text that can be edited."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import tree_sitter
+import tree_sitter_cuda
+
+from codemods.cuda.files import Branch, File, Macro, blank
+from codemods.cuda.macros import Expansion, Span
+
+Node = tree_sitter.Node
+_PARENTHESES = r"\((?:[^()]|\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\))*\)"
+# What the grammar trips over, and no rule needs in the tree.
+_NOISE = re.compile(
+    rf"\b(?:__attribute__|__launch_bounds__|__align__|alignas|__cluster_dims__|__maxnreg__|__declspec|_Pragma)\s*{_PARENTHESES}"
+    r"|\bPRI[duxi]\d+\b|\[\[[\w:]+[^\]]*\]\]"
+    r"|\b__(?:global|device|host|forceinline|noinline|inline|grid_constant|constant|managed)__\b"
+    r"|\btypename(?=\s+(?:::)?\w+\s*(?:::|<))"
+    r"|(?<=[.>:])(?<![^-]>)(?<![^:]:)\s*template\b"
+    # A macro from a header that is not there, in front of a statement or a declaration.
+    r"|\b[A-Z][A-Z0-9]*_[A-Z0-9_]+(?=\s+(?:for|while|void|static|inline|constexpr|auto|explicit|int|float|bool)\b)"
+    r"|\b[A-Z0-9_]+_(?:DEVICE|INLINE|RESTRICT)(?=\s+[A-Za-z_])"
+)
+
+
+@cache
+def _parser() -> tree_sitter.Parser:
+    return tree_sitter.Parser(tree_sitter.Language(tree_sitter_cuda.language()))
+
+
+class Parsed:
+    def __init__(self, file: File, macros: Callable[[str, int], Macro | None]) -> None:
+        self.file, self.expansion = file, Expansion(file, macros)
+        self.text = _NOISE.sub(lambda match: blank(match[0]), self.expansion.text)
+        self.root = Syntax(self, _parser().parse(self.text.replace("unsigned(", "uint32_t(").encode()).root_node)
+
+
+@dataclass(frozen=True, slots=True)
+class Syntax:
+    parsed: Parsed
+    node: Node
+
+    @property
+    def kind(self) -> str:
+        return self.node.type
+
+    @property
+    def text(self) -> str:
+        """With macros expanded."""
+        return self.parsed.text[self.node.start_byte : self.node.end_byte]
+
+    @property
+    def compact(self) -> str:
+        return "".join(self.text.split())
+
+    @property
+    def file(self) -> File:
+        return self.parsed.file
+
+    @property
+    def span(self) -> Span | None:
+        return self.parsed.expansion.span(self.node.start_byte, self.node.end_byte)
+
+    @property
+    def site(self) -> int:
+        return self.parsed.expansion.site(self.node.start_byte)
+
+    @property
+    def place(self) -> tuple[Path, int, int]:
+        """Where a finding on it is reported."""
+        return self.file.place(self.site)
+
+    @property
+    def is_from_macro(self) -> bool:
+        return self.parsed.expansion.is_from_macro(self.node.start_byte)
+
+    @property
+    def branches(self) -> tuple[Branch, ...]:
+        return self.file.branches_at(self.site)
+
+    @property
+    def children(self) -> list["Syntax"]:
+        return [Syntax(self.parsed, child) for child in self.node.named_children]
+
+    @property
+    def tokens(self) -> list["Syntax"]:
+        """Its children, with the punctuation."""
+        return [Syntax(self.parsed, child) for child in self.node.children]
+
+    @property
+    def parent(self) -> "Syntax | None":
+        return Syntax(self.parsed, parent) if (parent := self.node.parent) else None
+
+    def get(self, field: str) -> "Syntax | None":
+        child = self.node.child_by_field_name(field)
+        return None if child is None else Syntax(self.parsed, child)
+
+    def __getitem__(self, field: str) -> "Syntax":
+        child = self.get(field)
+        if child is None:
+            raise Unreadable(self)
+        return child
+
+    def each(self, field: str) -> list["Syntax"]:
+        return [Syntax(self.parsed, child) for child in self.node.children_by_field_name(field)]
+
+    def first(self, *kinds: str) -> "Syntax | None":
+        return next((child for child in self.children if child.kind in kinds), None)
+
+    def ancestors(self) -> Iterator["Syntax"]:
+        current = self.parent
+        while current:
+            yield current
+            current = current.parent
+
+    def walk(self) -> Iterator["Syntax"]:
+        pending = [self]
+        while pending:
+            yield (current := pending.pop())
+            pending += reversed(current.children)
+
+    def holds(self, other: "Syntax") -> bool:
+        inside = self.node.start_byte <= other.node.start_byte and other.node.end_byte <= self.node.end_byte
+        return inside and self.parsed is other.parsed
+
+    @property
+    def error(self) -> "Syntax | None":
+        """The first place inside that does not parse."""
+        node = self.node
+        if not node.has_error:
+            return None
+        while not node.is_error and (child := next((c for c in node.children if c.has_error), None)):
+            node = child
+        return Syntax(self.parsed, node)
+
+    @property
+    def last_name(self) -> "Syntax":
+        """The `f` of `a::b<T>::f<2>` or `x.f`."""
+        current = self
+        while inner := current.get("name") or current.get("field") or current.first("template_method"):
+            current = inner
+        return current
+
+    @property
+    def template_arguments(self) -> "Syntax | None":
+        owner = self.last_name.parent
+        return owner.get("arguments") if owner and owner.kind.startswith("template_") and self.holds(owner) else None
+
+
+class Unreadable(Exception):
+    def __init__(self, syntax: Syntax, reason: str = "it does not parse") -> None:
+        super().__init__(reason)
+        self.syntax = syntax

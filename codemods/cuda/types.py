@@ -1,0 +1,184 @@
+"""C++ types, as far as widths, pointers and struct layouts need them."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from functools import cache
+
+from codemods.cuda.declarations import Declared, Struct, is_alias
+from codemods.cuda.sources import Sources
+from codemods.cuda.syntax import Syntax
+
+
+class Kind(Enum):
+    INTEGER = auto()
+    FLOAT = auto()
+    POINTER = auto()
+    STRUCT = auto()
+    AUTO = auto()
+    UNKNOWN = auto()
+
+
+@dataclass(frozen=True)
+class Type:
+    kind: Kind = Kind.UNKNOWN
+    bits: int = 0
+    signed: bool = True
+    name: str = field(default="", compare=False)
+    target: "Type | None" = None
+    """What a pointer points to, or the lanes of a vector."""
+    lanes: int = 0
+    struct: Struct | None = None
+    arguments: "Types" = field(default_factory=dict, compare=False)
+    volatile: bool = field(default=False, compare=False)
+    array: Syntax | None = field(default=None, compare=False)
+    """For an array, which otherwise counts as a pointer, its declarator."""
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.kind is Kind.INTEGER and self.bits < 64
+
+    @property
+    def is_pointer(self) -> bool:
+        return self.kind is Kind.POINTER
+
+    @property
+    def limit(self) -> int:
+        return 2**32 if self.bits == 32 and not self.signed else 2**31
+
+
+Types = Mapping[str, Type]
+UNKNOWN, AUTO = Type(), Type(Kind.AUTO)
+INT, UNSIGNED, INT64 = Type(Kind.INTEGER, 32), Type(Kind.INTEGER, 32, False), Type(Kind.INTEGER, 64)
+SIZE, BOOL, FLOAT = Type(Kind.INTEGER, 64, False), Type(Kind.INTEGER, 8, False, "bool"), Type(Kind.FLOAT, 32)
+DIM3 = Type(Kind.STRUCT, name="dim3", target=UNSIGNED, lanes=3)
+_FLOATS = {"float": 32, "double": 64} | dict.fromkeys(
+    ("half", "__half", "Half", "nv_half", "__nv_half", "nv_bfloat16", "__nv_bfloat16", "BFloat16"), 16
+)
+_NAMED = {"bool": BOOL, "size_t": SIZE, "uintptr_t": SIZE, "ulong": SIZE, "uint": UNSIGNED, "dim3": DIM3, "auto": AUTO}
+_NAMED |= dict.fromkeys(("ssize_t", "ptrdiff_t", "intptr_t"), INT64)
+_MAX_DEPTH = 12
+
+
+def pointer_to(target: Type) -> Type:
+    return Type(Kind.POINTER, 64, target=target)
+
+
+@cache
+def builtin(text: str) -> Type | None:
+    words = text.split()
+    name = " ".join(words)
+    if words and set(words) <= {"unsigned", "signed", "int", "long", "short", "char"}:
+        bits = 64 if "long" in words else 16 if "short" in words else 8 if "char" in words else 32
+        return Type(Kind.INTEGER, bits, "unsigned" not in words, name)
+    if sized := re.fullmatch(r"(u?)int(8|16|32|64)_t", name):
+        return Type(Kind.INTEGER, int(sized[2]), not sized[1], name)
+    if name in _FLOATS:
+        return Type(Kind.FLOAT, _FLOATS[name], name=name)
+    vector = re.fullmatch(r"(u?)(int|float|char|short|longlong|double|half|__half|_*nv_bfloat16)([234])", name)
+    if vector and (lane := builtin("unsigned " * bool(vector[1]) + vector[2].replace("longlong", "long"))):
+        return Type(Kind.STRUCT, name=name, target=lane, lanes=int(vector[3]))
+    return _NAMED.get(name)
+
+
+def common(left: Type, right: Type) -> Type:
+    """The usual arithmetic conversions."""
+    if Kind.FLOAT in (left.kind, right.kind):
+        return FLOAT
+    wide = [side for side in (left, right) if side.kind is Kind.INTEGER and side.bits == 64]
+    if wide:
+        return INT64 if all(side.signed for side in wide) else SIZE
+    if not (left.is_narrow and right.is_narrow):
+        return UNKNOWN
+    return UNSIGNED if UNSIGNED in (left, right) else INT
+
+
+class Resolver:
+    """Types as one file sees them. `bound` gives template parameters and local aliases."""
+
+    def __init__(self, sources: Sources, home: Syntax) -> None:
+        self.sources, self._home = sources, home.file.path
+        self._depth = 0
+
+    def lookup(self, name: str, near: Syntax) -> list[object]:
+        return [*(self.sources.lookup(near.file.path, name) or self.sources.lookup(self._home, name))]
+
+    def of(self, item: Declared, bound: Types) -> Type:
+        found = self.spelled(item.declaration.get("type"), bound)
+        found = replace(found, volatile=True) if item.has("volatile") else found
+        for layer in item.layers:
+            if layer.kind.endswith("pointer_declarator"):
+                found = pointer_to(found)
+            elif layer.kind.endswith("array_declarator"):
+                found = replace(pointer_to(found), array=layer)
+        return found
+
+    def spelled(self, syntax: Syntax | None, bound: Types) -> Type:
+        if syntax is None or self._depth > _MAX_DEPTH:
+            return UNKNOWN
+        if syntax.kind == "type_descriptor":
+            return self.of(Declared(syntax, syntax.get("declarator")), bound)
+        if syntax.kind == "dependent_type":
+            return self.spelled(syntax.children[0], bound)
+        if syntax.kind == "enum_specifier":
+            return INT
+        name = syntax.last_name.text
+        if name in bound and syntax.kind != "qualified_identifier":
+            return bound[name]
+        self._depth += 1
+        try:
+            return builtin(name) or self._named(name, syntax, bound)
+        finally:
+            self._depth -= 1
+
+    def _named(self, name: str, syntax: Syntax, bound: Types) -> Type:
+        scope = self.spelled(syntax.get("scope"), bound)
+        for owner in self.lineage(scope):
+            if owner.struct and name in owner.struct.aliases:
+                return self.of(owner.struct.aliases[name], self.members(owner))
+        found = self.lookup(name, syntax) if name.isidentifier() else []
+        if struct := next((item for item in found if isinstance(item, Struct)), None):
+            given = syntax.template_arguments
+            types = [self.spelled(argument, bound) for argument in given.children] if given else []
+            defaults = [self.spelled(p.syntax.get("default_type"), {}) for p in struct.template_parameters[len(types) :]]
+            arguments = dict(zip((p.name for p in struct.template_parameters), types + defaults, strict=False))
+            return Type(Kind.STRUCT, name=name, struct=struct, arguments=arguments)
+        # Where the scope is a template's argument, any struct's alias may be meant, so they all have to agree.
+        aliases = [self._alias(item) for item in found if isinstance(item, Declared) and is_alias(item)]
+        return aliases[0] if len(set(aliases)) == 1 else Type(name=name)
+
+    def _alias(self, item: Declared) -> Type:
+        if item.layer("function"):
+            return Type(name="function")
+        return self.of(item, {})
+
+    def lineage(self, owner: Type, depth: int = 0) -> Iterator[Type]:
+        """A struct and its bases."""
+        if owner.struct and depth < _MAX_DEPTH:
+            yield owner
+            for base in owner.struct.bases:
+                yield from self.lineage(self.spelled(base, owner.arguments), depth + 1)
+
+    def members(self, owner: Type) -> Types:
+        """The type names that mean something inside a struct."""
+        bound = dict(owner.arguments)
+        for holder in self.lineage(owner):
+            assert holder.struct is not None
+            for name, alias in holder.struct.aliases.items():
+                bound.setdefault(name, self.of(alias, {**holder.arguments, **bound}))
+        return bound
+
+    def field(self, owner: Type, name: str, near: Syntax) -> Type:
+        if owner.lanes and owner.target:
+            return owner.target
+        for holder in self.lineage(owner):
+            if holder.struct and name in holder.struct.fields:
+                return self.of(holder.struct.fields[name], self.members(holder))
+        if owner.struct or len(name) < 2:
+            return UNKNOWN
+        structs = self.sources.structs_with(near.file.path, name) or self.sources.structs_with(self._home, name)
+        found = [self.field(Type(Kind.STRUCT, struct=struct), name, near) for struct in structs]
+        if found and all(option.is_pointer for option in found):
+            return found[0] if len(set(found)) == 1 else pointer_to(UNKNOWN)
+        return found[0] if len(set(found)) == 1 else UNKNOWN

@@ -1,0 +1,270 @@
+"""Choosing what to widen: an operand before each multiply, and each variable and cast that the result passes through."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+
+from codemods.cuda import spelling
+from codemods.cuda.analysis import Analysis
+from codemods.cuda.declarations import Declared, Function, declared
+from codemods.cuda.expressions import CONSTANT
+from codemods.cuda.launches import Passing
+from codemods.cuda.macros import Span
+from codemods.cuda.overflows import Overflow
+from codemods.cuda.references import namesakes, require_known_launches, require_only_calls
+from codemods.cuda.spelling import span_of
+from codemods.cuda.syntax import Syntax
+from codemods.cuda.types import INT64, SIZE, UNSIGNED, Type, common
+from codemods.cuda.values import ARITHMETIC, PASSING, Op, Trace, Value, Variable, ancestors
+from codemods.patches import Edit, NoFix
+
+_SIGN_SENSITIVE = (Op.COMPARE, Op.DIV, Op.MOD, Op.SHR, Op.MIN, Op.MAX)
+_FOLLOWS_OPERANDS = (ARITHMETIC | {Op.AND, Op.BITS, Op.MIN, Op.MAX, Op.CDIV, Op.MERGE}) - {Op.SHL, Op.SHR}
+
+
+@dataclass
+class Plan:
+    retyped: dict[Span, bool] = field(default_factory=dict)
+    """Spelled types, each with whether the new one is signed."""
+    casts: dict[Span, tuple[bool, bool]] = field(default_factory=dict)
+    """Operands, each with whether the cast is signed, and whether it needs no parentheses."""
+    others: list[Edit] = field(default_factory=list)
+    traces: dict[Trace, None] = field(default_factory=dict)
+    """The host functions that it changes."""
+    needs_unsigned: bool = False
+
+    def copy(self) -> "Plan":
+        return replace(self, retyped={**self.retyped}, casts={**self.casts}, others=[*self.others], traces={**self.traces})
+
+    @property
+    def spans(self) -> list[Span]:
+        return [*self.retyped, *self.casts]
+
+    def edits(self, analysis: Analysis, name: Callable[[Span], str | None] = lambda _: None) -> list[Edit]:
+        """`name` may give another type than the 64-bit one."""
+        sources = analysis.sources
+
+        def spelled(span: Span, signed: bool) -> str:
+            return name(span) or spelling.wide_name(sources, sources.file(span.path), signed)
+
+        edits = [spelling.replacing(span, spelled(span, signed)) for span, signed in self.retyped.items()]
+        for span, (signed, tight) in sorted(self.casts.items(), key=lambda item: (item[0].start, -item[0].end)):
+            edits += spelling.cast(sources, span, tight, spelled(span, signed))
+        return [*dict.fromkeys(self.others), *edits]
+
+
+def type_span(variable: object) -> Span | None:
+    spelled = variable.declared.declaration.get("type") if isinstance(variable, Variable) and variable.declared else None
+    return spelled.span if spelled else None
+
+
+def may_be_negative(value: Value) -> bool:
+    """Whether it holds a subtraction, which in unsigned arithmetic only comes right again in the same width."""
+
+    def inputs(part: Value) -> Iterable[Value]:
+        if not part.on_device and value.on_device:
+            return ()
+        return part.args[:1] if part.op in PASSING else part.args if part.op in (Op.ADD, Op.MUL, Op.MERGE) else ()
+
+    parts = (part for part in ancestors([value], inputs) if part.on_device == value.on_device)
+    return any(part.op in (Op.SUB, Op.NEG) or (part.number or 0) < 0 for part in parts)
+
+
+class Widths:
+    """The types that values have under a plan."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self._known: dict[Value, Type] = {}
+
+    def forget(self) -> None:
+        self._known.clear()
+
+    def grew(self, value: Value) -> bool:
+        return value.type.is_narrow and not self.of(value).is_narrow
+
+    def of(self, value: Value) -> Type:
+        if not value.type.is_narrow:
+            return value.type
+        if value not in self._known:
+            self._known[value] = value.type
+            self._known[value] = self._compute(value)
+        return self._known[value]
+
+    def _compute(self, value: Value) -> Type:
+        cast = self.plan.casts.get(span) if value.syntax and value.op is not Op.ASSIGN and (span := value.syntax.span) else None
+        if cast:
+            return INT64 if cast[0] else SIZE
+        if isinstance(variable := value.data, Variable):
+            if (span := type_span(variable)) in self.plan.retyped:
+                return INT64 if self.plan.retyped[span] else SIZE
+            deduced = variable.deduced and variable.assignments
+            return self.of(variable.assignments[0].args[0]) if deduced else value.type
+        if value.op is Op.CAST:
+            spelled = cast_type(value)
+            signed = self.plan.retyped.get(spelled.span) if spelled and spelled.span else None
+            return value.type if signed is None else INT64 if signed else SIZE
+        if value.op in (Op.SHL, Op.SHR, Op.GUARD, Op.CARRY) or (value.op is Op.READ and value.data in (None, "+")):
+            return self.of(value.args[0])
+        wide = [t for t in map(self.of, value.args) if t.bits == 64] if value.op in _FOLLOWS_OPERANDS else []
+        return common(wide[0], wide[-1]) if wide and not explicit_type(value) else value.type
+
+
+def cast_type(value: Value) -> Syntax | None:
+    syntax = value.syntax
+    if syntax is None or syntax.kind in ("argument_list", "initializer_list", "parameter_list"):
+        return None
+    return syntax.get("type") or explicit_type(value) or syntax.get("function")
+
+
+def explicit_type(value: Value) -> Syntax | None:
+    """The `int` of `static_cast<int>(x)` or `std::min<int>(a, b)`."""
+    function = value.syntax.get("function") if value.syntax and value.op not in ARITHMETIC else None
+    given = function and function.template_arguments
+    return given.children[0] if given and given.children else None
+
+
+class Widener:
+    def __init__(self, analysis: Analysis, plan: Plan) -> None:
+        self.analysis, self.plan, self.widths = analysis, plan, Widths(plan)
+
+    def widen(self, overflow: Overflow) -> None:
+        for value in overflow.values:
+            if value.op is Op.ASSIGN and not value.data.deduced:
+                self.retype(value.data)
+            elif value.op in (Op.CAST, Op.MIN, Op.MAX) and (spelled := cast_type(value) if value.op is Op.CAST else explicit_type(value)):
+                self._retype_at(spelled, value.type.signed)
+            elif value.op is Op.READ and isinstance(value.data, str) and value.data not in ("+", "x", "y", "z"):
+                raise NoFix(f"the value passes through the 32-bit field {value.data}")
+        trace, wrapping = overflow.view.trace, set(overflow.values)
+        sensitive = {part for v in trace.values if _is_sign_sensitive(v) for part in ancestors(v.args, _operands)}
+        for value in _inputs_first(overflow.values):
+            if value.op in ARITHMETIC and not self.widths.grew(value):
+                unsigned = value.type == UNSIGNED and value in sensitive and may_be_negative(value)
+                self.plan.needs_unsigned |= unsigned
+                self.cast_within(value, not unsigned)
+            elif value.op is Op.ASSIGN and value in wrapping and not self.widths.grew(value):
+                self.retype(value.data)
+
+    def _retype_at(self, spelled: Syntax, signed: bool) -> None:
+        self.plan.retyped[span_of(spelled)] = signed
+        self.widths.forget()
+
+    def retype(self, variable: Variable) -> None:
+        item = variable.declared
+        if item is None:
+            raise NoFix(f"the type of {variable.name or 'a result'} is not spelled out anywhere")
+        if type_span(variable) in self.plan.retyped:
+            return
+        if variable.shared:
+            raise NoFix(f"the value passes through shared memory, in {variable.name}")
+        if any(other.layer("pointer") for other in declared(item.declaration)):
+            raise NoFix(f"{variable.name} is declared together with a pointer")
+        signed = (variable.type.target or variable.type).signed
+        self.plan.needs_unsigned |= not signed and any(may_be_negative(value) for value in variable.assignments)
+        self._retype_at(item.declaration["type"], signed)
+        for alias in variable.aliases:
+            self.retype(alias)
+        if variable.function:
+            self._retype_signature(variable.function, item, signed)
+
+    def _retype_signature(self, function: Function, item: Declared, signed: bool) -> None:
+        index = function.parameters.index(item) if item in function.parameters else None
+        for other in namesakes(self.analysis, function):
+            if len(other.parameters) == len(function.parameters):
+                spelled = (other.declared if index is None else other.parameters[index]).declaration["type"]
+                if spelled.compact == item.declaration["type"].compact:
+                    self._retype_at(spelled, signed)
+                elif other.body is None:
+                    raise NoFix(f"a prototype of {function.name} spells its types in another way")
+        if not function.is_kernel:
+            require_only_calls(self.analysis, function)
+            if not function.on_device and (trace := self.analysis.host(function)):
+                self.plan.traces[trace] = None
+            return
+        for launch in require_known_launches(self.analysis, function):
+            self.plan.traces[launch.trace] = None
+            if launch.passing is Passing.ARRAY and index is not None and launch.may_start(function):
+                held = launch.arguments[index] if launch.arguments else None
+                if held is None or (held.type.bits != 64 and not isinstance(held.data, Variable)):
+                    raise NoFix("an argument that has to grow is passed by its address, and is not a variable")
+                if held.type.bits != 64:
+                    self.retype(held.data)
+
+    def cast_within(self, value: Value, signed: bool) -> None:
+        """Make `value` 64 bits wide by a cast as far in as is needed."""
+        if self.widths.grew(value):
+            return
+        if value.op not in ARITHMETIC:
+            return self.cast(value, signed)
+        left, right = value.args[0], value.args[-1]
+        compound = value.syntax is not None and value.syntax.kind != "binary_expression" and value.op is not Op.NEG
+        if compound and isinstance(left.data, Variable):
+            return self.retype(left.data)
+
+        def cost(part: Value) -> int:
+            if part.type == UNSIGNED and part.op in ARITHMETIC and may_be_negative(part):
+                return 0
+            if part.op is Op.NUMBER or part.data is CONSTANT or part.syntax is None or part.syntax.span is None:
+                return 4
+            return 1 if part.op not in ARITHMETIC or (part is left and part.op is value.op is Op.MUL) else 3
+
+        chosen = left if value.op in (Op.SHL, Op.SHR) else right if compound else min((left, right), key=cost)
+        if chosen.op in (Op.DIV, Op.MOD, Op.SHR):
+            return self.cast(chosen, signed)
+        return self.cast_within(chosen, signed)
+
+    def cast(self, value: Value, signed: bool) -> None:
+        self.plan.casts[span_of(value.syntax)] = (signed, spelling.is_tight(value.syntax))
+        self.widths.forget()
+
+    def widen_at_definitions(self, trace: Trace) -> None:
+        """A name that would be cast again and again is widened once, where it only feeds sums and products."""
+        reads: dict[Span, list[Value]] = {}
+        for value in trace.values:
+            if value.op is Op.READ and (span := type_span(value.data)) and value.syntax and value.type.is_narrow:
+                reads.setdefault(span, []).append(value)
+        for found in reads.values():
+            variable: Variable = found[0].data
+            cast = {span for read in found if read.syntax and (span := read.syntax.span) in self.plan.casts}
+            assert variable.declared is not None
+            alone = len(declared(variable.declared.declaration)) == 1 and not variable.aliases
+            plain = alone and variable.function is None and len(variable.assignments) == 1 and not variable.shared
+            if len(cast) > 1 and plain and variable.type.signed and all(map(_feeds_only_offsets, found)):
+                if variable.assignments[0].args[0].type == variable.type or not may_be_negative(variable.assignments[0]):
+                    self.plan.casts = {span: how for span, how in self.plan.casts.items() if span not in cast}
+                    self.retype(variable)
+
+
+def _feeds_only_offsets(read: Value) -> bool:
+    assert read.syntax is not None
+    for holder in read.syntax.ancestors():
+        if holder.kind == "binary_expression" and holder["operator"].text in "<=>=":
+            return True
+        if holder.kind != "parenthesized_expression" and not (
+            holder.kind == "binary_expression" and holder["operator"].text in "+*"
+        ):
+            return holder.kind in ("subscript_argument_list", "init_declarator", "assignment_expression")
+    return False
+
+
+def _operands(value: Value) -> Iterable[Value]:
+    return value.args if value.op in ARITHMETIC else ()
+
+
+def _is_sign_sensitive(value: Value) -> bool:
+    return value.op in _SIGN_SENSITIVE or (value.op is Op.ASSIGN and value.data.deduced)
+
+
+def _inputs_first(values: list[Value]) -> list[Value]:
+    wanted, done = set(values), dict[Value, None]()
+
+    def visit(value: Value) -> None:
+        if value in wanted:
+            wanted.remove(value)
+            for part in value.args:
+                visit(part)
+            done[value] = None
+
+    for value in values:
+        visit(value)
+    return list(done)
