@@ -55,6 +55,10 @@ class Patch:
     """Other kernels that its plan depends on, such as one that waits for its signal."""
 
     @property
+    def cures_all(self) -> bool:
+        return all(finding.fixable for finding in self.findings)
+
+    @property
     def fixable(self) -> bool:
         return any(finding.fixable for finding in self.findings)
 

@@ -49,5 +49,9 @@ def replanned(patch: Patch, project: modules.Project, request: Request) -> Patch
     if isinstance(project, Project) and is_cpp(patch.kernels[0].path):
         found = CUDA_RULES[patch.rule](project.cuda, [*filter(None, map(project.cuda.named, names))], request)
     else:
-        found = RULES[patch.rule](project, [kernel for name in names if (kernel := kernel_named(project, name))], request)
-    return replace(patch, candidates=next((other.candidates for other in found if patch.kernels[0] in other.kernels), ()))
+        found = RULES[patch.rule](
+            project, [kernel for name in names if (kernel := kernel_named(project, name))], request
+        )
+    return replace(
+        patch, candidates=next((other.candidates for other in found if patch.kernels[0] in other.kernels), ())
+    )

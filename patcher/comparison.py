@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from codemods.patches import KernelId
+from codemods.project import Project, is_cpp
 from codemods.sizes import SizeModel
 from codemods.triton.analysis import Kernel, kernel_named, kernels_in
-from codemods.project import Project, is_cpp
 from codemods.triton.overflows import find_overflows
 from patcher.discovery import Workspace, repository_root
 from patcher.errors import KpatchError
@@ -35,7 +35,10 @@ class Judged:
 def compare_with(revision: str, root: Path, workspace: Workspace, policy: Policy, possible: bool) -> list[Judged]:
     now = workspace.project
     then = _project_at(revision, root, now)
-    pairs = [(kernel_named(then, kernel.function.id), kernel) for kernel in kernels_in(now, sorted(p for p in workspace.paths if not is_cpp(p)))]
+    pairs = [
+        (kernel_named(then, kernel.function.id), kernel)
+        for kernel in kernels_in(now, sorted(p for p in workspace.paths if not is_cpp(p)))
+    ]
     changed = [(old, new) for old, new in pairs if old and _code(then, old) != _code(now, new)]
     if policy.bar is Verdict.UNCHECKED or not changed:
         return [Judged(new.function.id, NOT_CHECKED, None) for _, new in changed]

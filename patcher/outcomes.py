@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from codemods.patches import Candidate, Edit, Patch
-from codemods.rules import RULES
 from codemods.project import Project
+from codemods.rules import RULES
 from patcher.verify.verdicts import Evidence
 
 

@@ -1,22 +1,24 @@
 """From findings to the patches that may be written."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 
 from codemods.patches import Candidate, KernelId, Patch
+from codemods.project import Project, is_cpp
 from codemods.request import Request
 from codemods.rules import RULES, replanned
 from codemods.triton import release_atomics
 from codemods.triton.analysis import kernel_named
-from codemods.project import Project
 from codemods.triton.overflows import find_overflows
 from patcher.outcomes import Outcome, accepted_edits
-from patcher.runs.gate import hold_back_failures
+from patcher.runs.gate import hold_back_failures, tested_copy
 from patcher.runs.recordings import record
 from patcher.survey import Survey
 from patcher.verify.checker import Checker
+from patcher.verify.cuda import checker as cuda
+from patcher.verify.cuda.units import unit_of
 from patcher.verify.jobs import Trial
 from patcher.verify.plan.planner import Change
 from patcher.verify.policy import NOT_CHECKED, Policy, shortfall
@@ -30,11 +32,16 @@ def decide(found: Survey, policy: Policy) -> list[Outcome]:
     outcomes: list[Outcome] = []
     with ExitStack() as stack:
         checked = bool(patches) and policy.bar is not Verdict.UNCHECKED
-        kernels = list(dict.fromkeys(kernel for patch in patches for kernel in patch.kernels))
+        kernels = list(dict.fromkeys(k for patch in patches for k in patch.kernels if not is_cpp(k.path)))
+        recording = checked and policy.command and kernels
         recorded = (
-            stack.enter_context(record(policy.command, found.project, kernels)) if checked and policy.command else {}
+            stack.enter_context(record(policy.command, found.project, kernels)) if recording and policy.command else {}
         )
-        checker = Checker(stack.enter_context(Pool(len(patches))), policy) if checked else None
+        native = [patch.kernels[0].path for patch in patches if is_cpp(patch.kernels[0].path)]
+        tree = stack.enter_context(tested_copy(policy.command, native)) if native and policy.command else None
+        checker = (
+            stack.enter_context(closing(Checker(stack.enter_context(Pool(len(patches))), policy))) if checked else None
+        )
         project = found.project
         for rule in RULES:
             own = [patch for patch in patches if patch.rule == rule]
@@ -44,7 +51,7 @@ def decide(found: Survey, policy: Policy) -> list[Outcome]:
             else:
                 decided = [stage.unchecked(patch) for patch in own]
             if own and policy.command:
-                decided = hold_back_failures(policy.command, found.project, outcomes, decided)
+                decided = hold_back_failures(policy.command, found.project, outcomes, decided, tree)
             outcomes, project = [*outcomes, *decided], project.edited(accepted_edits(decided))
     return outcomes
 
@@ -67,11 +74,14 @@ class _Stage:
 
     def first_that_passes(self, checker: Checker, patch: Patch) -> Outcome:
         with checker.analysis:
-            candidates = self._planned(patch).candidates
+            candidates, home = self._planned(patch).candidates, patch.kernels[0].path
+            bar = checker.bar_for(
+                ("hip" if unit_of(self.project.cuda, home).hip else "cuda") if is_cpp(home) else "triton"
+            )
         failed: list[Outcome] = []
         for candidate in candidates:
             evidence = weakest(list(self._evidence(checker, patch, candidate)))
-            outcome = Outcome(patch, candidate, evidence, shortfall(evidence, checker.bar))
+            outcome = Outcome(patch, candidate, evidence, shortfall(evidence, bar))
             # Only a rejection is about the candidate. Whatever else stopped this one stops the next too.
             if evidence.verdict is not Verdict.REJECTED:
                 return outcome
@@ -84,19 +94,32 @@ class _Stage:
         )
 
     def _evidence(self, checker: Checker, patch: Patch, candidate: Candidate) -> Iterator[tuple[str, Evidence]]:
-        cures_all = all(finding.fixable for finding in patch.findings)
         with checker.analysis:
             after = self.project.edited(candidate.edits)
         for kernel in patch.kernels:
-            with checker.analysis:
-                original, patched = kernel_named(self.project, kernel), kernel_named(after, kernel)
-                assert original is not None and patched is not None
-                overflows = find_overflows(original, self.request.model, self.request.possible)
-            change = Change(original, patched, self.project, after, overflows, cures_all, self.recorded.get(kernel, ()))
-            evidence = checker.check(change, self._spent(kernel))
+            check = self._check_native if is_cpp(kernel.path) else self._check_triton
+            evidence = check(checker, patch, kernel, after)
             yield kernel.name, evidence
             if evidence.verdict is Verdict.REJECTED and not evidence.too_slow:
                 return
+
+    def _check_triton(self, checker: Checker, patch: Patch, kernel: KernelId, after: Project) -> Evidence:
+        with checker.analysis:
+            original, patched = kernel_named(self.project, kernel), kernel_named(after, kernel)
+            assert original is not None and patched is not None
+            overflows = find_overflows(original, self.request.model, self.request.possible)
+        recorded = self.recorded.get(kernel, ())
+        change = Change(original, patched, self.project, after, overflows, patch.cures_all, recorded)
+        return checker.check(change, self._spent(kernel))
+
+    def _check_native(self, checker: Checker, patch: Patch, kernel: KernelId, after: Project) -> Evidence:
+        with checker.analysis:
+            original, patched = self.project.cuda.named(kernel), after.cuda.named(kernel)
+        if original is None or patched is None:
+            return Evidence(Verdict.REJECTED, "the patched kernel does not parse")
+        orders = patch.rule == release_atomics.RULE
+        change = cuda.Change(original, patched, self.project, after, self.request.model, patch.cures_all, orders)
+        return checker.check_native(change, self._spent(kernel))
 
     def _spent(self, kernel: KernelId) -> float:
         """The percentage by which earlier patches have slowed a kernel, which this one's budget has to cover too."""

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from codemods.findings import Finding, Skipped
 from codemods.patches import Patch
+from codemods.project import Project
 from codemods.request import Request
 from codemods.rules import RULES, find_patches
-from codemods.project import Project
 from patcher.discovery import open_workspace
 from patcher.errors import KpatchError
 from patcher.report.progress import progress

@@ -9,8 +9,8 @@ from pathlib import Path
 from codemods.cuda.declarations import Function
 from codemods.cuda.flow import Flow
 from codemods.cuda.launches import Launch, launches_in
-from codemods.cuda.sources import Sources
 from codemods.cuda.macros import Span
+from codemods.cuda.sources import Sources
 from codemods.cuda.syntax import Syntax, Unreadable
 from codemods.cuda.values import Op, Trace, Value
 from codemods.patches import KernelId, NoFix
@@ -74,12 +74,14 @@ class Analysis:
         for branch in parsed.file.branches:
             unread = branch.hidden and branch.condition != "0"
             if unread and re.search(r"<<<|\batomic[A-Z]|\bblockIdx\b", parsed.file.bare[branch.start : branch.end]):
-                self.sources.skip(parsed.file, branch.start, "this #if branch is not whole statements, and was not read")
+                self.sources.skip(
+                    parsed.file, branch.start, "this #if branch is not whole statements, and was not read"
+                )
         return [function for function in declarations.functions if function.body]
 
     def named(self, name: KernelId) -> Kernel | None:
         function = next(iter(self._namesakes(name.path, name.name)[name.ordinal :]), None)
-        return function and self.kernel(function)
+        return self.kernel(function) if function else None
 
     def _namesakes(self, path: Path, name: str) -> list[Function]:
         return [f for f in self.sources.declarations(path).functions if f.name == name and f.body]
@@ -89,8 +91,8 @@ class Analysis:
         launches = [launch for launch in self.launches_of(function) if launch.may_start(function)]
         distinct = {_shape(launch): launch for launch in reversed(launches)}
         try:
-            first, *others = [*distinct.values()][::-1] or [None]
-            views = [self.view(function, first)]
+            others = [*distinct.values()][::-1]
+            views = [self.view(function, others.pop(0) if others else None)]
             views += [self.view(function, other) for other in others[: _VALUES // len(views[0].trace.values + [0])][:3]]
         except Unreadable as error:
             self.sources.skip(error.syntax.file, error.syntax.site, f"{function.name} is not read: {error}")
@@ -123,7 +125,9 @@ class Analysis:
         return [trace for function in using if (trace := self.host(function))]
 
     def traces_holding(self, pieces: Iterable[Syntax]) -> list[Trace]:
-        owners = (f for piece in pieces for f in self.sources.declarations(piece.file.path).functions if f.syntax.holds(piece))
+        owners = (
+            f for piece in pieces for f in self.sources.declarations(piece.file.path).functions if f.syntax.holds(piece)
+        )
         return [trace for function in dict.fromkeys(owners) if function.body and (trace := self.host(function))]
 
     def users(self, spans: Iterable[Span], kernels: Sequence[Kernel], paths: Collection[Path]) -> list[Kernel]:
@@ -162,7 +166,8 @@ class Analysis:
 
     def _arguments_for(self, function: Function, index: int) -> list[Value]:
         home = function.syntax.file.path
-        paths = sorted(self.sources.reach(function), key=lambda path: path != home)[:_MAX_CALLING_FILES]
+        common = len(self.sources.mentioning(function.name)) > 5 * _MAX_CALLING_FILES
+        paths = sorted([home] if common else self.sources.reach(function), key=home.__ne__)[:_MAX_CALLING_FILES]
         calls = (call for trace in self.traces_naming(function.name, paths) for call in trace.calls)
         return [
             call.arguments[index]

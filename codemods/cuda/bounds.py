@@ -63,6 +63,9 @@ class Bounds:
             if ("blockIdx", 0) in (v.data for v in builtins) and roles.described(limit) is None:
                 self._used_as.setdefault(limit.data, Role.ELEMENTS if limit.type.bits == 64 else Role.ROWS)
 
+    def role(self, outside: Value) -> Role:
+        return self._used_as.get(outside.data) or roles.described(outside) or roles.guessed(outside)
+
     def largest(self, value: Value) -> float:
         if value not in self._largest:
             self._largest[value] = self._size(self.of(value))
@@ -129,7 +132,9 @@ class Bounds:
                 small = value.type.kind is Kind.INTEGER and value.type.bits < 32
                 return self._capped(value, self.of(args[0]), 2**value.type.bits) if small else self.of(args[0])
             case Op.GUARD | Op.MIN:
-                return self._smaller(args[0], args[1]) if value.op is Op.GUARD else min(map(self.of, args), key=self._size)
+                return (
+                    self._smaller(args[0], args[1]) if value.op is Op.GUARD else min(map(self.of, args), key=self._size)
+                )
             case Op.MOD | Op.AND:
                 return min(map(self.of, args), key=self._size)
             case Op.MERGE | Op.MAX | Op.BITS:
@@ -148,8 +153,11 @@ class Bounds:
         return _ONE
 
     def _difference(self, left: Value, right: Value) -> Magnitude:
-        """`min(first + CHUNK, n) - first` is at most CHUNK."""
+        """`min(first + CHUNK, n) - first` is at most CHUNK, and `i - i / n * n` is below n."""
         origin = left.origin
+        for factor in ancestors([right.origin], lambda v: [p.origin for p in v.args] if v.op is Op.MUL else ()):
+            if factor.op is Op.DIV and factor.args[0].origin is origin:
+                return min(self.of(left), self.of(factor.args[1]), key=self._size)
         if origin.op is Op.MIN:
             return min((self._difference(arm, right) for arm in origin.args), key=self._size)
         rest = [part for part in origin.args if part.origin is not right.origin]
@@ -203,11 +211,11 @@ class Bounds:
         found = self.of(value.args[0])
         if value.origin.on_device or value.origin.op in (Op.SYMBOL, Op.CALL) or found.constant is not None:
             return found
-        role = Role.HIDDEN if names.is_stride(variable.name) else roles.name_role(variable.name)
+        role = Role.HIDDEN if roles.is_stride(variable.name) else roles.name_role(variable.name)
         if role is Role.ELEMENTS and "total" in variable.name and self._size(found) < _FITS:
             return self._dimension(value.origin, role, _FITS)
         believed = role in (Role.ROWS, Role.HIDDEN, Role.HEADS, Role.HEAD_SIZE, Role.BATCH, Role.EXPERTS, Role.TOP_K)
-        counts_blocks = "block" in variable.name.lower() or "tile" in variable.name.lower()
+        counts_blocks = any(word in variable.name.lower() for word in ("block", "tile", "group"))
         if role and believed and not counts_blocks and self._size(found) > self.model.limits[role]:
             return self._dimension(value.origin, role)
         return found
@@ -228,7 +236,13 @@ class Bounds:
 
 
 def _own_arithmetic(value: Value) -> tuple[Value, ...]:
-    return value.args[:1] if value.op in PASSING or value.op is Op.CARRY else value.args if value.op in (Op.ADD, Op.MUL) else ()
+    return (
+        value.args[:1]
+        if value.op in PASSING or value.op is Op.CARRY
+        else value.args
+        if value.op in (Op.ADD, Op.MUL)
+        else ()
+    )
 
 
 def loop_limit(carry: Value) -> Value | None:

@@ -86,7 +86,9 @@ class Calls(Expressions):
         found = self.types.lookup(type_.struct.name, type_.struct.syntax)
         constructors = [f for f in found if isinstance(f, Function) and f.owner == type_.struct.name and f.body]
         if fitting := self._fitting(constructors, values)[:1]:
-            self.trace.calls.append(Call(self.current[made], values, syntax, self.frame.function, self.conditions, fitting))
+            self.trace.calls.append(
+                Call(self.current[made], values, syntax, self.frame.function, self.conditions, fitting)
+            )
             self._enter(fitting[0], (), given, Place(made, type=type_), syntax)
             return self.current[made]
         labels = [(child.get("designator") or child).text.lstrip(". ") for child in arguments]
@@ -101,7 +103,9 @@ class Calls(Expressions):
             type_ = self.type_of(given.children[0]) if given else common(values[0].type, values[1].type)
             return self.new(op, values, type_, syntax, name)
         if name == "clamp" and len(values) == 3:
-            return self.new(Op.MIN, [self.new(Op.MAX, values[:2], values[0].type, None), values[2]], values[0].type, None)
+            return self.new(
+                Op.MIN, [self.new(Op.MAX, values[:2], values[0].type, None), values[2]], values[0].type, None
+            )
         if name == "max" and not values and (limits := re.search(r"numeric_limits<(.+)>", syntax.compact)):
             type_ = types.builtin(limits[1].removeprefix("std::")) or UNKNOWN
             return self.number(2 ** (type_.bits - type_.signed) - 1, syntax) if type_.kind is Kind.INTEGER else None
@@ -135,7 +139,9 @@ class Calls(Expressions):
 
     def _intrinsic_method(self, name: str, values: list[Value], owner: Value, syntax: Syntax) -> Value | None:
         kinds = (v.type.name for v in ancestors([owner], lambda v: v.args[:1] if v.op is not Op.LOAD else ()))
-        if intrinsics.ATOMIC_METHOD.fullmatch(name) and (spelled := next((k for k in kinds if "atomic_ref" in k), None)):
+        if intrinsics.ATOMIC_METHOD.fullmatch(name) and (
+            spelled := next((k for k in kinds if "atomic_ref" in k), None)
+        ):
             return self._atomic(name, owner, spelled, syntax)
         group = owner.origin.data.names[0] if owner.origin.op is Op.CALL else ""
         if self.on_device and name in ("thread_rank", "size", "num_threads") and group.startswith("this_"):
@@ -316,6 +322,7 @@ class Calls(Expressions):
                     place.variable.aliases.append(variable)
                 self.frame.names[parameter.name] = place
                 continue
+            value = self.as_dim3(value, value.syntax) if type_.name == "dim3" and value.syntax else value
             if type_.kind is Kind.UNKNOWN and value.type.kind is not Kind.INTEGER:
                 variable.type = value.type
             self.assign(self.declare(variable), value, value.syntax)

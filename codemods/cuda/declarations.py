@@ -204,7 +204,9 @@ class Declarations:
             self._alias(item, owner)
         elif len(item.layers) > 1 and item.layers[-2].kind == "function_declarator" and item.identifier:
             scopes = re.findall(r"(\w+)(?:<[^:]*>)?::", item.layers[-1].compact)
-            self.functions.append(Function(item, template, spaces, owner.name if owner else next(iter(scopes[-1:]), None)))
+            self.functions.append(
+                Function(item, template, spaces, owner.name if owner else next(iter(scopes[-1:]), None))
+            )
             self._add(item.name, self.functions[-1])
         elif owner and not item.has("static"):
             owner.fields[item.name] = item

@@ -30,6 +30,15 @@ def thread_axes(values: Iterable[Value]) -> set[int]:
     return found
 
 
+def is_index(value: Value) -> bool:
+    """As against a size, which is the same throughout a launch."""
+    return any(
+        part.op in (Op.LOAD, Op.CARRY) or (part.op is Op.BUILTIN and part.data[0].endswith("Idx"))
+        for part in influences([value])
+        if part.on_device
+    )
+
+
 def varies_with_block(values: Iterable[Value], axes: Collection[int]) -> bool:
     return any(
         value.op in (Op.LOAD, Op.CALL) if value.op is not Op.BUILTIN else value.data in {("blockIdx", a) for a in axes}

@@ -17,7 +17,15 @@ _OPERATORS |= dict.fromkeys(("|", "^"), Op.BITS) | dict.fromkeys(("&&", "||"), O
 _SPELLED = {"and": "&&", "or": "||", "not": "!"}
 _NAMES = ("identifier", "qualified_identifier", "template_function", "type_identifier", "template_type")
 _LIMITS = {"UINT16_MAX": 2**16 - 1, "USHRT_MAX": 2**16 - 1, "INT_MAX": 2**31 - 1, "INT32_MAX": 2**31 - 1}
-_LIMITS |= {"UINT_MAX": 2**32 - 1, "UINT32_MAX": 2**32 - 1, "warpSize": 32, "true": 1, "false": 0, "nullptr": 0, "NULL": 0}
+_LIMITS |= {
+    "UINT_MAX": 2**32 - 1,
+    "UINT32_MAX": 2**32 - 1,
+    "warpSize": 32,
+    "true": 1,
+    "false": 0,
+    "nullptr": 0,
+    "NULL": 0,
+}
 _GROUP_QUERIES = {"group_index": "blockIdx", "thread_index": "threadIdx", "group_dim": "blockDim"}
 _GROUP_QUERIES |= {"dim_threads": "blockDim", "block_index": "blockIdx", "dim_blocks": "gridDim"}
 _HIP_BUILTIN = re.compile(r"hip(ThreadIdx|BlockIdx|BlockDim|GridDim)_([xyz])")
@@ -259,7 +267,10 @@ class Expressions(State, ABC):
         return self.operate(operator, left, self.value(syntax["right"]), syntax)
 
     def _unary(self, syntax: Syntax) -> Value:
-        operator, operand = _SPELLED.get(syntax["operator"].text, syntax["operator"].text), self.value(syntax["argument"])
+        operator, operand = (
+            _SPELLED.get(syntax["operator"].text, syntax["operator"].text),
+            self.value(syntax["argument"]),
+        )
         if operator == "!":
             return self.new(Op.LOGIC, [operand], BOOL, syntax, operator)
         op = {"-": Op.NEG, "~": Op.BITS}.get(operator, Op.READ)

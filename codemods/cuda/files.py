@@ -10,16 +10,15 @@ from codemods.source import Source
 
 SUFFIXES = frozenset({".cu", ".cuh", ".hip", ".h", ".hh", ".hpp", ".hxx", ".inl", ".inc", ".cc", ".cpp", ".cxx"})
 LITERAL = r"""R"(?P<fence>[^\s()\\]*)\((?s:.*?)\)(?P=fence)"|"(?:\\(?s:.)|[^"\\\n])*"|(?<![0-9a-fA-F])'(?:\\.[^'\n]*|[^'\\\n])'"""
-_COMMENT = re.compile(rf"{LITERAL}|(?P<comment>//(?:\\\r?\n|[^\n])*|/\*(?s:.*?)\*/)")
-_LITERAL = re.compile(LITERAL)
+_COMMENT = re.compile(rf"(?=[R\"'/])(?:{LITERAL}|(?P<comment>//(?:[^\n\\]+|\\\r?\n|\\)*|/\*(?s:.*?)\*/))")
+_LITERAL = re.compile(rf"(?=[R\"'])(?:{LITERAL})")
 _DIRECTIVE = re.compile(r"^[ \t]*#[ \t]*(\w*)((?:\\[ \t\r]*\n|[^\n])*)", re.MULTILINE)
 _INCLUDE = re.compile(r'\s*["<]([^">]+)[">]')
 _DEFINE = re.compile(r"\s*(\w+)(?:\(([^)]*)\))?")
-_NOT_NEWLINE = re.compile(r"[^\n]")
 
 
 def blank(text: str) -> str:
-    return _NOT_NEWLINE.sub(" ", text)
+    return "\n".join(" " * len(line) for line in text.split("\n"))
 
 
 @dataclass(frozen=True)
@@ -117,8 +116,12 @@ class File:
 
     def mentions(self, name: str) -> list[int]:
         """The offsets at which a name stands outside comments and strings."""
-        found = re.finditer(rf"{LITERAL}|(?P<name>\b{re.escape(name)}\b)", self.bare)
-        return [match.start() for match in found if match["name"]]
+        found = re.finditer(rf"{re.escape(name)}\b(?<!\w{re.escape(name)})", self._unquoted)
+        return [match.start() for match in found]
+
+    @cached_property
+    def _unquoted(self) -> str:
+        return _LITERAL.sub(lambda match: blank(match[0]), self.bare)
 
     @cached_property
     def _line_starts(self) -> list[int]:
@@ -138,7 +141,9 @@ class File:
     def width(self) -> int:
         """The line length that the file seems to keep to."""
         longest = max((len(line.rstrip()) for line in self.bare.split("\n")), default=0)
-        return next((width for width in (80, 100, 120) if longest <= width and len(self._line_starts) > 100), max(longest, 120))
+        return next(
+            (width for width in (80, 100, 120) if longest <= width and len(self._line_starts) > 100), max(longest, 120)
+        )
 
     def indentation(self, offset: int) -> str:
         line = self.source.text[self.line_start(offset) : offset + 1]

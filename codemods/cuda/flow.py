@@ -60,7 +60,9 @@ class Flow(Calls):
                 self.frame.types |= {item.name: self.types.of(item, self.frame.types) for item in declared(syntax)}
             case "expression_statement":
                 calls = [self.value(child).syntax for child in syntax.children]
-                return any(c and c.kind == "call_expression" and intrinsics.EXITS.search(c["function"].text) for c in calls)
+                return any(
+                    c and c.kind == "call_expression" and intrinsics.EXITS.search(c["function"].text) for c in calls
+                )
             case "if_statement":
                 with self.scope():
                     return self._if(syntax)
@@ -129,7 +131,9 @@ class Flow(Calls):
         source, call_like = item.initializer, item.layer("function")
         if call_like and not source and len(item.layers) == 2:
             # `dim3 grid(rows, cols)` parses as a prototype.
-            return self.construct(type_, [p.get("type") or p for p in call_like["parameters"].children], call_like["parameters"])
+            return self.construct(
+                type_, [p.get("type") or p for p in call_like["parameters"].children], call_like["parameters"]
+            )
         if source is None:
             constructed = type_.name == "dim3" or (type_.struct and not item.has("__shared__"))
             return self.construct(type_, [], item.declaration) if constructed else None
@@ -166,7 +170,9 @@ class Flow(Calls):
                 label = case.get("value")
                 test = self.operate("==", chosen, self.value(label), case) if label else chosen
                 statements = case.children[bool(label) :] if case.kind == "case_statement" else [case]
-                results.append((test, self.under(Condition(test, True, syntax), partial(self._block, case, statements))))
+                results.append(
+                    (test, self.under(Condition(test, True, syntax), partial(self._block, case, statements)))
+                )
         for test, result in reversed(results):
             self.join(test, result, self.current)
 

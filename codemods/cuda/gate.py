@@ -131,11 +131,17 @@ class _Limits:
                 return self.of(args[0]) * Polynomial.number(2 ** args[1].number)
             case Op.DIV:
                 divisor = self._exact(args[1])
-                return self.of(args[0]).over(*next(iter(divisor.terms.items()))) if divisor and divisor.terms else self.of(args[0])
+                return (
+                    self.of(args[0]).over(*next(iter(divisor.terms.items())))
+                    if divisor and divisor.terms
+                    else self.of(args[0])
+                )
             case Op.MERGE | Op.MAX:
                 return reduce(Polynomial.join, map(self.of, args))
             case Op.CARRY if limit := loop_limit(value):
-                return reduce(Polynomial.__add__, map(self.of, loop_steps(value)), self.of(limit).join(self.of(args[0])))
+                return reduce(
+                    Polynomial.__add__, map(self.of, loop_steps(value)), self.of(limit).join(self.of(args[0]))
+                )
         raise NoFix("no bound is known at the launch")
 
 

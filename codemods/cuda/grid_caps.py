@@ -44,12 +44,16 @@ class _Capper:
 
     def _capped(self, text: str, is_unsigned: bool) -> str:
         if spelling.uses(self.sources, self.function.file, r"<algorithm>|std::min\b"):
-            return f"std::min({text}, {GRID_YZ_LIMIT}u)" if is_unsigned else f"std::min<unsigned>({text}, {GRID_YZ_LIMIT})"
+            return (
+                f"std::min({text}, {GRID_YZ_LIMIT}u)" if is_unsigned else f"std::min<unsigned>({text}, {GRID_YZ_LIMIT})"
+            )
         return f"min({text if is_unsigned else f'unsigned({text})'}, {GRID_YZ_LIMIT}u)"
 
     def _only_launches_this(self, value: Value) -> bool:
         for call in self.launch.trace.calls:
-            passed = ancestors((*call.arguments, *call.configuration), lambda v: v.args if v.op in PASSING or v.op in _CARRYING else ())
+            passed = ancestors(
+                (*call.arguments, *call.configuration), lambda v: v.args if v.op in PASSING or v.op in _CARRYING else ()
+            )
             if call.syntax not in self.own_calls and call.callee.op is not Op.STRUCT and value in passed:
                 return False
         return True
@@ -67,8 +71,15 @@ class _Capper:
                 holder = variable.declared.declaration.parent
                 if holder is None or not self.function.holds(holder):
                     continue
-                visible = [variable.function or holder.holds(place) or holder.kind == "parameter_list" for place in (syntax, at)]
-                changed = value.syntax and self.function.holds(value.syntax) and syntax.node.end_byte <= value.syntax.node.start_byte < at.node.start_byte
+                visible = [
+                    variable.function or holder.holds(place) or holder.kind == "parameter_list"
+                    for place in (syntax, at)
+                ]
+                changed = (
+                    value.syntax
+                    and self.function.holds(value.syntax)
+                    and syntax.node.end_byte <= value.syntax.node.start_byte < at.node.start_byte
+                )
                 if bool(visible[0]) != bool(visible[1]) or (visible[0] and changed):
                     return False
         return True
@@ -83,7 +94,9 @@ class _Capper:
         for size in (sizes[axis] for axis in self.axes):
             if size.number is not None and size.number <= GRID_YZ_LIMIT and launch.passing is Passing.LISTED:
                 counts.append(str(size.number))
-            elif movable and self._is_current(size.syntax, launch.site) and self._only_launches_this(launch.grid.origin):
+            elif (
+                movable and self._is_current(size.syntax, launch.site) and self._only_launches_this(launch.grid.origin)
+            ):
                 counts.append(spelling.text_of(self.sources, size.syntax))
                 edits.append(spelling.replacing(span_of(size.syntax), self._capped(counts[-1], False)))
             else:

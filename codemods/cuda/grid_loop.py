@@ -42,7 +42,10 @@ def loop_edits(
     heads = [(depth + 1, head) for depth, (head, _) in enumerate(levels)]
     tails = [(depth + 1, tail) for depth, (_, tail) in reversed(list(enumerate(levels)))]
     if shares:
-        barrier = (len(opening) + 1, f"if ({flag}) " * bool(flag) + "__syncthreads();  // Each trip reuses shared memory.")
+        barrier = (
+            len(opening) + 1,
+            f"if ({flag}) " * bool(flag) + "__syncthreads();  // Each trip reuses shared memory.",
+        )
         # A `continue` would skip a barrier at the end.
         heads.append(barrier) if edits else tails.insert(in_lambda, barrier)
     first = re.compile(r"[ \t]*(?://[^\r\n]*)?(?=\r?\n)").match(file.source.text, span.start + 1)

@@ -81,4 +81,6 @@ def _require_all_seen(analysis: Analysis, trace: Trace) -> None:
             for other in sources.declarations(path).functions:
                 unread = other.body and other.on_device and not other.is_kernel and other not in trace.functions
                 if unread and _ANY_READ.search(other.syntax.text):
-                    raise NoFix(f"it calls {suspects[0]}, which is not read and may reach {other.name}, which reads the grid")
+                    raise NoFix(
+                        f"it calls {suspects[0]}, which is not read and may reach {other.name}, which reads the grid"
+                    )

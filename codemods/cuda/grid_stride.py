@@ -93,10 +93,13 @@ def _edits(analysis: Analysis, group: list[Kernel], axes: list[int], flag: str |
         edits += [edit for cap in caps.values() for edit in cap.edits]
         if flag:
             tests = {
-                launch: " || ".join(f"{count} > {GRID_YZ_LIMIT}" for count in cap.counts if not count.isdigit()) or "false"
+                launch: " || ".join(f"{count} > {GRID_YZ_LIMIT}" for count in cap.counts if not count.isdigit())
+                or "false"
                 for launch, cap in caps.items()
             }
-            edits = with_variants(analysis, kernel.function, f"bool {flag}", ("true", "false"), tests, [*dict.fromkeys(edits)])
+            edits = with_variants(
+                analysis, kernel.function, f"bool {flag}", ("true", "false"), tests, [*dict.fromkeys(edits)]
+            )
     return list(dict.fromkeys(edits))
 
 

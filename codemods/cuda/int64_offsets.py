@@ -74,7 +74,9 @@ def _fix(analysis: Analysis, kernel: Kernel, kernels: Sequence[Kernel], request:
     return fix
 
 
-def _widen(analysis: Analysis, plan: Plan, overflow: Overflow, kernels: Sequence[Kernel], request: Request) -> list[Kernel]:
+def _widen(
+    analysis: Analysis, plan: Plan, overflow: Overflow, kernels: Sequence[Kernel], request: Request
+) -> list[Kernel]:
     """Adds to `plan`, and returns the kernels whose code it changes."""
     widener, known = Widener(analysis, plan), set(plan.spans)
     widener.widen(overflow)

@@ -70,7 +70,10 @@ class Launch:
 
 def launches_in(trace: Trace) -> Iterator[Launch]:
     for call in trace.calls:
-        name, given = call.syntax["function"].last_name.text if call.syntax.get("function") else "", list(call.arguments)
+        name, given = (
+            call.syntax["function"].last_name.text if call.syntax.get("function") else "",
+            list(call.arguments),
+        )
         if len(call.configuration) >= 2:
             yield from _launches(trace, call, call.callee, call.configuration, given)
         elif name == "hipLaunchKernelGGL" and len(given) >= 5:

@@ -13,7 +13,9 @@ _TOKEN = re.compile(rf"{LITERAL}|\d[\w.']*|\w+|##|[^\s\\]")
 _NAME = re.compile(rf"{LITERAL}|(?P<name>\b[A-Za-z_]\w*)")
 # These read better as the calls that they look like.
 _CALL_LIKE = re.compile(r"ASSERT|CHECK|UNUSED|ABORT|ERROR|_LOG|^LOG|^assert$|^hipLaunchKernelGGL$")
-_KEYWORDS = re.compile(r"__\w+__|__(?:sync|shfl|threadfence|ballot|ldg)\w*|(?:cuda|cublas|hip)[A-Z]\w*|min|max|int|inline")
+_KEYWORDS = re.compile(
+    r"__\w+__|__(?:sync|shfl|threadfence|ballot|ldg)\w*|(?:cuda|cublas|hip)[A-Z]\w*|min|max|int|inline"
+)
 _MAX_TOKENS = 60_000
 
 
@@ -62,7 +64,7 @@ class Expansion:
     def _run(self) -> Iterator[str]:
         code, done, length = self.file.code, 0, 0
         for match in _NAME.finditer(code):
-            if match.start() < done or not match["name"] or not self._macro(match[0], match.start()):
+            if match.start() < done or not self._macro(match[0], match.start()):
                 continue
             self._site, self._budget = match.start(), _MAX_TOKENS
             call = self._invocation(match)
@@ -121,7 +123,7 @@ class Expansion:
         use, depth = next(self._uses), max((mark.depth for mark in name.starts), default=0) + 1
         body = list(_tokens(macro.file, macro.file.bare, macro.start, macro.end, use, depth))
         names = [parameter.removesuffix("...") or "__VA_ARGS__" for parameter in macro.parameters or ()]
-        given = {n: _restretched(a, (use, n)) for n, a in itertools.zip_longest(names, arguments, fillvalue=[]) if n}
+        given = {n: _restretched(arguments[i] if i < len(arguments) else [], (use, n)) for i, n in enumerate(names)}
         done, blocks = list[_Token](), set[str]()
         for before, token, after in zip([None, *body], body, [*body[1:], None], strict=False):
             previous, pasted = before and before.text, any(t and t.text == "##" for t in (before, after))
@@ -134,7 +136,7 @@ class Expansion:
             elif token.text in blocks:
                 # A dispatch macro repeats its block for each case. Reading it once keeps nested ones linear.
                 new = [_Token("kpatch_repeat", (), ())]
-                new += [] if after and after.text in "(;),"else [_Token(";", (), ())]
+                new += [] if after and after.text in "(;)," else [_Token(";", (), ())]
             else:
                 argument = given[token.text]
                 blocks |= {token.text} if any(t.text == ";" for t in argument) else set()

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 from codemods.cuda.analysis import View
 from codemods.cuda.bounds import Bounds
+from codemods.cuda.dependence import is_index
 from codemods.cuda.expressions import CONSTANT
 from codemods.cuda.launches import Launch
 from codemods.cuda.state import orderings
 from codemods.cuda.types import Kind
-from codemods.cuda.values import Op, Symbol, Value, ancestors, is_global, roots
+from codemods.cuda.values import Op, Symbol, Trace, Value, ancestors, is_global, roots
 from codemods.findings import Confidence
 from codemods.sizes import INT32_LIMIT, SizeModel
 
@@ -84,15 +85,21 @@ class _Search:
             values = list(ancestors([first], links.__getitem__))
             placed.update(values)
             starts = [v for v in values if v in tensors and self.wraps(v) and _can_start(v)]
-            starts = [v for v in starts if tainted.isdisjoint(v.args[:1] if v.op is Op.CARRY else self.inputs(v))]
+            starts = [v for v in starts if tainted.isdisjoint(self._causes(v))]
             if starts:
                 own = [value for value in values if self.wraps(value)]
                 found.append(Overflow(self.view, self.bounds, own, {v: tensors[v] for v in starts}, confidence))
         return found
 
+    def _causes(self, value: Value) -> Sequence[Value]:
+        """An index times a stride is an overflow of its own, even if the stride can overflow too."""
+        if value.op is Op.MUL and any(part.op is Op.READ and not is_index(part) for part in value.args):
+            return [part for part in value.args if is_index(part)] or value.args
+        return value.args[:1] if value.op is Op.CARRY else self.inputs(value)
+
     def _users(self, values: Iterable[Value]) -> dict[Value, list[Value]]:
         users = defaultdict(list)
-        for value in values:
+        for value in filter(self._is_large, values):
             for used in value.args[:1] if value.op is Op.CARRY else self.inputs(value):
                 users[used].append(value)
         return users
@@ -121,6 +128,12 @@ class _Search:
         if value.op is Op.BUILTIN and value.data[0] in ("blockIdx", "gridDim"):
             return grid[value.data[1] :][:1]
         return () if value.on_device and value.op not in (Op.READ, Op.ASSIGN, Op.CAST) else self.inputs(value)
+
+
+def offset_parts(trace: Trace) -> list[Value]:
+    """All the device's arithmetic behind its global addresses, and the limits that it is tested against."""
+    offsets = [value.args[1] for value in trace.values if value.op is Op.OFFSET and is_global(value)]
+    return list(ancestors(offsets, lambda v: [p for p in v.args if p.on_device] if v.op not in _OPAQUE else ()))
 
 
 def _can_start(value: Value) -> bool:

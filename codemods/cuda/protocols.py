@@ -56,10 +56,17 @@ def _is_spun_on(trace: Trace, event: Event) -> bool:
     loop = event.loops[-1]
     inside = [other for other in trace.events if loop in other.loops]
     leaving = (e for e in inside if e.effect is Effect.BREAK or (e.effect is Effect.RETURN and e.calls == event.calls))
-    tests = [*filter(None, [loop.condition]), *(c.value for e in leaving for c in e.conditions[-1:] if loop.syntax.holds(c.statement))]
+    tests = [
+        *filter(None, [loop.condition]),
+        *(c.value for e in leaving for c in e.conditions[-1:] if loop.syntax.holds(c.statement)),
+    ]
     assert event.value is not None
     moves = any(value.op is Op.CARRY and value.data is loop for value in influences([event.value]))
-    if moves or event.result not in influences(tests) or any(e.effect is Effect.STORE and _is_global(e) for e in inside):
+    if (
+        moves
+        or event.result not in set(influences(tests))
+        or any(e.effect is Effect.STORE and _is_global(e) for e in inside)
+    ):
         return False
     # A compare-and-swap that retries with what it has just seen is an update, and no lock.
     arguments = event.syntax.get("arguments")
@@ -129,12 +136,14 @@ def _ticket(trace: Trace, event: Event) -> Step | None:
         return None
 
     def sums(value: Value) -> Iterable[Value]:
-        return value.args if value.op in (Op.READ, Op.ASSIGN, Op.CAST, Op.ADD, Op.SUB, Op.MERGE, Op.MOD, Op.GUARD) else ()
+        return (
+            value.args if value.op in (Op.READ, Op.ASSIGN, Op.CAST, Op.ADD, Op.SUB, Op.MERGE, Op.MOD, Op.GUARD) else ()
+        )
 
     tests = {
         value
         for value in trace.values
-        if value.op is Op.COMPARE and value.data in ("==", "!=") and event.result in ancestors(value.args, sums)
+        if value.op is Op.COMPARE and value.data in ("==", "!=") and event.result in set(ancestors(value.args, sums))
         if all(side.number is None for side in value.args) or re.search("(?i)sub|dec", event.syntax.text)
     }
     later = trace.events[trace.events.index(event) + 1 :] if tests else []
@@ -148,7 +157,9 @@ def _ticket(trace: Trace, event: Event) -> Step | None:
 def _judged(steps: list[Step]) -> Protocol:
     system = any(step.event.order and step.event.order.scope == "system" for step in steps)
     system |= any(re.search("peer|remote", name) for step in steps for name in _location(step.event)[1])
-    overwrites = any(e.effect is Effect.STORE for s in steps if s.waits and not s.guarded for e in _after(s) if _is_payload(e))
+    overwrites = any(
+        e.effect is Effect.STORE for s in steps if s.waits and not s.guarded for e in _after(s) if _is_payload(e)
+    )
     for step in steps:
         if step.signals:
             _judge_signal(step, system, overwrites)
@@ -166,7 +177,9 @@ def _can_follow(first: Event, second: Event) -> bool:
     arms = {(c.statement, c.value): c.holds for c in first.conditions if c.encloses}
     if any(arms.get((c.statement, c.value), c.holds) != c.holds for c in second.conditions if c.encloses):
         return False
-    groups = {branch.group: branch for branch in first.syntax.branches} if first.syntax.file is second.syntax.file else {}
+    groups = (
+        {branch.group: branch for branch in first.syntax.branches} if first.syntax.file is second.syntax.file else {}
+    )
     return all(groups.get(branch.group, branch) == branch for branch in second.syntax.branches)
 
 
@@ -195,7 +208,9 @@ def _judge_signal(step: Step, system: bool, overwrites: bool) -> None:
         step.lacks.add("release")
     shared = {condition.value.syntax.compact for condition in last.conditions if condition.value.syntax}
     choosers = (c for c in signal.conditions if c.encloses and c.value.syntax and c.value.syntax.compact not in shared)
-    step.chooser = next((c for c in choosers if thread_axes([c.value])), None) if last.effect is not Effect.LOAD else None
+    step.chooser = (
+        next((c for c in choosers if thread_axes([c.value])), None) if last.effect is not Effect.LOAD else None
+    )
     if step.chooser and not any(e.effect in (Effect.BARRIER, Effect.WARP, Effect.UNKNOWN_CALL) for e in between):
         step.lacks.add("barrier")
 

@@ -29,20 +29,34 @@ _FROM_VOLTA = re.compile(r"__CUDA_ARCH__\s*>=\s*(?:[7-9]\d\d|\d{4})")
 
 def run(analysis: Analysis, kernels: Sequence[Kernel], request: Request) -> Iterator[Patch]:
     owners = {kernel.views[0].trace: kernel for kernel in kernels}
-    faulty = [p for p in find_protocols(list(owners)) if _confidence(p) in (Confidence.LIKELY, request.possible and Confidence.POSSIBLE)]
-    for group in grouped(faulty, lambda protocol: [part for step in protocol.steps for part in (step.event.syntax, step.trace)]):
+    faulty = [
+        p
+        for p in find_protocols(list(owners))
+        if _confidence(p) in (Confidence.LIKELY, request.possible and Confidence.POSSIBLE)
+    ]
+    for group in grouped(
+        faulty, lambda protocol: [part for step in protocol.steps for part in (step.event.syntax, step.trace)]
+    ):
         steps = {step.event.syntax: (step, protocol) for protocol in group for step in protocol.steps if step.lacks}
         involved = [owners[step.trace] for protocol in group for step in protocol.steps]
         findings = sorted(
-            (_finding(analysis.sources, *pair) for pair in steps.values() if pair[0].event.syntax.file.path in request.paths),
+            (
+                _finding(analysis.sources, *pair)
+                for pair in steps.values()
+                if pair[0].event.syntax.file.path in request.paths
+            ),
             key=lambda finding: finding.place,
         )
         candidates: tuple[Candidate, ...] = ()
         try:
             fixes = (_fix(analysis.sources, step, protocol.system) for step, protocol in steps.values())
             edits = checked(dict.fromkeys(edit for fix in fixes for edit in fix), request)
-            involved += analysis.users([Span(edit.path, edit.start, edit.end) for edit in edits], kernels, request.paths)
-            lacking = (word for word in ("barrier", "release", "acquire") if any(word in s.lacks for s, _ in steps.values()))
+            involved += analysis.users(
+                [Span(edit.path, edit.start, edit.end) for edit in edits], kernels, request.paths
+            )
+            lacking = (
+                word for word in ("barrier", "release", "acquire") if any(word in s.lacks for s, _ in steps.values())
+            )
             candidates = (Candidate(", ".join(lacking), edits),) if request.fixes else ()
         except NoFix as reason:
             findings = [replace(finding, no_fix=str(reason)) for finding in findings]
@@ -98,9 +112,13 @@ def _fix(sources: Sources, step: Step, system: bool) -> list[Edit]:
     first, last = (fence * (word in order) for word in ("release", "acquire"))
     if last and statement.kind == "if_statement" and statement["consequence"].holds(step.guarded[0].syntax):
         body = statement["consequence"]
-        edits += spelling.add_statements(sources, body.children[0] if body.kind == "compound_statement" else body, last, [])
+        edits += spelling.add_statements(
+            sources, body.children[0] if body.kind == "compound_statement" else body, last, []
+        )
         last = []
-    if statement.kind not in ("expression_statement", "declaration", "if_statement") and (last or statement.kind != "return_statement"):
+    if statement.kind not in ("expression_statement", "declaration", "if_statement") and (
+        last or statement.kind != "return_statement"
+    ):
         raise NoFix("there is no place for a fence around it")
     return edits + spelling.add_statements(sources, statement, first, last)
 
@@ -118,7 +136,9 @@ def _strengthened(sources: Sources, step: Step, lacks: set[str], system: bool) -
     wanted, span = "acq_rel" if acquires and releases else "acquire" if acquires else "release", span_of(order.spelling)
     text = sources.file(span.path).bare
     is_assembly = step.event.syntax.kind == "gnu_asm_expression"
-    if is_assembly and ('"memory"' not in step.event.syntax.text or len(_OPCODE.findall(text, span.start, span.end)) != 1):
+    if is_assembly and (
+        '"memory"' not in step.event.syntax.text or len(_OPCODE.findall(text, span.start, span.end)) != 1
+    ):
         return None
     if word := re.compile(r"(?i)(?<=[._:])(?:relaxed|acquire|release)\b").search(text, span.start, span.end):
         return Edit(span.path, *word.span(), wanted.upper() if word[0].isupper() else wanted)

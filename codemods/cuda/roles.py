@@ -33,6 +33,10 @@ def name_role(name: str) -> Role | None:
     return names.size_role(name)
 
 
+def is_stride(name: str) -> bool:
+    return names.is_stride(name) or bool(re.fullmatch(r"nb\d\d?", name))
+
+
 def stride_axis(symbol: Symbol) -> int | None:
     """For a stride, how far out its axis lies: 0 is the innermost. None for anything else."""
     kind, axis = symbol.query or ("", None)
@@ -85,4 +89,5 @@ def block_role(variable: str, axis: int) -> Role:
     if re.search(r"token|row|^m_|_m$|seq", word):
         return Role.ROWS
     lettered = {"bidb": Role.BATCH, "bidh": Role.HEADS}.get(word)
-    return lettered or names.index_role(variable) or (Role.ROWS if axis == 0 else Role.OTHER)
+    named = lettered or names.index_role(variable)
+    return named if named and (named is not Role.SPLITS or "split" in word) else Role.OTHER if axis else Role.ROWS

@@ -33,6 +33,8 @@ class Sources:
         self._declarations: dict[tuple[File, ...], Declarations] = {}
         self._declared: dict[File, frozenset[str]] = {}
         self._mentioning: dict[str, list[Path]] = {}
+        self._reached: dict[tuple[Path, str, bool], list[Path]] = {}
+        self._includes: dict[Path, list[tuple[Path, Path | None]]] = {}
         self._own: dict[Path, Declarations] = {}
         self._found: dict[tuple[Path, str], list[Declarations]] = {}
 
@@ -57,8 +59,9 @@ class Sources:
 
     def mentioning(self, word: str) -> list[Path]:
         if word not in self._mentioning:
-            needle = word.encode()
-            self._mentioning[word] = [path for path in self.paths if needle in self._data[path]]
+            needle = re.escape(word.encode())
+            whole, holding = re.compile(rb"%s\b(?<!\w%s)" % (needle, needle)), word.encode()
+            self._mentioning[word] = [p for p in self.paths if holding in self._data[p] and whole.search(self._data[p])]
         return self._mentioning[word]
 
     @cached_property
@@ -76,7 +79,7 @@ class Sources:
         parts = tuple(part for part in Path(name).parts if part != "..")
         matches = [path for path in self._by_name.get(Path(name).name, ()) if path.parts[-len(parts) :] == parts]
         nearest = max(matches, key=lambda p: (len(os.path.commonpath([p, includer])), -len(p.parts)), default=None)
-        return nearest and (nearest, nearest.parents[len(parts) - 1])
+        return (nearest, nearest.parents[len(parts) - 1]) if nearest else None
 
     def closure(self, path: Path) -> dict[Path, Path | None]:
         """A file and all that it includes, nearest first, each with the include folder that it needs."""
@@ -84,7 +87,10 @@ class Sources:
             found: dict[Path, Path | None] = {path: None}
             pending = [path]
             for includer in pending:
-                for header, folder in filter(None, (self._include(includer, n) for n in self.file(includer).includes)):
+                if includer not in self._includes:
+                    named = (self._include(includer, name) for name in self.file(includer).includes)
+                    self._includes[includer] = list(filter(None, named))
+                for header, folder in self._includes[includer]:
                     pending += [] if header in found else [header]
                     found[header] = found.get(header) or folder
             self._closures[path] = found
@@ -134,8 +140,13 @@ class Sources:
 
     def reach(self, function: Function) -> list[Path]:
         """The files whose mentions of a function's name may mean that function."""
-        home, name = function.syntax.file.path, function.name
         local = function.declared.has("static") or "" in function.namespaces
+        key = (function.syntax.file.path, function.name, local)
+        if key not in self._reached:
+            self._reached[key] = self._reach(*key)
+        return self._reached[key]
+
+    def _reach(self, home: Path, name: str, local: bool) -> list[Path]:
         found = []
         for path in self.mentioning(name):
             if home in self.closure(path) or path in self.closure(home):

@@ -65,7 +65,12 @@ def cast(sources: Sources, span: Span, tight: bool, type_name: str) -> list[Edit
     if not tight and re.search(r"[-+*/=(]\s*\($", code[max(span.start - 40, 0) : span.start]) and code[span.end] == ")":
         span, tight = Span(span.path, span.start - 1, span.end + 1), True
     if code.count("static_cast<") > len(re.findall(r"\((?:const )?(?:float|int|u?int\d+_t|size_t)\) ?[\w(]", code)):
-        if tight and code[span.start] == "(" and code[span.end - 1] == ")" and code.count("(", span.start, span.end) == 1:
+        if (
+            tight
+            and code[span.start] == "("
+            and code[span.end - 1] == ")"
+            and code.count("(", span.start, span.end) == 1
+        ):
             return [before(span, f"static_cast<{type_name}>")]
         return [before(span, f"static_cast<{type_name}>("), after(span, ")")]
     return [before(span, f"({type_name})")] if tight else [before(span, f"({type_name})("), after(span, ")")]
@@ -105,7 +110,9 @@ def append_to(sources: Sources, listing: Syntax, items: Iterable[str]) -> Edit:
     if line_end - file.line_start(end) + len(text) + 2 <= file.width or whole.end - 1 > line_end:
         return Edit(whole.path, end, end, f", {text}")
     aligned = " " * (whole.start + 1 - file.line_start(end))
-    indent = file.indentation(end) if not one_line else aligned if len(aligned) < 50 else file.indentation(end) + " " * 8
+    indent = (
+        file.indentation(end) if not one_line else aligned if len(aligned) < 50 else file.indentation(end) + " " * 8
+    )
     return Edit(whole.path, end, end, f",{file.newline(end)}{indent}{text}")
 
 

@@ -159,7 +159,11 @@ class State:
         self.conditions += (condition,)
         for smaller, larger in orderings(condition.value, condition.holds):
             variable = smaller.data
-            if smaller.op is Op.READ and isinstance(variable, Variable) and self.current.get(variable) is smaller.args[0]:
+            if (
+                smaller.op is Op.READ
+                and isinstance(variable, Variable)
+                and self.current.get(variable) is smaller.args[0]
+            ):
                 self.current[variable] = self.new(Op.GUARD, [smaller.args[0], larger], smaller.type, None)
 
     def join(self, condition: Value | None, first: dict[Variable, Value], second: dict[Variable, Value]) -> None:

@@ -100,6 +100,8 @@ class Resolver:
     def __init__(self, sources: Sources, home: Syntax) -> None:
         self.sources, self._home = sources, home.file.path
         self._depth = 0
+        self._aliases: dict[Declared, Type] = {}
+        self._members: dict[object, Types] = {}
 
     def lookup(self, name: str, near: Syntax) -> list[object]:
         return [*(self.sources.lookup(near.file.path, name) or self.sources.lookup(self._home, name))]
@@ -134,14 +136,15 @@ class Resolver:
 
     def _named(self, name: str, syntax: Syntax, bound: Types) -> Type:
         scope = self.spelled(syntax.get("scope"), bound)
-        for owner in self.lineage(scope):
-            if owner.struct and name in owner.struct.aliases:
-                return self.of(owner.struct.aliases[name], self.members(owner))
+        if scope.struct and name in (members := self.members(scope)):
+            return members[name]
         found = self.lookup(name, syntax) if name.isidentifier() else []
         if struct := next((item for item in found if isinstance(item, Struct)), None):
             given = syntax.template_arguments
             types = [self.spelled(argument, bound) for argument in given.children] if given else []
-            defaults = [self.spelled(p.syntax.get("default_type"), {}) for p in struct.template_parameters[len(types) :]]
+            defaults = [
+                self.spelled(p.syntax.get("default_type"), {}) for p in struct.template_parameters[len(types) :]
+            ]
             arguments = dict(zip((p.name for p in struct.template_parameters), types + defaults, strict=False))
             return Type(Kind.STRUCT, name=name, struct=struct, arguments=arguments)
         # Where the scope is a template's argument, any struct's alias may be meant, so they all have to agree.
@@ -149,9 +152,10 @@ class Resolver:
         return aliases[0] if len(set(aliases)) == 1 else Type(name=name)
 
     def _alias(self, item: Declared) -> Type:
-        if item.layer("function"):
-            return Type(name="function")
-        return self.of(item, {})
+        if item not in self._aliases:
+            self._aliases[item] = Type(name="function" if item.layer("function") else "")
+            self._aliases[item] = self._aliases[item] if item.layer("function") else self.of(item, {})
+        return self._aliases[item]
 
     def lineage(self, owner: Type, depth: int = 0) -> Iterator[Type]:
         """A struct and its bases."""
@@ -162,12 +166,13 @@ class Resolver:
 
     def members(self, owner: Type) -> Types:
         """The type names that mean something inside a struct."""
-        bound = dict(owner.arguments)
-        for holder in self.lineage(owner):
-            assert holder.struct is not None
-            for name, alias in holder.struct.aliases.items():
-                bound.setdefault(name, self.of(alias, {**holder.arguments, **bound}))
-        return bound
+        key = (owner.struct, *owner.arguments.values())
+        if key not in self._members:
+            bound = self._members[key] = dict(owner.arguments)
+            for holder in self.lineage(owner):
+                for name, alias in holder.struct.aliases.items() if holder.struct else ():
+                    bound.setdefault(name, self.of(alias, {**holder.arguments, **bound}))
+        return self._members[key]
 
     def field(self, owner: Type, name: str, near: Syntax) -> Type:
         if owner.lanes and owner.target:

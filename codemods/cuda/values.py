@@ -204,7 +204,9 @@ class Trace:
     functions: dict[Function, None] = field(default_factory=dict)
 
 
-def ancestors(values: Iterable[Value], parents: Callable[[Value], Iterable[Value]] = lambda v: v.args) -> Iterator[Value]:
+def ancestors(
+    values: Iterable[Value], parents: Callable[[Value], Iterable[Value]] = lambda v: v.args
+) -> Iterator[Value]:
     """`values` and all that they are computed from, each once."""
     pending, seen = list(values)[::-1], set[Value]()
     while pending:

@@ -33,7 +33,9 @@ class Plan:
     needs_unsigned: bool = False
 
     def copy(self) -> "Plan":
-        return replace(self, retyped={**self.retyped}, casts={**self.casts}, others=[*self.others], traces={**self.traces})
+        return replace(
+            self, retyped={**self.retyped}, casts={**self.casts}, others=[*self.others], traces={**self.traces}
+        )
 
     @property
     def spans(self) -> list[Span]:
@@ -53,7 +55,9 @@ class Plan:
 
 
 def type_span(variable: object) -> Span | None:
-    spelled = variable.declared.declaration.get("type") if isinstance(variable, Variable) and variable.declared else None
+    spelled = (
+        variable.declared.declaration.get("type") if isinstance(variable, Variable) and variable.declared else None
+    )
     return spelled.span if spelled else None
 
 
@@ -91,7 +95,11 @@ class Widths:
         return self._known[value]
 
     def _compute(self, value: Value) -> Type:
-        cast = self.plan.casts.get(span) if value.syntax and value.op is not Op.ASSIGN and (span := value.syntax.span) else None
+        cast = (
+            self.plan.casts.get(span)
+            if value.syntax and value.op is not Op.ASSIGN and (span := value.syntax.span)
+            else None
+        )
         if cast:
             return INT64 if cast[0] else SIZE
         if isinstance(variable := value.data, Variable):
@@ -131,7 +139,9 @@ class Widener:
         for value in overflow.values:
             if value.op is Op.ASSIGN and not value.data.deduced:
                 self.retype(value.data)
-            elif value.op in (Op.CAST, Op.MIN, Op.MAX) and (spelled := cast_type(value) if value.op is Op.CAST else explicit_type(value)):
+            elif value.op in (Op.CAST, Op.MIN, Op.MAX) and (
+                spelled := cast_type(value) if value.op is Op.CAST else explicit_type(value)
+            ):
                 self._retype_at(spelled, value.type.signed)
             elif value.op is Op.READ and isinstance(value.data, str) and value.data not in ("+", "x", "y", "z"):
                 raise NoFix(f"the value passes through the 32-bit field {value.data}")
@@ -230,7 +240,9 @@ class Widener:
             alone = len(declared(variable.declared.declaration)) == 1 and not variable.aliases
             plain = alone and variable.function is None and len(variable.assignments) == 1 and not variable.shared
             if len(cast) > 1 and plain and variable.type.signed and all(map(_feeds_only_offsets, found)):
-                if variable.assignments[0].args[0].type == variable.type or not may_be_negative(variable.assignments[0]):
+                if variable.assignments[0].args[0].type == variable.type or not may_be_negative(
+                    variable.assignments[0]
+                ):
                     self.plan.casts = {span: how for span, how in self.plan.casts.items() if span not in cast}
                     self.retype(variable)
 

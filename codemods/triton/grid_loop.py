@@ -10,9 +10,9 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from codemods.grids import AXES
 from codemods.patches import Edit, NoFix
 from codemods.triton.grid_caps import HOLE
-from codemods.grids import AXES
 from codemods.triton.kernels import JitFunction, is_jit
 from codemods.triton.modules import bound_names, dotted, scope_statements
 

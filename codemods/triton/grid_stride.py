@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from codemods.findings import Confidence, Finding
+from codemods.grids import AXES, grid_message
 from codemods.patches import Candidate, Edit, NoFix, Patch, compose
 from codemods.request import Request
 from codemods.sizes import GRID_YZ_LIMIT
@@ -17,7 +18,6 @@ from codemods.triton.analysis import Kernel, kernel_named, sharing_code
 from codemods.triton.grid_caps import Cap, cap_grid
 from codemods.triton.grid_loop import Loop, name_axes
 from codemods.triton.grid_reads import Redirect
-from codemods.grids import AXES, grid_message
 from codemods.triton.grids import Oversize, oversized
 from codemods.triton.kernels import JitFunction
 from codemods.triton.launches import Site

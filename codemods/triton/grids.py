@@ -11,7 +11,6 @@ from codemods.triton.launches import Launch, Site
 from codemods.triton.values import Op, ancestors
 
 
-
 @dataclass(frozen=True)
 class Oversize:
     site: Site

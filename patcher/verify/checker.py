@@ -4,18 +4,21 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from patcher.report.progress import progress
 from patcher.verify import cache
+from patcher.verify.cuda import checker as cuda
+from patcher.verify.cuda.building import Builder
 from patcher.verify.jobs import Job
-from patcher.verify.messages import Result
+from patcher.verify.messages import AnyJob, Result
 from patcher.verify.plan.pairing import Unplannable
 from patcher.verify.plan.planner import Change, Line, Plan, Planner
 from patcher.verify.policy import RACE_SLOWDOWN, Policy
 from patcher.verify.pool import Pool
 from patcher.verify.verdicts import Evidence, Verdict
 
+Language = Literal["triton", "cuda", "hip"]
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
 
@@ -23,10 +26,13 @@ Answer = TypeVar("Answer")
 class Checker:
     def __init__(self, pool: Pool, policy: Policy) -> None:
         self.pool, self.policy = pool, policy
-        usual = Verdict.VERIFIED if pool.machine.gpu else Verdict.COMPILED
-        self.bar = usual if policy.bar is None else policy.bar
+        self.builder = Builder()
+        self.bar = self.bar_for("triton")
         self.analysis = threading.RLock()
         """Held while reading the project, whose caches are not safe across threads."""
+
+    def close(self) -> None:
+        self.builder.close()
 
     def each(self, label: str, items: Sequence[Item], work: Callable[[Item], Answer]) -> list[Answer]:
         """`work` for every item, as many at a time as there are workers."""
@@ -39,6 +45,7 @@ class Checker:
                 return [future.result() for future in futures]
             except BaseException:
                 self.pool.close()
+                self.builder.close()
                 raise
             finally:
                 threads.shutdown(cancel_futures=True)
@@ -55,6 +62,20 @@ class Checker:
         except (Unplannable, RecursionError) as reason:
             return Evidence(Verdict.UNCHECKED, f"no launch could be made up: {reason}")
 
+    def check_native(self, change: cuda.Change, spent: float = 0) -> Evidence:
+        check = cuda.Check(change, self.builder, self.pool.machine, self.run, self.analysis)
+        return check.evidence(self._budget(change.orders, spent))
+
+    def bar_for(self, language: Language) -> Verdict:
+        """`verified` where a GPU can run that language, unless the user has set the bar."""
+        machine = self.pool.machine
+        runs = {"triton": machine.gpu and machine.toolchain, "cuda": machine.arch, "hip": None}[language]
+        return (Verdict.VERIFIED if runs else Verdict.COMPILED) if self.policy.bar is None else self.policy.bar
+
+    def _budget(self, is_race: bool, spent: float) -> float:
+        budget = max(self.policy.max_slowdown, RACE_SLOWDOWN if is_race else 0)
+        return max(budget - spent, budget / 4)
+
     def _plans(self, planner: Planner) -> Iterator[Plan]:
         plans = planner.plans()
         while True:
@@ -70,8 +91,7 @@ class Checker:
         uncompiled, unrun = set(planner.changed_lines), set(planner.changed_lines)
         best: Evidence | None = None
         for plan in self._plans(planner):
-            budget = max(self.policy.max_slowdown, RACE_SLOWDOWN if plan.job.protocol else 0)
-            job = replace(plan.job, max_slowdown=max(budget - spent, budget / 4))
+            job = replace(plan.job, max_slowdown=self._budget(plan.job.protocol is not None, spent))
             if best and best.verdict >= goal:
                 if not any(lines & (unrun if goal is Verdict.VERIFIED else uncompiled) for lines in plan.reached):
                     continue
@@ -89,8 +109,8 @@ class Checker:
             return _capped(best, Verdict.UNCHECKED, "compiles", uncompiled)
         return _capped(best, Verdict.COMPILED, "runs", unrun) if best.verdict > Verdict.COMPILED else best
 
-    def run(self, job: Job) -> Result:
-        recorded = any(trial.recording for trial in job.trials)
+    def run(self, job: AnyJob) -> Result:
+        recorded = isinstance(job, Job) and any(trial.recording for trial in job.trials)
         entry = cache.entry_for(job, self.pool.machine) if self.policy.cache and not recorded else None
         if entry and (stored := cache.load(entry)):
             return stored

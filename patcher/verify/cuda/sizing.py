@@ -1,0 +1,182 @@
+"""Made-up values for everything that reaches a launch from outside."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from codemods import names
+from codemods.cuda import roles
+from codemods.cuda.analysis import View
+from codemods.cuda.bounds import Bounds
+from codemods.cuda.types import Kind
+from codemods.cuda.values import PASSING, Op, Symbol, Value, ancestors, is_global
+from codemods.sizes import Role
+from patcher.verify.cuda.evaluation import Evaluation, Number, Range
+from patcher.verify.cuda.jobs import INDEX_MODULUS
+
+_FIXED = {Role.HEADS: 4, Role.HEAD_SIZE: 128, Role.EXPERTS: 8, Role.TOP_K: 2, Role.SPLITS: 4, Role.TILE: 32}
+_FIXED |= {Role.SMALL: 2, Role.PAGES: 4, Role.OTHER: 8, Role.BATCH: 2, Role.REQUESTS: 2}
+_ZERO = re.compile(r"(?:^|_)(?:offset|off|start|begin|first|low|past|rank|pad|padding)(?:_|$)|^p\d$")
+_ONE = re.compile(r"^(?:s|d|sf)\d$|ratio|dilation|kernel_size|^k[hw]$")
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """Symbols are named by their keys, which both versions of the code share."""
+
+    rows: int
+    columns: int
+    variant: int = 0
+    """Odd ones make each size that is named as an input's smaller than the rest, and turn flags on."""
+    chosen: Mapping[str, Number] = field(default_factory=dict)
+    added: int = 0
+    """To every index that is loaded."""
+
+    def with_values(self, values: Mapping[str, Number]) -> "Sizes":
+        return replace(self, chosen={**self.chosen, **values})
+
+
+class Sizer:
+    """Knows the role of each symbol from the original, and gives values to both versions."""
+
+    def __init__(self, view: View, bounds: Bounds) -> None:
+        assert view.launch is not None
+        self.view, self.launch, self.bounds = view, view.launch, bounds
+        fields = (
+            v for v in view.trace.values if v.op is Op.READ and isinstance(v.data, str) and not v.origin.on_device
+        )
+        passed = [*self.launch.arguments, *self.launch.extents("grid"), *self.launch.extents("block"), *fields]
+        outside = [v for v in ancestors(passed, host_inputs) if v.op in (Op.SYMBOL, Op.CALL) and not _derived(v)]
+        self.symbols = {value.data.key: value for value in outside if not value.type.is_pointer}
+
+    def role(self, value: Value) -> Role:
+        return self.bounds.role(self.symbols.get(value.data.key, value))
+
+    @property
+    def strides(self) -> list[Value]:
+        """Innermost first."""
+        axes = {v: roles.stride_axis(v.data) for v in self.symbols.values() if not v.data.constant}
+        return sorted((value for value, axis in reversed(axes.items()) if axis), key=lambda value: axes[value] or 0)
+
+    def evaluation(self, sizes: Sizes, blocks: dict[int, Range] | None = None) -> Evaluation:
+        def outside(value: Value, evaluation: Evaluation) -> Range:
+            if value.on_device and value.op is not Op.SYMBOL:
+                return Range(sizes.added, sizes.added + min(sizes.rows, INDEX_MODULUS))
+            if (number := sizes.chosen.get(value.data.key)) is not None:
+                return Range(number, number)
+            return evaluation.of(source) if (source := _derived(value)) else Range.of([self._made_up(value, sizes)])
+
+        return Evaluation(outside, blocks)
+
+    def _made_up(self, value: Value, sizes: Sizes) -> Number:
+        known = self.symbols.get(value.data.key, value)
+        symbol: Symbol = known.data
+        words = [names.words(name) for name in symbol.names]
+        if value.type.kind is Kind.FLOAT:
+            return 1e-5 if any("eps" in word for word in words) else 0.75
+        if value.type.is_pointer or value.type.name == "bool":
+            return 1 if value.type.is_pointer else sizes.variant % 2
+        kind, axis = symbol.query or ("", None)
+        role, outward = self.role(known), None if symbol.constant else roles.stride_axis(symbol)
+        if kind == "sizeof" or (role is Role.SMALL and (kind or "size" in words[0])):
+            return 4
+        if outward is not None:
+            return self._contiguous(symbol, outward, sizes)
+        if any(map(_ZERO.search, words)) and role in (Role.OTHER, Role.HEAD_SIZE, Role.SMALL):
+            return 0
+        if any(map(_ONE.search, words)) and not kind:
+            return 1 + sizes.variant % 2
+        if role is Role.ELEMENTS:
+            return sizes.rows * sizes.columns * _FIXED[Role.BATCH] ** 2
+        size = sizes.rows if role is Role.ROWS else _FIXED.get(role, sizes.columns)
+        is_input = (
+            kind == "ne" and re.search(r"src0?\W|:x\W", symbol.key) or any(re.fullmatch(r"ne0\d", w) for w in words)
+        )
+        return size // 2 if sizes.variant % 2 and is_input else size
+
+    def _contiguous(self, symbol: Symbol, outward: int, sizes: Sizes) -> int:
+        shape = [sizes.columns, sizes.rows, _FIXED[Role.BATCH]]
+        if _counts_bytes(symbol):
+            return 4 * math.prod(shape[:outward])
+        return sizes.columns if outward else 1
+
+    def laid_out(self, sizes: Sizes) -> Sizes:
+        """With each stride long enough that the rows it separates do not overlap."""
+        offsets = [v for v in self.view.trace.values if v.op is Op.OFFSET]
+        strides = [value.data.key for value in self.strides if value.data.key not in sizes.chosen]
+        uses = {key: [] for key in strides}  # type: dict[str, list[tuple[Value, Value]]]
+        for offset in offsets if strides else ():
+            for product in (v for v in ancestors(offset.args[1:], _terms) if v.op is Op.MUL and v.on_device):
+                for factor in (
+                    part for part in product.args if not any(v.op in _INDICES for v in ancestors([part], _device))
+                ):
+                    for key in uses.keys() & {
+                        v.data.key for v in ancestors([factor], host_inputs) if v.op is Op.SYMBOL
+                    }:
+                        uses[key] += [(offset, factor)] if is_global(offset) else []
+        pending = [key for key in strides if uses[key]]
+        while pending:
+            key = pending[0]
+            flat = self.evaluation(sizes.with_values(dict.fromkeys(pending, 0)))
+            own = {offset for offset, _ in uses[key]}
+            span = max(_span(o, flat) for o in offsets if not own.isdisjoint(ancestors([o], _pointer)))
+            offset, factor = uses[key][0]
+            stride = 16
+            while (
+                stride < 2**40
+                and self.evaluation(sizes.with_values({key: stride})).number(factor) * _bytes(offset) < span
+            ):
+                stride *= 2
+            sizes, pending = sizes.with_values({key: stride}), pending[1:]
+        return sizes
+
+    def violations(self, sizes: Sizes) -> int:
+        """How many of the tests on the way to the launch these sizes fail."""
+        evaluation = self.evaluation(sizes)
+        sized = (c for c in self.launch.call.conditions if c.value.op in (Op.COMPARE, Op.LOGIC))
+        return sum(bool(evaluation.number(condition.value)) != condition.holds for condition in sized)
+
+
+_INDICES = (Op.BUILTIN, Op.LOAD, Op.CARRY)
+
+
+def _derived(value: Value) -> Value | None:
+    """What a caller passes for a parameter, which keeps related parameters consistent."""
+    if value.op is Op.CALL and value.type.kind is Kind.FLOAT and len(value.args) == 1:
+        return value.args[0]
+    sources = value.data.sources() if value.op is Op.SYMBOL and value.type.kind is not Kind.FLOAT else ()
+    return sources[0] if sources else None
+
+
+def host_inputs(value: Value) -> list[Value]:
+    if value.op in (Op.SYMBOL, Op.CALL):
+        return list(filter(None, [_derived(value)]))
+    return list(value.args[:1] if value.op is Op.GUARD else value.args)
+
+
+def _device(value: Value) -> tuple[Value, ...]:
+    return value.args[: 1 if value.op is Op.GUARD else None] if value.on_device and value.op not in _INDICES else ()
+
+
+def _terms(value: Value) -> tuple[Value, ...]:
+    return _device(value) if value.op is not Op.MUL or value.on_device else ()
+
+
+def _pointer(value: Value) -> tuple[Value, ...]:
+    return value.args[:1] if value.op in PASSING or value.op in (Op.OFFSET, Op.MEMBER, Op.MERGE, Op.CARRY) else ()
+
+
+def _counts_bytes(symbol: Symbol) -> bool:
+    return any(re.match(r"nb\d*$|.*bytes", name) for name in symbol.names)
+
+
+def _bytes(offset: Value) -> int:
+    target = offset.type.target
+    bits = target and (target.lanes * target.target.bits if target.lanes and target.target else target.bits)
+    return (bits or 32) // 8
+
+
+def _span(address: Value, evaluation: Evaluation) -> Number:
+    offsets = (value for value in ancestors([address], _pointer) if value.op is Op.OFFSET)
+    return _bytes(address) + sum(max(evaluation.of(offset.args[1]).high, 0) * _bytes(offset) for offset in offsets)

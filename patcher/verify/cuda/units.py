@@ -1,0 +1,65 @@
+"""Which files to compile so that a kernel, which may be a template in a header, comes out as code."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from codemods.cuda.analysis import Analysis, Kernel
+from codemods.cuda.declarations import Function, TemplateParameter
+from patcher.discovery import build_root
+from patcher.verify.cuda.building import Unit
+
+_COMPILED = (".cu", ".hip", ".cpp", ".cc", ".cxx")
+_MAX_INCLUDERS = 3
+
+
+def unit_of(analysis: Analysis, path: Path, text: str | None = None) -> Unit:
+    """With `text`, a made-up file beside the header at `path`."""
+    sources = analysis.sources
+    closure = sources.closure(path)
+    own = sources.file(path)
+    hip = path.suffix == ".hip" or any(
+        not own.branches_at(match.start()) for match in re.finditer(r"#\s*include\s*<hip/", own.bare)
+    )
+    folders = tuple(dict.fromkeys(filter(None, closure.values())))
+    made_up = path.with_name(f"kpatch_{path.stem}{'.hip' if hip else '.cu'}")
+    return Unit(made_up if text else path, build_root(path), tuple(closure), folders, hip, text)
+
+
+def units_for(analysis: Analysis, kernel: Kernel) -> Iterator[Unit]:
+    """The likeliest first."""
+    sources, home = analysis.sources, kernel.id.path
+    if home.suffix in _COMPILED:
+        yield unit_of(analysis, home)
+        return
+    launchers = list(dict.fromkeys(launch.trace.function for launch in kernel.launches))
+    words = {kernel.id.name, *(function.name for function in launchers)}
+    macros = (
+        macro for path in sources.closure(home) for found in sources.file(path).macros.values() for macro in found
+    )
+    words |= {m.name for m in macros if any(word in m.file.bare[m.start : m.end] for word in words)}
+    named = {path for word in words for path in sources.mentioning(word)}
+    includers = {path for path in (*named, *sources.mentioning(home.name)) if path.suffix in _COMPILED}
+    includers = {path for path in includers if home in sources.closure(path)}
+    ranked = sorted(includers, key=lambda path: (path not in named, len(sources.file(path).bare), path))
+    yield from (unit_of(analysis, path) for path in ranked[:_MAX_INCLUDERS])
+    include = f'#include "{home.name}"\n'
+    for function in (*(f for f in launchers[:2] if f.syntax.file.path == home and not f.owner), kernel.function):
+        for element in ("float", "__half") if any(p.is_type for p in function.template_parameters) else ("",):
+            prelude = "#include <cuda_fp16.h>\n" * (element == "__half")
+            yield unit_of(
+                analysis, home, f"{prelude}{include}auto* kpatch_instance = &{_instance(function, element)};\n"
+            )
+
+
+def _instance(function: Function, element: str) -> str:
+    def argument(parameter: TemplateParameter) -> str:
+        if parameter.is_type:
+            return "int" if re.search(r"(?i)id|index|offset", parameter.name) else element
+        spelled = parameter.syntax["type"].text
+        number = 128 if re.search(r"(?i)thread|block_?size|dim|head_?size", parameter.name) else 2
+        return "true" if spelled == "bool" else str(number) if re.search("int|size_t|unsigned", spelled) else "{}"
+
+    required = [p for p in function.template_parameters if not p.syntax.kind.startswith(("optional", "variadic"))]
+    name = "::".join(filter(None, (*function.namespaces, function.name)))
+    return f"{name}<{', '.join(map(argument, required))}>" if function.template_parameters else name

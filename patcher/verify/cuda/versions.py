@@ -1,0 +1,130 @@
+"""One version of a kernel at one launch site: which instantiation it starts, and with what."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from codemods.cuda.analysis import Analysis, Kernel, View
+from codemods.cuda.launches import Launch as Site
+from codemods.cuda.overflows import offset_parts
+from codemods.cuda.types import Kind, builtin
+from codemods.cuda.values import Op, Value, ancestors
+from patcher.verify.cuda.arguments import Argument, NoLaunch, arguments_of
+from patcher.verify.cuda.building import Built
+from patcher.verify.cuda.evaluation import Evaluation
+from patcher.verify.cuda.jobs import Launch, Program, Triple
+from patcher.verify.cuda.ptx import Entry, alone
+from patcher.verify.cuda.sizing import host_inputs
+
+_MAX_THREADS = 1024
+_AMPLE_SHARED = 96 * 1024
+
+
+@dataclass(eq=False)
+class Version:
+    analysis: Analysis
+    kernel: Kernel
+    site: Site
+    entry: Entry
+    built: Built
+
+    @cached_property
+    def view(self) -> View:
+        return self.analysis.view(self.kernel.function, self.site)
+
+    @cached_property
+    def arguments(self) -> list[Argument]:
+        return arguments_of(self.analysis.sources, self.view, self.entry)
+
+    @cached_property
+    def narrow_offsets(self) -> list[Value]:
+        return [
+            v for v in offset_parts(self.view.trace) if v.type.is_narrow and v.type.bits == 32 and v.op is not Op.NUMBER
+        ]
+
+    @cached_property
+    def program(self) -> Program:
+        slots = tuple(argument.slot for argument in self.arguments)
+        return Program(self.entry.symbol, alone(self.built.ptx, self.entry.symbol), self.built.cubin, slots)
+
+    @cached_property
+    def constants(self) -> dict[str, int]:
+        """The symbols that the instantiation settles."""
+        found = {}
+        for parameter, text in zip(
+            self.kernel.function.template_parameters, self.entry.template_arguments, strict=False
+        ):
+            value, number = self.view.trace.template_parameters.get(parameter.name), template_number(text)
+            if value and number is not None and value.origin.op in (Op.SYMBOL, Op.CALL):
+                found[value.origin.data.key] = number
+            elif (type_ := builtin(text)) and type_.bits:
+                found[f"sizeof({parameter.name})"] = type_.bits // 8
+        return found
+
+    def extents(self, evaluation: Evaluation, which: str) -> Triple:
+        x, y, z = (int(evaluation.number(size)) for size in self.site.extents(which))
+        return x, y, z
+
+    def launch(self, evaluation: Evaluation, program: int) -> Launch:
+        grid, block = self.extents(evaluation, "grid"), self.extents(evaluation, "block")
+        if min(*grid, *block) < 1 or math.prod(block) > (self.entry.max_threads or _MAX_THREADS) or grid[0] >= 2**31:
+            raise NoLaunch(f"the sizes give a grid of {grid} with blocks of {block}")
+        scalars = {}
+        for argument in (argument for argument in self.arguments if argument.slot.format != "P"):
+            number = evaluation.number(argument.value) if argument.value else 1
+            scalars[argument.slot.name] = float(number) if argument.type.kind is Kind.FLOAT else int(number)
+        return Launch(program, grid, block, self._shared_bytes(evaluation), scalars)
+
+    def _shared_bytes(self, evaluation: Evaluation) -> int:
+        size = self.site.shared_bytes
+        if not self.entry.dynamic_shared:
+            return 0
+        guessed = size is None or any(
+            v.op is Op.CALL or (v.op is Op.SYMBOL and v.data.constant and v.data.key not in self.constants)
+            for v in ancestors([size], host_inputs)
+        )
+        return min(max(int(evaluation.number(size)) if size else 0, _AMPLE_SHARED * guessed), 2 * _AMPLE_SHARED)
+
+
+def template_number(text: str) -> int | None:
+    found = re.fullmatch(r"(?:\(.*\))?(-?\d+)[ul]*", {"true": "1", "false": "0"}.get(text, text))
+    return int(found[1]) if found else None
+
+
+def starts(site: Site, entry: Entry) -> bool:
+    """Whether a launch can be of this instantiation."""
+    for given, text in zip(site.callee.template_arguments, entry.template_arguments, strict=False):
+        number, type_ = template_number(text), builtin(text)
+        if given.number is not None and number is not None and given.number != number and not _is_dispatched(given):
+            return False
+        if (
+            given.op is Op.TYPE
+            and given.type.bits
+            and type_
+            and (type_.kind, type_.bits) != (given.type.kind, given.type.bits)
+        ):
+            return False
+    return True
+
+
+def _is_dispatched(given: Value) -> bool:
+    """A dispatch macro is read for its first case only."""
+    origin = given.origin
+    return given is not origin and origin.syntax is not None and origin.syntax.is_from_macro and given.op is Op.READ
+
+
+def versions(analysis: Analysis, kernel: Kernel, entries: Sequence[Entry], built: Built) -> Iterator[Version]:
+    for entry in entries:
+        fitting = [site for site in kernel.launches if starts(site, entry)]
+        exact = (
+            s
+            for s in fitting
+            if all(
+                a.number in (None, template_number(t))
+                for a, t in zip(s.callee.template_arguments, entry.template_arguments, strict=False)
+            )
+        )
+        if site := next(exact, None) or next(iter(fitting), None):
+            yield Version(analysis, kernel, site, entry, built)

@@ -1,0 +1,135 @@
+"""Launches on which the original goes wrong.
+
+An offset witness adds a multiple of PERIOD to one size, stride or index. Every address then moves by a multiple of
+PERIOD too, so over buffers that repeat with that period the right results are those of the small launch.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from codemods.cuda.bounds import loop_limit
+from codemods.cuda.overflows import offset_parts
+from codemods.cuda.values import Op, Value, ancestors
+from codemods.sizes import GRID_YZ_LIMIT, INT32_LIMIT, Role
+from patcher.verify.cuda.arguments import NoLaunch, index_buffers
+from patcher.verify.cuda.evaluation import Range
+from patcher.verify.cuda.jobs import PERIOD, Launch, Trial, Triple, Window, Witness
+from patcher.verify.cuda.planner import Planner
+from patcher.verify.cuda.sizing import Sizes, host_inputs
+
+_MAX_WITNESSES = 5
+_MAX_OVERSIZED_THREADS = 2**27
+_GROWING = (Role.ROWS, Role.ELEMENTS, Role.BATCH, Role.HIDDEN, Role.OTHER, Role.VOCABULARY)
+
+
+def offset_witnesses(planner: Planner, binding: bool) -> tuple[Witness, ...]:
+    found: list[Witness] = []
+    for sizes in [*planner.ranked([(6, 512), (5, 2048)])[:1], *planner.small()[:1]]:
+        with suppress(NoLaunch):
+            found += _Offsets(planner, planner.sizer.laid_out(sizes), binding).witnesses()
+        if found:
+            break
+    return tuple(found[:_MAX_WITNESSES])
+
+
+class _Offsets:
+    def __init__(self, planner: Planner, sizes: Sizes, binding: bool) -> None:
+        self.planner, self.sizer, self.sizes, self.binding = planner, planner.sizer, sizes, binding
+        self.near = planner.launches(sizes)[0]
+        self.whole = Window(self.near, (0, 0, 0), self.near.grid)
+
+    def witnesses(self) -> Iterator[Witness]:
+        view, evaluation = self.planner.original.view, self.sizer.evaluation(self.sizes)
+        limits = [limit for v in view.trace.values if v.op is Op.CARRY and (limit := loop_limit(v))]
+        # A loop over a size that has grown by billions would neither end nor give the same results.
+        looped_over = {v.data.key for v in ancestors(limits, host_inputs) if v.op in (Op.SYMBOL, Op.CALL)}
+        symbols = [v for v in self.sizer.symbols.values() if not v.data.constant and self.sizer.role(v) in _GROWING]
+        symbols.sort(key=lambda v: (v not in self.sizer.strides, _GROWING.index(self.sizer.role(v))))
+        for symbol in (symbol for symbol in symbols if symbol.data.key not in looped_over):
+            key, name = symbol.data.key, symbol.data.names[-1]
+            start = int(evaluation.number(symbol))
+            room = INT32_LIMIT - start if symbol.type.is_narrow and not symbol.data.sources() else 2**37
+            moves = [self.sizes.with_values({key: start + step}) for step in _steps(room)]
+            for at_end in (False, True):
+                yield from self._first(moves, at_end, partial(_described, name, key))
+        if indexed := index_buffers(view, self.planner.original.arguments, offset_parts(view.trace)):
+            moves = [replace(self.sizes, added=step) for step in _steps(INT32_LIMIT // 2)]
+            yield from self._first(moves, False, lambda sizes: f"{indexed[0]} holding {sizes.added:,} and up", indexed)
+
+    def _first(
+        self, moves: Sequence[Sizes], at_end: bool, describe: Callable[[Sizes], str], indexed: Sequence[str] = ()
+    ) -> Iterator[Witness]:
+        """The smallest of `moves` that wraps, by far enough that every block in the window does."""
+        control = None
+        for sizes in moves:
+            try:
+                original, patched = self.planner.launches(sizes)
+            except NoLaunch:
+                return
+            first = self._first_block(original, at_end)
+            if first is None or patched.grid != original.grid:
+                return
+            blocks = {axis: Range(first[axis], first[axis] + self.near.grid[axis] - 1) for axis in range(3)}
+            evaluation, added = self.sizer.evaluation(sizes, blocks), dict.fromkeys(indexed, sizes.added)
+            wrapping = [
+                v
+                for v in self.planner.wrapping(self.planner.original, evaluation)
+                if v.op is not Op.ASSIGN or v.origin.on_device
+            ]
+            window = Window(original, first, self.near.grid, added)
+            if not wrapping:
+                control = window
+            elif max(evaluation.of(value).high for value in wrapping) > 2**32:
+                if not self.planner.wrapping(self.planner.patched[patched.program - 1], evaluation):
+                    text, far = describe(sizes), replace(window, launch=patched)
+                    yield Witness(text, self.planner.buffers, self.whole, control, window, far, self.binding)
+                return
+
+    def _first_block(self, launch: Launch, at_end: bool) -> Triple | None:
+        if launch.block != self.near.block or max(launch.grid[1:]) > GRID_YZ_LIMIT:
+            return None
+        x, y, z = (whole - part if at_end else 0 for whole, part in zip(launch.grid, self.near.grid, strict=True))
+        return None if min(x, y, z) < 0 or (at_end and not x + y + z) else (x, y, z)
+
+
+def _described(name: str, key: str, sizes: Sizes) -> str:
+    return f"{name} = {sizes.chosen[key]:,}"
+
+
+def _steps(room: int) -> list[int]:
+    return [PERIOD << shift for shift in range(16) if PERIOD << shift < room]
+
+
+def oversized_trials(planner: Planner) -> tuple[Trial, ...]:
+    """For each looped axis, a launch just past the limit on it."""
+    return tuple(trial for axis in planner.looped_axes if (trial := _oversized(planner, axis)))
+
+
+def _oversized(planner: Planner, axis: int) -> Trial | None:
+    sizer, count = planner.sizer, planner.original.site.extents("grid")[axis]
+    keys = [
+        v.data.key for v in ancestors([count], host_inputs) if v.op in (Op.SYMBOL, Op.CALL) and _can_grow(planner, v)
+    ]
+    for base in planner.ranked([(2, 256), (2, 64), (2, 32), (2, 2048)]):
+        for key in keys:
+            size = 1100
+            while size < 2**32 and sizer.evaluation(base.with_values({key: size})).number(count) <= GRID_YZ_LIMIT + 1:
+                size *= 2
+            with suppress(NoLaunch):
+                sizes = sizer.laid_out(base.with_values({key: size}))
+                original, patched = planner.launches(sizes)
+                small = math.prod(original.grid + original.block) <= _MAX_OVERSIZED_THREADS * 8
+                if (
+                    original.grid[axis] > GRID_YZ_LIMIT
+                    and small
+                    and not planner.wrapping(planner.original, sizer.evaluation(sizes))
+                ):
+                    return Trial(planner.buffers, original, patched)
+    return None
+
+
+def _can_grow(planner: Planner, value: Value) -> bool:
+    return value.data.key in planner.sizer.symbols and not value.data.constant and planner.sizer.role(value) in _GROWING
