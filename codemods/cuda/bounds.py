@@ -47,7 +47,7 @@ class Bounds:
         x, *others = launch.extents("grid")
         counted = ancestors([x], lambda v: v.args[:1] if v.op in (Op.DIV, Op.CDIV, Op.SUB, Op.GUARD) else v.args)
         symbols = [v for v in counted if v.op in (Op.SYMBOL, Op.CALL) and not v.data.constant]
-        unnamed = [v for v in symbols if roles.described(v) is None or "groups" in names.words(v.data.names[0])]
+        unnamed = [v for v in symbols if roles.described(v) is None or "groups" in "".join(v.data.names)]
         is_flat = all(other.number == 1 for other in others)
         if unnamed and not any(roles.described(v) in roles.DATA for v in symbols):
             divided = x.origin.op is not Op.SYMBOL and len(symbols) == 1 and is_flat
@@ -155,9 +155,8 @@ class Bounds:
     def _difference(self, left: Value, right: Value) -> Magnitude:
         """`min(first + CHUNK, n) - first` is at most CHUNK, and `i - i / n * n` is below n."""
         origin = left.origin
-        for factor in ancestors([right.origin], lambda v: [p.origin for p in v.args] if v.op is Op.MUL else ()):
-            if factor.op is Op.DIV and factor.args[0].origin is origin:
-                return min(self.of(left), self.of(factor.args[1]), key=self._size)
+        if divisor := remainder_of(left, right):
+            return min(self.of(left), self.of(divisor), key=self._size)
         if origin.op is Op.MIN:
             return min((self._difference(arm, right) for arm in origin.args), key=self._size)
         rest = [part for part in origin.args if part.origin is not right.origin]
@@ -243,6 +242,19 @@ def _own_arithmetic(value: Value) -> tuple[Value, ...]:
         if value.op in (Op.ADD, Op.MUL)
         else ()
     )
+
+
+def remainder_of(left: Value, right: Value) -> Value | None:
+    """The n of `i - i / n * n`."""
+    for factor in ancestors([right.origin], lambda v: [part.origin for part in v.args] if v.op is Op.MUL else ()):
+        if factor.op is Op.DIV and _is_same(factor.args[0], left):
+            return factor.args[1]
+    return None
+
+
+def _is_same(first: Value, second: Value) -> bool:
+    a, b = first.origin, second.origin
+    return a is b or (a.op is b.op and a.op in (Op.SUB, Op.MUL) and all(map(_is_same, a.args, b.args)))
 
 
 def loop_limit(carry: Value) -> Value | None:

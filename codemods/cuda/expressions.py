@@ -205,6 +205,13 @@ class Expressions(State, ABC):
         type_, origins = base.type.target or UNKNOWN, roots(base)
         if len(origins) == 1 and origins[0].op is Op.ADDRESS:
             variable = origins[0].data
+            if variable.type.array and not self.on_device and base.origin is origins[0]:
+                known = index and index.number is not None and not type_.is_pointer
+                return (
+                    Place(variable, (str(index.number),), type=type_)
+                    if index and known
+                    else self.opaque(syntax, "", [])
+                )
             if type_ == (variable.type.target if variable.type.array else variable.type) and not type_.array:
                 return Place(variable, partial=bool(variable.type.array), type=type_)
         if not self.on_device:

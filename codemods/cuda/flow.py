@@ -122,17 +122,21 @@ class Flow(Calls):
             self.current |= {variable: self.current[twin]} if twin in self.current else {}
         self.declare(variable)
         if value and type_.array and value.op is Op.LIST and not (type_.target and type_.target.is_pointer):
-            for element in value.args:
+            for element in value.args if self.on_device else ():
                 self.assign(variable, element, element.syntax, partial=True)
+            if not self.on_device and source:
+                self.current[variable] = self.struct(type_, {str(i): part for i, part in enumerate(value.args)}, source)
         elif value:
             self.assign(variable, value, source or item.declarator)
 
     def _initial(self, item: Declared, type_: Type) -> Value | None:
         source, call_like = item.initializer, item.layer("function")
         if call_like and not source and len(item.layers) == 2:
-            # `dim3 grid(rows, cols)` parses as a prototype.
+            # `Tile tile(rows, cols)` parses as a prototype, and `a * b` in it as a parameter, which is not read.
             return self.construct(
-                type_, [p.get("type") or p for p in call_like["parameters"].children], call_like["parameters"]
+                type_,
+                [p if p.get("declarator") else p.get("type") or p for p in call_like["parameters"].children],
+                call_like["parameters"],
             )
         if source is None:
             constructed = type_.name == "dim3" or (type_.struct and not item.has("__shared__"))

@@ -48,7 +48,7 @@ def loop_edits(
         )
         # A `continue` would skip a barrier at the end.
         heads.append(barrier) if edits else tails.insert(in_lambda, barrier)
-    first = re.compile(r"[ \t]*(?://[^\r\n]*)?(?=\r?\n)").match(file.source.text, span.start + 1)
+    first = re.compile(r"[ \t]*(?://[^\r\n]*)?(?:\r?\n[ \t]*)*(?=\r?\n)").match(file.source.text, span.start + 1)
     start, end = first.end() if first else span.start + 1, len(file.source.text[: span.end - 1].rstrip())
     for offset, lines in ((start, heads), (max(start, end), tails)):
         edits.append(Edit(span.path, offset, offset, "".join(newline + base + unit * n + text for n, text in lines)))

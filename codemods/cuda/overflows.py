@@ -11,7 +11,7 @@ from codemods.cuda.expressions import CONSTANT
 from codemods.cuda.launches import Launch
 from codemods.cuda.state import orderings
 from codemods.cuda.types import Kind
-from codemods.cuda.values import Op, Symbol, Trace, Value, ancestors, is_global, roots
+from codemods.cuda.values import Op, Trace, Value, ancestors, is_global
 from codemods.findings import Confidence
 from codemods.sizes import INT32_LIMIT, SizeModel
 
@@ -151,6 +151,11 @@ def is_checked_to_fit(launch: Launch, bounds: Bounds) -> bool:
 
 
 def _tensor_name(address: Value) -> str:
-    held = (v.data.name for v in ancestors([address], lambda v: v.args[:1]) if v.op is Op.ASSIGN and v.on_device)
-    fields = (root.data.names[0] for root in roots(address) if isinstance(root.data, Symbol) and "." in root.data.key)
-    return [*filter(None, ("its tensor", *held, *fields))][-1]
+    chain = ancestors([address], lambda value: value.args[:1] if value.on_device else ())
+    held = (v.data.name if v.op is Op.ASSIGN else v.data for v in chain if v.on_device and _is_named(v))
+    return [*filter(None, ("its tensor", *held))][-1]
+
+
+def _is_named(value: Value) -> bool:
+    is_field = value.op is Op.READ and isinstance(value.data, str) and value.data.isidentifier()
+    return is_field or (value.op is Op.ASSIGN and value.type.kind is not Kind.STRUCT)

@@ -4,6 +4,7 @@ import re
 
 from codemods.cuda.analysis import Analysis
 from codemods.cuda.declarations import Function
+from codemods.cuda.files import File
 from codemods.cuda.launches import Launch
 from codemods.cuda.values import Op, Value, ancestors
 from codemods.patches import NoFix
@@ -38,12 +39,22 @@ def require_known_launches(analysis: Analysis, kernel: Function) -> list[Launch]
     understood = {(span.path, span.start) for syntax in known if syntax and (span := syntax.span)}
     for path in paths:
         for offset in sources.file(path).mentions(kernel.name):
-            if (path, offset) not in understood:
+            if (path, offset) not in understood and not _only_identifies(analysis, sources.file(path), offset):
                 line = sources.file(path).line(offset)
                 raise NoFix(f"{kernel.name} is used at {path.name}:{line} in a way that is not read as a launch")
     if any(_is_typed_pointer(value) for launch in launches for value in ancestors([launch.kernel])):
         raise NoFix("it is launched through a pointer, whose type other kernels may share")
     return launches
+
+
+def _only_identifies(analysis: Analysis, file: File, offset: int) -> bool:
+    """A kernel's address is returned as `void*` to find its node in a graph, by code that launches nothing with it."""
+    if not re.search(r"return\s*\(\s*(?:const\s+)?void\s*\*\s*\)\s*&?$", file.bare[max(offset - 60, 0) : offset]):
+        return False
+    functions = analysis.sources.declarations(file.path).functions
+    holders = [f for f in functions if (span := f.syntax.span) and span.start <= offset < span.end]
+    users = [analysis.sources.file(path) for holder in holders for path in analysis.sources.mentioning(holder.name)]
+    return bool(users) and not any(re.search(r"Launch\w*Kernel|AddKernelNode", user.bare) for user in users)
 
 
 def _is_typed_pointer(value: Value) -> bool:

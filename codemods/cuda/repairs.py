@@ -46,7 +46,7 @@ class Repairs:
         kind = value.syntax.kind if value.syntax else ""
         if value.op in (Op.MIN, Op.MAX, Op.CDIV) and kind == "call_expression" and not explicit_type(value):
             self._match(value.args)
-        elif value.op in (Op.STRUCT, Op.LIST) and kind in ("initializer_list", "compound_literal_expression"):
+        elif value.op in (Op.STRUCT, Op.LIST) and value.syntax and value.syntax.text.endswith("}"):
             for part in filter(self.widths.grew, value.args):
                 self._narrow(part, "initialises a 32-bit field")
         elif value.op in ARITHMETIC or (value.op is Op.MERGE and kind):

@@ -22,6 +22,10 @@ def name_role(name: str) -> Role | None:
     word = names.words(name)
     if extent := _EXTENT.search(word):
         return _EXTENTS[min(int(extent[1]), 3)]
+    if re.search(r"(?:elem(?:ent)?|type|item)_?size", word):
+        return Role.SMALL
+    if re.search(r"bl(?:o?c)?k_size", word):
+        return Role.TILE
     if _TOTAL.search(word) and not _PER_SOMETHING.search(word):
         return Role.ELEMENTS
     if _PER_SOMETHING.search(word) or re.search(r"(?:^|_)(?:token|inner|model)_?dim", word):

@@ -101,7 +101,7 @@ class State:
         if variable is None:
             assert place.address is not None
             return place.address if place.type.array else self.load(place.address, place.type, syntax)
-        if variable.type.array and not place.partial:
+        if variable.type.array and not place.partial and not place.fields:
             held = [self.current[variable]] if variable in self.current else []
             return self.new(Op.ADDRESS, held, variable.type, syntax, variable)
         if variable not in self.current:
@@ -137,7 +137,7 @@ class State:
 
     def field(self, owner: Value, name: str, syntax: Syntax) -> Value:
         holder = owner.type.target if owner.type.is_pointer and owner.type.target else owner.type
-        type_ = self.types.field(holder, name, syntax)
+        type_ = holder if name.isdigit() else self.types.field(holder, name, syntax)
         held = field_of(owner, name, type_)
         if held is None:
             return self.symbol(f"{self.frame.function.name}:{syntax.compact}", name, type_, syntax)

@@ -27,6 +27,17 @@ _NOISE = re.compile(
 )
 
 
+_CONSTRUCTED = re.compile(rf"(dim3\s+(?:const\s+)?\w+\s*)({_PARENTHESES})(?=\s*[;,])")
+
+
+def _with_braces(match: re.Match[str]) -> str:
+    """`dim3 grid(a, b * c)` would parse as a prototype."""
+    is_prototype = re.search(
+        r"[(,]\s*[\w:]+\s+[\w&*]+\s*[\w,)]", re.sub(r" \* |\(unsigned \w+\)|\(long \w+\)", "+", match[2])
+    )
+    return match[0] if is_prototype else f"{match[1]}{{{match[2][1:-1]}}}"
+
+
 @cache
 def _parser() -> tree_sitter.Parser:
     return tree_sitter.Parser(tree_sitter.Language(tree_sitter_cuda.language()))
@@ -36,7 +47,8 @@ class Parsed:
     def __init__(self, file: File, macros: Callable[[str, int], Macro | None]) -> None:
         self.file, self.expansion = file, Expansion(file, macros)
         self.text = _NOISE.sub(lambda match: blank(match[0]), self.expansion.text)
-        self.root = Syntax(self, _parser().parse(self.text.replace("unsigned(", "uint32_t(").encode()).root_node)
+        plain = _CONSTRUCTED.sub(_with_braces, self.text.replace("unsigned(", "uint32_t("))
+        self.root = Syntax(self, _parser().parse(plain.encode()).root_node)
 
 
 @dataclass(frozen=True, slots=True)

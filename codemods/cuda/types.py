@@ -124,7 +124,7 @@ class Resolver:
         if syntax.kind == "dependent_type":
             return self.spelled(syntax.children[0], bound)
         if syntax.kind == "enum_specifier":
-            return INT
+            return replace(INT, name="enum")
         name = syntax.last_name.text
         if name in bound and syntax.kind != "qualified_identifier":
             return bound[name]

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from codemods.cuda.bounds import loop_limit, loop_steps
+from codemods.cuda.bounds import loop_limit, loop_steps, remainder_of
 from codemods.cuda.types import Kind
 from codemods.cuda.values import Op, Value
 
@@ -117,13 +117,8 @@ class Evaluation:
         return Range(0, 0)
 
     def _remainder(self, value: Value) -> Range | None:
-        """`i - i / n * n`."""
-        pending = [value.args[1].origin] if value.op is Op.SUB and value.on_device else []
-        for factor in pending:
-            pending += [part.origin for part in factor.args] if factor.op is Op.MUL else []
-            if factor.op is Op.DIV and factor.args[0].origin is value.args[0].origin:
-                return Range(0, min(self.of(factor.args[1]).high - 1, self.of(value.args[0]).high))
-        return None
+        divisor = remainder_of(*value.args) if value.op is Op.SUB and value.on_device else None
+        return Range(0, min(self.of(divisor).high - 1, self.of(value.args[0]).high)) if divisor else None
 
     def _merged(self, value: Value) -> Range:
         test = self.of(value.data) if value.data and len(value.args) == 2 else _EITHER

@@ -13,14 +13,12 @@ from codemods.sizes import GRID_YZ_LIMIT, SizeModel
 from patcher.verify.cuda.arguments import NoLaunch, buffers_of
 from patcher.verify.cuda.evaluation import Evaluation
 from patcher.verify.cuda.jobs import Job, Launch, Line, Race, Trial
-from patcher.verify.cuda.sizing import Sizer, Sizes
+from patcher.verify.cuda.sizing import RESIDENT_BLOCKS, Sizer, Sizes
 from patcher.verify.cuda.versions import Version
 
 _SMALL = ((6, 256), (5, 2048), (7, 64), (32, 128), (3, 8192))
 _LARGE = ((64, 256), (512, 256), (4096, 256), (32768, 256), (16, 4096), (128, 4096), (1024, 4096), (8192, 4096))
 _MAX_THREADS = 2**28
-_RESIDENT_BLOCKS = 64
-"""Any GPU that kpatch supports runs this many at once, which blocks that wait for one another rely on."""
 
 
 class Planner:
@@ -62,7 +60,7 @@ class Planner:
         original, patched = self.launches(sizes)
         evaluation = self.sizer.evaluation(sizes)
         too_many = math.prod(original.grid) > (
-            _RESIDENT_BLOCKS if self.waits else _MAX_THREADS / math.prod(original.block)
+            RESIDENT_BLOCKS if self.waits else _MAX_THREADS / math.prod(original.block)
         )
         if max(original.grid[1:]) > GRID_YZ_LIMIT or too_many or self.wrapping(self.original, evaluation):
             raise NoLaunch("the sizes are too large for the original")
@@ -95,7 +93,7 @@ class Planner:
                 yield self.trial(sizes, many_trips)
 
     def small(self) -> list[Sizes]:
-        return [*self.ranked(_SMALL)[:2], *self.ranked(_SMALL, (1,))[:2]]
+        return [*self.ranked(_SMALL)[:2], *(self.ranked(_SMALL, (variant,))[0] for variant in range(2, 8))]
 
     def job(self, lines: Sequence[Line], timed: bool) -> Job:
         trials = list(self._trials(self.small(), many_trips=True))

@@ -1,5 +1,6 @@
 """Made-up values for everything that reaches a launch from outside."""
 
+import hashlib
 import math
 import re
 from collections.abc import Mapping
@@ -15,6 +16,8 @@ from codemods.sizes import Role
 from patcher.verify.cuda.evaluation import Evaluation, Number, Range
 from patcher.verify.cuda.jobs import INDEX_MODULUS
 
+RESIDENT_BLOCKS = 64
+"""A GPU runs this many at once, which blocks that wait for one another rely on."""
 _FIXED = {Role.HEADS: 4, Role.HEAD_SIZE: 128, Role.EXPERTS: 8, Role.TOP_K: 2, Role.SPLITS: 4, Role.TILE: 32}
 _FIXED |= {Role.SMALL: 2, Role.PAGES: 4, Role.OTHER: 8, Role.BATCH: 2, Role.REQUESTS: 2}
 _ZERO = re.compile(r"(?:^|_)(?:offset|off|start|begin|first|low|past|rank|pad|padding)(?:_|$)|^p\d$")
@@ -28,7 +31,7 @@ class Sizes:
     rows: int
     columns: int
     variant: int = 0
-    """Odd ones make each size that is named as an input's smaller than the rest, and turn flags on."""
+    """From 1 on, each halves another choice of sizes, which takes other branches. Odd ones turn flags on."""
     chosen: Mapping[str, Number] = field(default_factory=dict)
     added: int = 0
     """To every index that is loaded."""
@@ -90,10 +93,13 @@ class Sizer:
         if role is Role.ELEMENTS:
             return sizes.rows * sizes.columns * _FIXED[Role.BATCH] ** 2
         size = sizes.rows if role is Role.ROWS else _FIXED.get(role, sizes.columns)
-        is_input = (
-            kind == "ne" and re.search(r"src0?\W|:x\W", symbol.key) or any(re.fullmatch(r"ne0\d", w) for w in words)
+        size = min(max(size, sizes.rows), RESIDENT_BLOCKS) if role is Role.SPLITS else size
+        halved = (
+            sizes.variant
+            and not symbol.constant
+            and hashlib.md5(symbol.key.encode()).digest()[sizes.variant // 2] % 2 == sizes.variant % 2
         )
-        return size // 2 if sizes.variant % 2 and is_input else size
+        return size // 2 if halved else size
 
     def _contiguous(self, symbol: Symbol, outward: int, sizes: Sizes) -> int:
         shape = [sizes.columns, sizes.rows, _FIXED[Role.BATCH]]

@@ -73,7 +73,8 @@ class Version:
             raise NoLaunch(f"the sizes give a grid of {grid} with blocks of {block}")
         scalars = {}
         for argument in (argument for argument in self.arguments if argument.slot.format != "P"):
-            number = evaluation.number(argument.value) if argument.value else 1
+            is_enum = argument.type.kind is Kind.UNKNOWN or argument.type.name == "enum"
+            number = 0 if is_enum else evaluation.number(argument.value) if argument.value else 1
             scalars[argument.slot.name] = float(number) if argument.type.kind is Kind.FLOAT else int(number)
         return Launch(program, grid, block, self._shared_bytes(evaluation), scalars)
 
