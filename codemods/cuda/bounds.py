@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable, Iterator
 from functools import reduce
 
-from codemods import names
 from codemods.cuda import roles
 from codemods.cuda.analysis import View
 from codemods.cuda.launches import Launch

@@ -178,6 +178,8 @@ class Calls(Expressions):
             return sum(a.kind != b.kind for a, b in pairs if Kind.UNKNOWN not in (a.kind, b.kind))
 
         fitting = [f for f in functions if f.body and not f.is_kernel and f.accepts(len(values))]
+        here = set(self.frame.function.namespaces)
+        fitting = [f for f in fitting if here.issuperset(f.namespaces)] or fitting
         fitting = [f for f in fitting if f.on_device] or fitting if self.on_device else fitting
         best = min(map(misfits, fitting), default=0) if len(fitting) > 1 else None
         return [function for function in fitting if best is None or misfits(function) == best]

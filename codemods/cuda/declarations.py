@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from codemods.cuda.syntax import Parsed, Syntax
 
@@ -220,3 +220,9 @@ class Declarations:
 
 def is_alias(item: Declared) -> bool:
     return item.declaration.kind in ("type_definition", "alias_declaration")
+
+
+@lru_cache(maxsize=2**14)
+def namespaces_of(syntax: Syntax) -> tuple[str, ...]:
+    names = (holder.get("name") for holder in syntax.ancestors() if holder.kind == "namespace_definition")
+    return tuple(word for name in names if name for word in name.compact.split("::"))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from codemods.cuda.declarations import Function
+from codemods.cuda.roles import is_stride
 from codemods.cuda.sources import Sources
 from codemods.cuda.syntax import Syntax, Unreadable
 from codemods.cuda.types import INT, INT64, UNKNOWN, Kind, Resolver, Type
@@ -87,6 +88,8 @@ class State:
         if variable.type.kind is Kind.AUTO:
             variable.type, variable.deduced = value.type, True
         origin = value.origin
+        if origin.op is Op.DIV and origin.args[1].number and is_stride(variable.name):
+            origin = origin.args[0].origin
         if isinstance(origin.data, Symbol) and variable.name not in ("", *origin.data.names):
             origin.data.names.append(variable.name)
         type_ = variable.type.target if partial and variable.type.array and variable.type.target else variable.type

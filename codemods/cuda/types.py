@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cache
 
-from codemods.cuda.declarations import Declared, Struct, is_alias
+from codemods.cuda.declarations import Declared, Function, Struct, is_alias, namespaces_of
 from codemods.cuda.sources import Sources
 from codemods.cuda.syntax import Syntax
 
@@ -104,7 +104,23 @@ class Resolver:
         self._members: dict[object, Types] = {}
 
     def lookup(self, name: str, near: Syntax) -> list[object]:
-        return [*(self.sources.lookup(near.file.path, name) or self.sources.lookup(self._home, name))]
+        """Of several things with one name, those in the namespace that is meant."""
+        found = self.sources.lookup(near.file.path, name) or self.sources.lookup(self._home, name)
+        if len(found) < 2:
+            return [*found]
+        named = (
+            set(re.findall(r"(\w+)\s*::", near.text.partition("<")[0]))
+            if near.kind == "qualified_identifier"
+            else set()
+        )
+        around = set(namespaces_of(near))
+        spaces = [set(namespaces_of(item.declaration if isinstance(item, Declared) else item.syntax)) for item in found]
+        distances = [(len(named - own), len(own - named - around)) for own in spaces]
+        return [
+            item
+            for item, distance in zip(found, distances, strict=True)
+            if distance == min(distances) or isinstance(item, Function)
+        ]
 
     def of(self, item: Declared, bound: Types) -> Type:
         found = self.spelled(item.declaration.get("type"), bound)
@@ -180,10 +196,11 @@ class Resolver:
         for holder in self.lineage(owner):
             if holder.struct and name in holder.struct.fields:
                 return self.of(holder.struct.fields[name], self.members(holder))
-        if owner.struct or len(name) < 2:
+        if len(name) < 2:
             return UNKNOWN
         structs = self.sources.structs_with(near.file.path, name) or self.sources.structs_with(self._home, name)
-        found = [self.field(Type(Kind.STRUCT, struct=struct), name, near) for struct in structs]
+        nearest = [struct for struct in structs if struct.syntax.parsed is structs[0].syntax.parsed]
+        found = [self.field(Type(Kind.STRUCT, struct=struct), name, near) for struct in nearest]
         if found and all(option.is_pointer for option in found):
             return found[0] if len(set(found)) == 1 else pointer_to(UNKNOWN)
         return found[0] if len(set(found)) == 1 else UNKNOWN

@@ -17,7 +17,7 @@ from patcher.verify.cuda.sizing import RESIDENT_BLOCKS, Sizer, Sizes
 from patcher.verify.cuda.versions import Version
 
 _SMALL = ((6, 256), (5, 2048), (7, 64), (32, 128), (3, 8192))
-_LARGE = ((64, 256), (512, 256), (4096, 256), (32768, 256), (16, 4096), (128, 4096), (1024, 4096), (8192, 4096))
+_LARGE = ((64, 256), (16, 4096), (512, 256), (128, 4096), (4096, 256), (1024, 4096), (32768, 256), (8192, 4096))
 _MAX_THREADS = 2**28
 
 

@@ -1,6 +1,5 @@
 """Made-up values for everything that reaches a launch from outside."""
 
-import hashlib
 import math
 import re
 from collections.abc import Mapping
@@ -31,7 +30,7 @@ class Sizes:
     rows: int
     columns: int
     variant: int = 0
-    """From 1 on, each halves another choice of sizes, which takes other branches. Odd ones turn flags on."""
+    """From 2 on, each halves another choice of sizes, which takes other branches. Odd ones turn flags on."""
     chosen: Mapping[str, Number] = field(default_factory=dict)
     added: int = 0
     """To every index that is loaded."""
@@ -94,11 +93,10 @@ class Sizer:
             return sizes.rows * sizes.columns * _FIXED[Role.BATCH] ** 2
         size = sizes.rows if role is Role.ROWS else _FIXED.get(role, sizes.columns)
         size = min(max(size, sizes.rows), RESIDENT_BLOCKS) if role is Role.SPLITS else size
-        halved = (
-            sizes.variant
-            and not symbol.constant
-            and hashlib.md5(symbol.key.encode()).digest()[sizes.variant // 2] % 2 == sizes.variant % 2
-        )
+        # Any two sizes of one role differ in some bit of their places, so some variant halves each without the other.
+        peers = [key for key, other in self.symbols.items() if not other.data.constant and self.role(other) is role]
+        place = peers.index(symbol.key) if sizes.variant and symbol.key in peers else None
+        halved = place is not None and (place >> (sizes.variant // 2 - 1)) % 2 == sizes.variant % 2
         return size // 2 if halved else size
 
     def _contiguous(self, symbol: Symbol, outward: int, sizes: Sizes) -> int:

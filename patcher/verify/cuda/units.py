@@ -44,7 +44,13 @@ def units_for(analysis: Analysis, kernel: Kernel) -> Iterator[Unit]:
     ranked = sorted(includers, key=lambda path: (path not in named, len(sources.file(path).bare), path))
     yield from (unit_of(analysis, path) for path in ranked[:_MAX_INCLUDERS])
     include = f'#include "{home.name}"\n'
-    for function in (*(f for f in launchers[:2] if f.syntax.file.path == home and not f.owner), kernel.function):
+    # The further up its callers, the fewer of the kernel's template arguments have to be made up.
+    chain = [function for function in launchers if function.syntax.file.path == home]
+    for function in chain:
+        callers = (trace.function for trace in analysis.traces_naming(function.name, [home]))
+        chain += [caller for caller in callers if caller not in chain and caller.syntax.file.path == home]
+    free = sorted((f for f in chain if not f.owner), key=lambda f: sum(not p.is_type for p in f.template_parameters))
+    for function in (*free[:2], kernel.function):
         for element in ("float", "__half") if any(p.is_type for p in function.template_parameters) else ("",):
             prelude = "#include <cuda_fp16.h>\n" * (element == "__half")
             yield unit_of(

@@ -20,7 +20,7 @@ from patcher.verify.cuda.jobs import PERIOD, Launch, Trial, Triple, Window, Witn
 from patcher.verify.cuda.planner import Planner
 from patcher.verify.cuda.sizing import Sizes, host_inputs
 
-_MAX_WITNESSES = 5
+_MAX_WITNESSES = 8
 _MAX_OVERSIZED_THREADS = 2**27
 _GROWING = (Role.ROWS, Role.ELEMENTS, Role.BATCH, Role.HIDDEN, Role.OTHER, Role.VOCABULARY)
 

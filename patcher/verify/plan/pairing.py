@@ -16,7 +16,7 @@ from codemods.triton.modules import Project, dotted
 from codemods.triton.passing import argument_nodes
 from codemods.triton.roles import Roles
 from codemods.triton.strides import stride_source
-from codemods.triton.values import Op, Symbol
+from codemods.triton.values import Op, Symbol, ancestors
 from patcher.verify.jobs import Call, Column, HostCode, Scalar, Trial
 from patcher.verify.plan.ranges import Inputs, Ranges, Span
 from patcher.verify.plan.sketch import Sketch, Sketcher
@@ -116,7 +116,8 @@ class Pairing:
     @cached_property
     def caps_grid(self) -> bool:
         before, after = (len(oversized(k, SizeModel(), possible=True)) for k in (self.sketcher.kernel, self.patched))
-        return after < before
+        # A cap that is itself too high has to be seen too, so that the launch past the limit can reject it.
+        return after < before or _caps(self.patched) > _caps(self.sketcher.kernel)
 
     def unseen(self, call: Call) -> Call | None:
         left_out = self._defaulted(call)
@@ -221,3 +222,8 @@ def _operands(node: ast.AST) -> Iterator[tuple[ast.expr, bool]]:
         case _:
             for child in ast.iter_child_nodes(node):
                 yield from _operands(child)
+
+
+def _caps(kernel: Kernel) -> int:
+    sizes = (size for launch in kernel.launches for size in (launch.grid or ())[1:])
+    return sum(value.op is Op.MIN for value in ancestors(sizes))

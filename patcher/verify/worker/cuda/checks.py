@@ -69,7 +69,9 @@ def _time(job: Job, bench: Bench) -> bool:
         timing.note_same_code(bench.progress)
         return True
     filling = [trial for trial in job.timings[:-1] if math.prod(trial.original.grid) >= 2 * timing.processors()]
-    attempts = [*((trial, timing.LONG_ENOUGH) for trial in filling), *((trial, 0) for trial in reversed(job.timings))]
+    # Where no grid fills the GPU, larger sizes only make each block's loop longer.
+    rising = filling or (job.timings[:-1] if math.prod(job.timings[-1].original.grid) < 2 * timing.processors() else ())
+    attempts = [*((trial, timing.LONG_ENOUGH) for trial in rising), *((trial, 0) for trial in reversed(job.timings))]
     reason, failed = "", list[Trial]()
     for trial, at_least in attempts:
         try:

@@ -69,8 +69,10 @@ def run_witness(witness: Witness, bench: Bench) -> str:
         wrong = differences(witness.far_patched)
     if wrong and moves:
         raise Inconclusive("the kernel's results depend on where its data lies")
+    if wrong and binding:
+        raise Rejected(f"the patch is still wrong in {wrong[0]} on {description}")
     if wrong:
-        raise (Rejected if binding else Inconclusive)(f"the patch is still wrong in {wrong[0]} on {description}")
+        raise Inconclusive(f"the results on {description} differ from a small launch's, which may be right")
     progress.stage("running the original on a witness", RUN_SECONDS)
     if not (wrong := differences(witness.far_original)):
         raise Inconclusive(f"the original is right on {description}")
