@@ -1,6 +1,7 @@
 """How large each value gets under the size model. This is an estimate: it decides what is reported, and no more."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator
 from functools import reduce
 
@@ -69,6 +70,11 @@ class Bounds:
         if value not in self._largest:
             self._largest[value] = self._size(self.of(value))
         return self._largest[value]
+
+    def passes(self, value: Value, limit: int) -> bool:
+        """An index stays below its size, so `row * 128 + col` over 2^24 rows just fits."""
+        product, factor = self.leading(self.of(value))
+        return bool(product) and factor * self._term(product) > limit
 
     def _term(self, product: Product[Dimension]) -> float:
         if product not in self._products:
@@ -185,10 +191,15 @@ class Bounds:
 
     def _says_more(self, passed: Magnitude, role: Role | None) -> bool:
         """Whether what the callers pass is a better guide than a parameter's name."""
-        found = {dimension.role for dimension, power in self.leading(passed)[0] if power > 0}
+        product = self.leading(passed)[0]
+        found = {dimension.role for dimension, power in product if power > 0}
         if role is Role.ELEMENTS:
             return self._size(passed) >= INT32_LIMIT
-        return found != {Role.OTHER} if role is None else role is Role.ROWS and found == {Role.ELEMENTS}
+        return (
+            found != {Role.OTHER}
+            if role is None
+            else role is Role.ROWS and [power for _, power in product] == [1] and found == {Role.ELEMENTS}
+        )
 
     def _builtin(self, value: Value) -> Magnitude:
         name, axis = value.data
@@ -207,12 +218,15 @@ class Bounds:
         """A size that the host computes is believed to be what its name says."""
         variable: Variable = value.data
         found = self.of(value.args[0])
+        if value.on_device and value.number in (2**31 - 1, 2**32 - 1):
+            return _ONE  # Where a search for a minimum starts.
         if value.origin.on_device or value.origin.op in (Op.SYMBOL, Op.CALL) or found.constant is not None:
             return found
         role = Role.HIDDEN if roles.is_stride(variable.name) else roles.name_role(variable.name)
         if role is Role.ELEMENTS and "total" in variable.name and self._size(found) < _FITS:
             return self._dimension(value.origin, role, _FITS)
         believed = role in (Role.ROWS, Role.HIDDEN, Role.HEADS, Role.HEAD_SIZE, Role.BATCH, Role.EXPERTS, Role.TOP_K)
+        believed |= role is Role.SPLITS and bool(re.search("(?i)split|partition", variable.name))
         counts_blocks = any(word in variable.name.lower() for word in ("block", "tile", "group"))
         if role and believed and not counts_blocks and self._size(found) > self.model.limits[role]:
             return self._dimension(value.origin, role)

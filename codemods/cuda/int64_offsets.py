@@ -60,6 +60,8 @@ def _fix(analysis: Analysis, kernel: Kernel, kernels: Sequence[Kernel], request:
         plan, no_fix = fix.plan.copy(), None
         try:
             affected = _widen(analysis, plan, overflow, kernels, request)
+            if not plan.spans:
+                raise NoFix("nothing was found to widen")
             fix.plan, fix.cured = plan, [*fix.cured, overflow]
             fix.affected += [other for other in affected if other not in fix.affected]
         except NoFix as reason:

@@ -48,8 +48,10 @@ class Launch:
 
     @property
     def shown(self) -> Syntax:
-        """The launch itself, unless it is in a wrapper that is handed its grid."""
+        """The launch itself, unless it is in a wrapper that is handed its grid, or is one of a macro's many."""
         built = self.grid.origin.syntax
+        if built and self.site.is_from_macro and not built.is_from_macro and self.trace.function.syntax.holds(built):
+            return built.parent or built
         return self.call.syntax if built and self.call.caller.syntax.holds(built) else self.site
 
     @property

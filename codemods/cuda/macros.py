@@ -14,7 +14,7 @@ _NAME = re.compile(rf"{LITERAL}|(?P<name>\b[A-Za-z_]\w*)")
 # These read better as the calls that they look like.
 _CALL_LIKE = re.compile(r"ASSERT|CHECK|UNUSED|ABORT|ERROR|_LOG|^LOG|^assert$|^hipLaunchKernelGGL$")
 _KEYWORDS = re.compile(
-    r"__\w+__|__(?:sync|shfl|threadfence|ballot|ldg)\w*|(?:cuda|cublas|hip)[A-Z]\w*|min|max|int|inline"
+    r"__(?:global|device|host|shared|forceinline|restrict|launch_bounds|align|attribute)__|__(?:sync|shfl|threadfence|ballot|ldg)\w*|(?:cuda|cublas|hip)[A-Z]\w*|min|max|int|inline"
 )
 _MAX_TOKENS = 60_000
 

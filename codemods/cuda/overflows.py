@@ -49,7 +49,7 @@ class _Search:
     def wraps(self, value: Value) -> bool:
         if not value.type.is_narrow or value.type.bits < 32 or value.op in (Op.NUMBER, Op.BUILTIN, Op.LOAD, Op.CALL):
             return False
-        return self.bounds.largest(value) >= value.type.limit and self.bounds.of(value).constant is None
+        return self.bounds.passes(value, value.type.limit)
 
     def _is_large(self, value: Value) -> bool:
         return self.bounds.largest(value) >= INT32_LIMIT

@@ -25,6 +25,7 @@ class Step:
     """For a ticket, what only the last block does."""
     lacks: set[str] = field(default_factory=set)
     """Of "release", "acquire" and "barrier"."""
+    last_write: Event | None = None
     chooser: Condition | None = None
     """The test that picks the threads which signal, where others wrote too."""
 
@@ -163,9 +164,17 @@ def _judged(steps: list[Step]) -> Protocol:
     for step in steps:
         if step.signals:
             _judge_signal(step, system, overwrites)
+            if step.last_write and not any(_reads(wait, step.last_write, step.trace) for wait in steps if wait.waits):
+                step.lacks.discard("barrier")
         if step.waits and not _acquires(step, system):
             step.lacks.add("acquire")
     return Protocol(steps, system)
+
+
+def _reads(wait: Step, write: Event, trace: Trace) -> bool:
+    """Whether a waiter may read what was written. Another kernel's names say nothing, so it is taken to."""
+    loads = (event for event in wait.trace.events if event.effect is not Effect.STORE and _is_global(event))
+    return wait.trace is not trace or any(not _location(write)[0].isdisjoint(_location(load)[0]) for load in loads)
 
 
 def _is_payload(event: Event) -> bool:
@@ -202,6 +211,7 @@ def _judge_signal(step: Step, system: bool, overwrites: bool) -> None:
     last = last or next((event for event in earlier if overwrites and _is_payload(event)), None)
     if last is None:
         return
+    step.last_write = last
     between = earlier[: earlier.index(last)] if last.effect is not Effect.LOAD else earlier
     fenced = any(e.effect is Effect.FENCE and e.order and e.order.releases and _reaches(e, system) for e in between)
     if not fenced and not (signal.order and signal.order.releases and _reaches(signal, system)):

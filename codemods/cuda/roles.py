@@ -26,6 +26,8 @@ def name_role(name: str) -> Role | None:
         return Role.SMALL
     if re.search(r"bl(?:o?c)?k_size", word):
         return Role.TILE
+    if sized := re.fullmatch(r"(?:size|prob|gemm)_([mnk])", word):
+        return Role.ROWS if sized[1] == "m" else Role.HIDDEN
     if _TOTAL.search(word) and not _PER_SOMETHING.search(word):
         return Role.ELEMENTS
     if _PER_SOMETHING.search(word) or re.search(r"(?:^|_)(?:token|inner|model)_?dim", word):
@@ -68,6 +70,8 @@ def described(value: Value) -> Role | None:
         return Role.SMALL if outward == 0 else Role.HEAD_SIZE if inner else Role.HIDDEN
     own = symbol.names[1:] + symbol.names[:1] if symbol.query else symbol.names
     role = next(filter(None, map(name_role, own)), None)
+    if role is Role.TILE and not symbol.constant and any("chunk" in name.lower() for name in symbol.names):
+        return Role.OTHER
     if role is None and kind == "ne":
         return _EXTENTS[min(axis or 0, 3)]
     return Role.TILE if symbol.constant and role in (*DATA, Role.BATCH, Role.OTHER, None) else role

@@ -21,12 +21,14 @@ _NOISE = re.compile(
     r"|\b__(?:global|device|host|forceinline|noinline|inline|grid_constant|constant|managed)__\b"
     r"|\btypename(?=\s+(?:::)?\w+\s*(?:::|<))"
     r"|(?<=[.>:])(?<![^-]>)(?<![^:]:)\s*template\b"
+    r"|(?<=__builtin_bit_cast\()[^,]*,|=\s*\{\}(?=\s*[,)])|\\(?=\r?\n)"
     # A macro from a header that is not there, in front of a statement or a declaration.
     r"|\b[A-Z][A-Z0-9]*_[A-Z0-9_]+(?=\s+(?:for|while|void|static|inline|constexpr|auto|explicit|int|float|bool)\b)"
     r"|\b[A-Z0-9_]+_(?:DEVICE|INLINE|RESTRICT)(?=\s+[A-Za-z_])"
 )
 
 
+_UNENDED = re.compile(rf"(CHECK\w*{_PARENTHESES})\s(?=\s*(?!else\b)[A-Za-z}}])")
 _CONSTRUCTED = re.compile(rf"(dim3\s+(?:const\s+)?\w+\s*)({_PARENTHESES})(?=\s*[;,])")
 
 
@@ -48,6 +50,7 @@ class Parsed:
         self.file, self.expansion = file, Expansion(file, macros)
         self.text = _NOISE.sub(lambda match: blank(match[0]), self.expansion.text)
         plain = _CONSTRUCTED.sub(_with_braces, self.text.replace("unsigned(", "uint32_t("))
+        plain = _UNENDED.sub(r"\1;", plain)
         self.root = Syntax(self, _parser().parse(plain.encode()).root_node)
 
 

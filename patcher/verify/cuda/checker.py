@@ -26,8 +26,8 @@ from patcher.verify.verdicts import Evidence, Verdict
 
 _DEFAULT_TARGET = "sm_90"
 _HIP_TARGETS = ("gfx90a", "gfx1030")
-# Between them and the GPU's own, these take the usual branches on `__CUDA_ARCH__`.
-_OTHER_TARGETS = ("sm_90", "sm_80", "sm_75")
+# Each with the values of `__CUDA_ARCH__` in an `#if` for which it is worth trying.
+_OTHER_TARGETS = {"sm_90": range(1, 901), "sm_80": range(801, 2000), "sm_75": range(751, 801)}
 _MAX_INSTANTIATIONS = 4
 
 
@@ -139,7 +139,9 @@ class Check:
     def _other_branches(self, unit: Unit, done: str, first: _Pair) -> list[_Pair]:
         pairs: list[_Pair] = []
         for target in (target for target in _OTHER_TARGETS if target != done):
-            if any("__CUDA_ARCH__" in test for test in self._uncompiled([first, *pairs]).values()):
+            tests = " ".join(self._uncompiled([first, *pairs]).values())
+            limits = re.findall(r"__CUDA_ARCH__\s*[<>=]+\s*(\w+)", tests)
+            if any(not limit.isdigit() or int(limit) in _OTHER_TARGETS[target] for limit in limits):
                 try:
                     pairs.append(self._both(unit, target))
                     self.notes.append(f"compiled for {target} too")

@@ -1,11 +1,12 @@
 """Which files to compile so that a kernel, which may be a template in a header, comes out as code."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from codemods.cuda.analysis import Analysis, Kernel
 from codemods.cuda.declarations import Function, TemplateParameter
+from codemods.cuda.values import Op
 from patcher.discovery import build_root
 from patcher.verify.cuda.building import Unit
 
@@ -44,26 +45,34 @@ def units_for(analysis: Analysis, kernel: Kernel) -> Iterator[Unit]:
     ranked = sorted(includers, key=lambda path: (path not in named, len(sources.file(path).bare), path))
     yield from (unit_of(analysis, path) for path in ranked[:_MAX_INCLUDERS])
     include = f'#include "{home.name}"\n'
-    # The further up its callers, the fewer of the kernel's template arguments have to be made up.
-    chain = [function for function in launchers if function.syntax.file.path == home]
-    for function in chain:
-        callers = (trace.function for trace in analysis.traces_naming(function.name, [home]))
-        chain += [caller for caller in callers if caller not in chain and caller.syntax.file.path == home]
-    free = sorted((f for f in chain if not f.owner), key=lambda f: sum(not p.is_type for p in f.template_parameters))
-    for function in (*free[:2], kernel.function):
+    nearby = [function for function in launchers if function.syntax.file.path == home and not function.owner]
+    for function in (*nearby[:2], kernel.function):
+        given = _used_arguments(analysis, function)
         for element in ("float", "__half") if any(p.is_type for p in function.template_parameters) else ("",):
             prelude = "#include <cuda_fp16.h>\n" * (element == "__half")
             yield unit_of(
-                analysis, home, f"{prelude}{include}auto* kpatch_instance = &{_instance(function, element)};\n"
+                analysis, home, f"{prelude}{include}auto* kpatch_instance = &{_instance(function, element, given)};\n"
             )
 
 
-def _instance(function: Function, element: str) -> str:
+def _used_arguments(analysis: Analysis, function: Function) -> dict[str, int]:
+    """The numbers that the header's own code gives a template."""
+    calls = (
+        call for trace in analysis.traces_naming(function.name, [function.syntax.file.path]) for call in trace.calls
+    )
+    callees = (call.callee.data for call in calls if call.callee.op is Op.FUNCTION)
+    given = next((callee.template_arguments for callee in callees if callee.name == function.name), ())
+    pairs = zip(function.template_parameters, given, strict=False)
+    return {parameter.name: value.number for parameter, value in pairs if value.number is not None}
+
+
+def _instance(function: Function, element: str, given: Mapping[str, int]) -> str:
     def argument(parameter: TemplateParameter) -> str:
         if parameter.is_type:
             return "int" if re.search(r"(?i)id|index|offset", parameter.name) else element
         spelled = parameter.syntax["type"].text
         number = 128 if re.search(r"(?i)thread|block_?size|dim|head_?size", parameter.name) else 2
+        number = given.get(parameter.name, number)
         return "true" if spelled == "bool" else str(number) if re.search("int|size_t|unsigned", spelled) else "{}"
 
     required = [p for p in function.template_parameters if not p.syntax.kind.startswith(("optional", "variadic"))]
