@@ -113,8 +113,10 @@ class Calls(Expressions):
             return None
         if intrinsics.POWER_OF_TWO.fullmatch(name):
             return self.new(Op.POWER_OF_TWO, values[:1], values[0].type, syntax)
-        if name in ("forward", "move", "__builtin_expect", "__builtin_amdgcn_readfirstlane"):
+        if name in ("forward", "move", "__builtin_expect"):
             return values[0]
+        if name == "__builtin_amdgcn_readfirstlane":
+            return self.new(Op.CAST, values[:1], values[0].type if values[0].type.bits == 32 else types.INT, None, name)
         if intrinsics.SHUFFLES.fullmatch(name):
             self.emit(Effect.WARP, syntax)
             shuffled = values[name.endswith("_sync") and len(values) > 1]

@@ -147,14 +147,18 @@ class Sources:
         return self._reached[key]
 
     def _reach(self, home: Path, name: str, local: bool) -> list[Path]:
-        found = []
+        found, rivals, unsure = [], [], []
         for path in self.mentioning(name):
             if home in self.closure(path) or path in self.closure(home):
                 found.append(path)
-            elif not local and self.file(path).mentions(name):
-                seen = self.functions(path, name)
-                found += [path] if seen and not any(other.body for other in seen) else []
-        return found
+            elif not local and self.file(path).mentions(name) and (seen := self.functions(path, name)):
+                (rivals if any(other.body for other in seen) else unsure).append(path)
+
+        def nearness(first: Path, second: Path) -> int:
+            return len(os.path.commonpath([first, second]))
+
+        # A prototype belongs to the nearest definition, where a tree holds copies of a file.
+        return found + [p for p in unsure if all(nearness(p, home) >= nearness(p, rival) for rival in rivals)]
 
     def skip(self, file: File, offset: int, reason: str) -> None:
         self.skipped[file.path, file.line(offset)] = Skipped(file.path, file.line(offset), reason)

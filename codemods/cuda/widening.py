@@ -139,6 +139,8 @@ class Widener:
         for value in overflow.values:
             if value.op is Op.ASSIGN and not value.data.deduced:
                 self.retype(value.data)
+            elif value.op is Op.CAST and value.data:
+                raise NoFix(f"the value passes through {value.data}, which is 32 bits wide")
             elif value.op in (Op.CAST, Op.MIN, Op.MAX) and (
                 spelled := cast_type(value) if value.op is Op.CAST else explicit_type(value)
             ):

@@ -148,7 +148,7 @@ class Check:
                 except BuildError:
                     continue
         for path, line in list(self._uncompiled([first, *pairs]))[:1]:
-            self.notes.append(f"{shown(path)}:{line} is in an #if branch that this build does not take")
+            self.notes.append(f"{shown(path)}:{line} is in an #if branch that gave no code in {self.change.patched.id.name}")
         return pairs
 
     def _uncompiled(self, pairs: Sequence[_Pair]) -> dict[Line, str]:
