@@ -1,0 +1,197 @@
+"""release-atomics: what is left alone, what changes, and what has no automatic fix."""
+
+import pytest
+
+from codemods.findings import Confidence
+from tests.codemods.cuda.snippets import ATOMICS, block, candidates, findings, flag_kernel, reasons, texts
+
+SIGNAL, WAIT, FENCE = "atomicExch(flag, 1);", "while (atomicAdd(flag, 0) == 0) {}", "__threadfence();"
+REF = "cuda::atomic_ref<int, cuda::thread_scope_device>(*flag)"
+VOLATILE = "volatile int* flag"
+
+
+def each(cases):
+    return pytest.mark.parametrize("case", cases.values(), ids=cases)
+
+
+def kernel(body, name="kernel"):
+    return f"__global__ void {name}(int* out, int* data, int* flag) {{\n{block(body)}}}\n"
+
+
+def ticket(before="", after=""):
+    taken = f"data[blockIdx.x] = 1;\n{before}int ticket = atomicAdd(flag, 1);\n{after}"
+    return kernel(taken + "if (ticket == gridDim.x - 1) out[0] = data[0] + data[1];")
+
+
+def by_ref(store, load):
+    return flag_kernel(f"{REF}.store(1{store});", f"while ({REF}.load({load}) == 0) {{}}")
+
+
+def in_ptx(store, load):
+    return flag_kernel(
+        f'asm volatile("st.{store}.global.u32 [%0], 1;" :: "l"(flag) : "memory");',
+        f'int seen;\ndo {{\n  asm volatile("ld.{load}.global.u32 %0, [%1];" : "=r"(seen) : "l"(flag) : "memory");\n'
+        "} while (!seen);",
+    )
+
+
+LEFT_ALONE = {
+    "fenced on both sides": flag_kernel(f"{FENCE}\n{SIGNAL}", f"{WAIT}\n{FENCE}"),
+    "fenced in a helper": flag_kernel(
+        f"flush();\n{SIGNAL}", f"{WAIT}\nflush();", f"__device__ void flush() {{ {FENCE} }}"
+    ),
+    "release and acquire": by_ref(", cuda::memory_order_release", "cuda::memory_order_acquire"),
+    "the default order": by_ref("", ""),
+    "ordered PTX": in_ptx("release.gpu", "acquire.gpu"),
+    "a fenced ticket": ticket(f"{FENCE}\n", f"{FENCE}\n"),
+    "a sum": kernel("out[blockIdx.x] = 1;\natomicAdd(flag, data[blockIdx.x]);"),
+    "a work queue": kernel("for (int i = atomicAdd(flag, 1); i < 100; i = atomicAdd(flag, 1)) out[i] = data[i];"),
+    "a maximum by compare-and-swap": kernel(
+        "out[0] = 1;\nint old = *flag, seen;\n"
+        "do { seen = old; old = atomicCAS(flag, seen, max(seen, data[0])); } while (old != seen);\nout[1] = data[1];"
+    ),
+    "a flag in shared memory": kernel(
+        "__shared__ volatile int ready;\nif (threadIdx.x == 0) { data[0] = 1; ready = 1; }\n"
+        "while (!ready) {}\nout[0] = data[0];"
+    ),
+    "a flag that is its own payload": kernel(
+        "if (blockIdx.x == 0) atomicExch(flag, data[0]);\nint got;\n"
+        "do { got = atomicAdd(flag, 0); } while (!got);\nout[blockIdx.x] = got;"
+    ),
+    "an error flag that nothing waits for": kernel(f"out[0] = data[0];\nif (data[0] < 0) {SIGNAL}"),
+}
+
+
+@each(LEFT_ALONE)
+def test_is_left_alone(case):
+    assert findings(case, ATOMICS) == []
+
+
+SYSTEM = "__threadfence_system();"
+FOR_ALL = (
+    "data[threadIdx.x] = 1;\n{}if (threadIdx.x == 0) {{\n  {}atomicAdd(flag, 1);\n  {}\n}}\n"
+    "__syncthreads();\nout[0] = data[1];"
+)
+CHANGED = {
+    "both halves": (flag_kernel(SIGNAL, WAIT), flag_kernel(f"{FENCE}\n{SIGNAL}", f"{WAIT}\n{FENCE}")),
+    "only the wait": (flag_kernel(f"{FENCE}\n{SIGNAL}", WAIT), LEFT_ALONE["fenced on both sides"]),
+    "only the signal": (flag_kernel(SIGNAL, f"{WAIT}\n{FENCE}"), LEFT_ALONE["fenced on both sides"]),
+    "a fence before the data": (
+        flag_kernel(f"{FENCE}\ndata[1] = 8;\n{SIGNAL}", f"{WAIT}\n{FENCE}"),
+        flag_kernel(f"{FENCE}\ndata[1] = 8;\n{FENCE}\n{SIGNAL}", f"{WAIT}\n{FENCE}"),
+    ),
+    "a fence for the block only": (
+        flag_kernel(f"__threadfence_block();\n{SIGNAL}", f"{WAIT}\n{FENCE}"),
+        flag_kernel(f"__threadfence_block();\n{FENCE}\n{SIGNAL}", f"{WAIT}\n{FENCE}"),
+    ),
+    "a fence that is not always passed": (
+        flag_kernel(f"if (out[0]) {FENCE}\n{SIGNAL}", f"{WAIT}\n{FENCE}"),
+        flag_kernel(f"if (out[0]) {FENCE}\n{FENCE}\n{SIGNAL}", f"{WAIT}\n{FENCE}"),
+    ),
+    "a fence in one #if branch": (
+        flag_kernel(f"#ifdef SAFE\n{FENCE}\n#endif\n{SIGNAL}", f"{WAIT}\n{FENCE}"),
+        flag_kernel(f"#ifdef SAFE\n{FENCE}\n#endif\n{FENCE}\n{SIGNAL}", f"{WAIT}\n{FENCE}"),
+    ),
+    "a wait with no body": (
+        flag_kernel("*flag = 1;", "while (!*flag);", flag=VOLATILE),
+        flag_kernel(f"{FENCE}\n*flag = 1;", f"while (!*flag);\n{FENCE}", flag=VOLATILE),
+    ),
+    "a cast to volatile, and a break": (
+        flag_kernel(SIGNAL, "for (;;) {\n  if (*(volatile int*)flag) break;\n}"),
+        flag_kernel(f"{FENCE}\n{SIGNAL}", f"for (;;) {{\n  if (*(volatile int*)flag) break;\n}}\n{FENCE}"),
+    ),
+    "a signal alone under an if": (
+        flag_kernel(f"if (out[0])\n  {SIGNAL}\nelse\n  out[1] = 0;", f"{WAIT}\n{FENCE}"),
+        flag_kernel(f"if (out[0]) {{\n  {FENCE}\n  {SIGNAL}\n}}\nelse\n  out[1] = 0;", f"{WAIT}\n{FENCE}"),
+    ),
+    "system atomics": (
+        flag_kernel("atomicExch_system(flag, 1);", f"{WAIT}\n{FENCE}"),
+        flag_kernel(f"{SYSTEM}\natomicExch_system(flag, 1);", f"{WAIT}\n{SYSTEM}\n{FENCE}"),
+    ),
+    "a relaxed atomic_ref": (
+        by_ref(", cuda::memory_order_relaxed", "cuda::memory_order_relaxed"),
+        LEFT_ALONE["release and acquire"],
+    ),
+    "relaxed PTX": (in_ptx("relaxed.gpu", "relaxed.gpu"), LEFT_ALONE["ordered PTX"]),
+    "an order that a macro gives to both halves": (
+        "#define ORDER cuda::memory_order_relaxed\n" + by_ref(", ORDER", "ORDER"),
+        "#define ORDER cuda::memory_order_relaxed\n"
+        + flag_kernel(f"{FENCE}\n{REF}.store(1, ORDER);", f"while ({REF}.load(ORDER) == 0) {{}}\n{FENCE}"),
+    ),
+    "a ticket": (ticket(), LEFT_ALONE["a fenced ticket"]),
+    "one thread for its block": (
+        kernel(FOR_ALL.format("", "", WAIT)),
+        kernel(FOR_ALL.format("__syncthreads();\n", f"{FENCE}\n  ", f"{WAIT}\n  {FENCE}")),
+    ),
+    "two kernels": (
+        kernel(f"data[0] = 1;\n{SIGNAL}", "produce") + kernel(f"{WAIT}\nout[0] = data[0];", "consume"),
+        kernel(f"data[0] = 1;\n{FENCE}\n{SIGNAL}", "produce")
+        + kernel(f"{WAIT}\n{FENCE}\nout[0] = data[0];", "consume"),
+    ),
+    "in macros": (
+        flag_kernel(
+            "POST(flag);", "AWAIT(flag);", "#define POST(f) atomicExch(f, 1)\n#define AWAIT(f) while (!atomicOr(f, 0))"
+        ),
+        flag_kernel(
+            f"{FENCE}\nPOST(flag);",
+            f"AWAIT(flag);\n{FENCE}",
+            "#define POST(f) atomicExch(f, 1)\n#define AWAIT(f) while (!atomicOr(f, 0))",
+        ),
+    ),
+}
+
+
+@each(CHANGED)
+def test_is_ordered(case):
+    before, after = case
+    assert texts(before, ATOMICS) == [after]
+
+
+@each(CHANGED)
+def test_a_second_run_finds_nothing(case):
+    assert findings(texts(case[0], ATOMICS)[0], ATOMICS, possible=True) == []
+
+
+def test_a_wait_that_returns_from_its_loop_is_fenced_before_it_returns():
+    helper = "__device__ void await(int* f) {\n  while (true) {\n    if (atomicAdd(f, 0)) return;\n  }\n}"
+    for text in texts(flag_kernel(SIGNAL, "await(flag);", helper), ATOMICS):
+        assert f"  }}\n  {FENCE}\n}}" not in text
+
+
+def test_no_barrier_goes_where_only_some_threads_arrive():
+    body = "if (threadIdx.x < 48) {\n  data[threadIdx.x] = 1;\n  if (threadIdx.x == 0) atomicAdd(flag, 1);\n}\n"
+    after = texts(kernel(f"{body}{WAIT}\nout[0] = data[1];"), ATOMICS)
+    assert [text for text in after if "    __syncthreads();" in text] == []
+
+
+def test_a_ticket_that_only_lacks_its_acquire_is_only_possible():
+    assert findings(ticket(f"{FENCE}\n"), ATOMICS) == []
+    assert [f.confidence for f in findings(ticket(f"{FENCE}\n"), ATOMICS, possible=True)] == [Confidence.POSSIBLE]
+
+
+NO_FIX = {
+    "a signal in a loop's header": (flag_kernel("for (atomicExch(flag, 1); out[0];) {}", WAIT), "no place for a fence"),
+    "a barrier that some threads skip": (
+        kernel(
+            "for (int i = 0; i < 4; ++i) {\n  if (threadIdx.x > i) continue;\n  data[threadIdx.x] = i;\n"
+            f"  if (threadIdx.x == 0) atomicAdd(flag, 1);\n}}\n{WAIT}\nout[0] = data[1];"
+        ),
+        "not every thread",
+    ),
+}
+
+
+@each(NO_FIX)
+def test_has_no_automatic_fix(case):
+    text, reason = case
+    assert candidates(text, ATOMICS) == []
+    assert all(reason in given for given in reasons(text, ATOMICS))
+
+
+def test_half_a_protocol_is_not_mended():
+    files = {
+        "kernel.cu": flag_kernel(SIGNAL, "await(flag);", '#include "await.cuh"'),
+        "await.cuh": f"__device__ void await(int* flag) {{\n  {WAIT}\n}}\n",
+    }
+    assert "await.cuh would have to change too" in reasons(files, ATOMICS, only=["kernel.cu"])[0]
+    assert reasons(files, ATOMICS) == [None, None]

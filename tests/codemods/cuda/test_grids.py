@@ -1,0 +1,235 @@
+"""grid-stride: what is left alone, what changes, and what has no automatic fix."""
+
+import pytest
+
+from tests.codemods.cuda.snippets import GRIDS, candidates, changed_lines, findings, reasons, tall_kernel, texts
+
+GIVEN = "x, num_tokens, hidden_size"
+GRID = "dim3 grid(1, num_tokens);\n"
+LAUNCH = f"kernel<<<grid, 256>>>({GIVEN});"
+HEAD = "__global__ void kernel(float* x, int num_tokens, int hidden_size, const unsigned grid_y) {"
+LOOP = "for (unsigned block_y = blockIdx.y; block_y < grid_y; block_y += gridDim.y) {"
+STORE = "x[block_y] = 1;"
+CAPPED = f"kernel<<<dim3(1, min(unsigned(num_tokens), 65535u)), 256>>>({GIVEN}, num_tokens);"
+AT_USE = f"kernel<<<dim3(grid.x, min(grid.y, 65535u), grid.z), 256>>>({GIVEN}, grid.y);"
+ARRAY = "void* args[] = {&x, &num_tokens, &hidden_size};\n"
+BY_ARRAY = "cudaLaunchKernel((void*)kernel, grid, dim3(256), args);"
+
+
+def each(cases):
+    return pytest.mark.parametrize("case", cases.values(), ids=cases)
+
+
+def launched(launch, above=""):
+    return tall_kernel(launch=launch, above=above)
+
+
+LEFT_ALONE = {
+    "tokens on x": launched(f"dim3 grid(num_tokens, 4);\n{LAUNCH}"),
+    "a constant": launched(f"dim3 grid(1, 65535);\n{LAUNCH}"),
+    "tiles of a hidden size": launched(f"dim3 grid(num_tokens, (hidden_size + 255) / 256);\n{LAUNCH}"),
+    "large tiles of tokens": launched(f"dim3 grid(1, (num_tokens + 1023) / 1024);\n{LAUNCH}"),
+    "capped by a conditional": launched(f"dim3 grid(1, num_tokens < 65535 ? num_tokens : 65535);\n{LAUNCH}"),
+    "capped afterwards": launched(f"{GRID}if (grid.y > 65535) grid.y = 65535;\n{LAUNCH}"),
+    "asserted": launched(f"TORCH_CHECK(num_tokens <= 65535);\n{GRID}{LAUNCH}"),
+    "after an early return": launched(f"if (num_tokens >= 65536) return;\n{GRID}{LAUNCH}"),
+    "replaced before the launch": launched(f"{GRID}grid = dim3(num_tokens);\n{LAUNCH}"),
+    "cooperative": launched(f"{GRID}{ARRAY}cudaLaunchCooperativeKernel((void*)kernel, grid, dim3(256), args);"),
+}
+
+
+@each(LEFT_ALONE)
+def test_is_left_alone(case):
+    assert findings(case, GRIDS) == []
+
+
+def test_a_test_of_another_size_against_the_limit_is_no_guard():
+    assert len(findings(launched(f"assert(hidden_size <= 65535);\n{GRID}{LAUNCH}"), GRIDS)) == 1
+
+
+CHANGED = {
+    "z": (
+        tall_kernel("x[blockIdx.z] = 1;", launch=f"dim3 grid(1, 2, num_tokens);\n{LAUNCH}"),
+        [
+            HEAD.replace("_y", "_z"),
+            "for (unsigned block_z = blockIdx.z; block_z < grid_z; block_z += gridDim.z) {",
+            "x[block_z] = 1;",
+            "dim3 grid(1, 2, min(unsigned(num_tokens), 65535u));",
+            f"kernel<<<grid, 256>>>({GIVEN}, num_tokens);",
+        ],
+    ),
+    "std::min where it is included": (
+        tall_kernel(above="#include <algorithm>"),
+        [HEAD, LOOP, STORE, f"kernel<<<dim3(1, std::min<unsigned>(num_tokens, 65535)), 256>>>({GIVEN}, num_tokens);"],
+    ),
+    "a size that changes before the launch": (
+        launched(f"{GRID}num_tokens = 0;\n{LAUNCH}"),
+        [HEAD, LOOP, STORE, AT_USE],
+    ),
+    "a grid that the host reads": (launched(f"{GRID}reserve(grid.y);\n{LAUNCH}"), [HEAD, LOOP, STORE, AT_USE]),
+    "a grid from a function": (
+        launched(f"dim3 grid = grid_for(num_tokens);\n{LAUNCH}", "dim3 grid_for(int n) { return dim3(1, n); }"),
+        [HEAD, LOOP, STORE, AT_USE],
+    ),
+    "a second, short launch": (
+        launched(f"kernel<<<dim3(1, num_tokens), 256>>>({GIVEN});\nkernel<<<4, 256>>>({GIVEN});"),
+        [HEAD, LOOP, STORE, CAPPED, f"kernel<<<4, 256>>>({GIVEN}, 1);"],
+    ),
+    "names that are taken": (
+        tall_kernel("int block_y = blockIdx.y;\nx[block_y] = 1;"),
+        [HEAD, LOOP.replace("block_y", "block_y_"), "int block_y = block_y_;", CAPPED],
+    ),
+    "a return that depends on the block": (
+        tall_kernel("if (blockIdx.y % 2) return;\nx[blockIdx.y] = 1;"),
+        [HEAD, LOOP, "if (block_y % 2) continue;", STORE, CAPPED],
+    ),
+    "a barrier that no continue skips": (
+        tall_kernel("__shared__ float s;\nif (blockIdx.y % 2) return;\ns = 1;\n__syncthreads();\nx[blockIdx.y] = s;"),
+        [
+            *(HEAD, LOOP, "__syncthreads();  // Each trip reuses shared memory."),
+            *("if (block_y % 2) continue;", "x[block_y] = s;", CAPPED),
+        ],
+    ),
+    "a helper of a helper": (
+        tall_kernel(
+            "x[outer()] = 1;",
+            "__device__ int inner() { return blockIdx.y; }\n__device__ int outer(void) { return inner(); }",
+        ),
+        [
+            "__device__ int inner(const unsigned block_y = blockIdx.y) { return block_y; }",
+            "__device__ int outer(const unsigned block_y = blockIdx.y) { return inner(block_y); }",
+            *(HEAD, LOOP, "x[outer(block_y)] = 1;", CAPPED),
+        ],
+    ),
+    "HIP's old names": (tall_kernel("x[hipBlockIdx_y] = 1;"), [HEAD, LOOP, STORE, CAPPED]),
+    "an offset that the longer grid makes wrap": (
+        tall_kernel("x[blockIdx.y * 4096] = 1;"),
+        [HEAD, LOOP, "x[(int64_t)block_y * 4096] = 1;", CAPPED],
+    ),
+    "an explicit instantiation": (
+        tall_kernel(above="template <int N>", launch=f"kernel<1><<<dim3(1, num_tokens), 256>>>({GIVEN});")
+        + "template __global__ void kernel<2>(float*, int, int);\n",
+        [
+            *(HEAD, LOOP, STORE, CAPPED.replace("kernel", "kernel<1>")),
+            "template __global__ void kernel<2>(float*, int, int, unsigned);",
+        ],
+    ),
+}
+
+
+@each(CHANGED)
+def test_is_looped(case):
+    before, after = case
+    assert changed_lines(before, GRIDS) == after
+
+
+@each(CHANGED)
+def test_a_second_run_finds_nothing_after_any_candidate(case):
+    after = candidates(case[0], GRIDS)
+    assert after
+    assert [findings(files) for files in after] == [[]] * len(after)
+
+
+ROW = "__device__ int row() { return blockIdx.y; }"
+NO_FIX = {
+    "a default parameter": (tall_kernel().replace("int hidden_size)", "int hidden_size = 1)", 1), "default"),
+    "a shuffle after a return": (
+        tall_kernel("if (threadIdx.x > blockIdx.y) return;\nx[blockIdx.y] = __shfl_down_sync(~0u, x[0], 1);"),
+        "before a shuffle",
+    ),
+    "a barrier in a helper after a return": (
+        tall_kernel("if (threadIdx.x > blockIdx.y) return;\nmeet();", "__device__ void meet() { __syncthreads(); }"),
+        "before a barrier",
+    ),
+    "blocks that wait": (tall_kernel("while (atomicAdd((int*)x, 0) < blockIdx.y) {}"), "wait for one another"),
+    "the index in assembly": (tall_kernel('int y;\nasm("mov.u32 %0, %%ctaid.y;" : "=r"(y));\nx[y] = 1;'), "%ctaid"),
+    "cooperative groups": (tall_kernel("x[cg::this_grid().block_rank()] = 1;"), "this_grid"),
+    "a block's group_index": (tall_kernel("x[cg::this_thread_block().group_index().y] = 1;"), "group_index"),
+    "blockIdx as a whole": (tall_kernel("const uint3 at = blockIdx;\nx[at.y] = 1;"), "as a whole"),
+    "a read in a macro": (tall_kernel("x[ROW + 1] = 1;", "#define ROW (2 * blockIdx.y)"), "in a macro"),
+    "a read in a default argument": (
+        tall_kernel("x[row()] = 1;", "__device__ int row(int y = blockIdx.y) { return y; }"),
+        "default argument",
+    ),
+    "a read in a constructor": (
+        tall_kernel("At at;\nx[at.y] = 1;", "struct At { int y; __device__ At() { y = blockIdx.y; } };"),
+        "reads the grid",
+    ),
+    "a read in a member's initialiser": (
+        tall_kernel("At at;\nx[at.y] = 1;", "struct At { int y = blockIdx.y; };"),
+        "reads the grid",
+    ),
+    "a read in an operator": (
+        tall_kernel("Row row;\nx[row()] = 1;", "struct Row { __device__ int operator()() { return blockIdx.y; } };"),
+        "reads the grid",
+    ),
+    "a read in a subscript": (
+        tall_kernel(
+            "Rows rows{x};\nrows[0] = 1;",
+            "struct Rows { float* p; __device__ float& operator[](int i) { return p[blockIdx.y + i]; } };",
+        ),
+        "reads the grid",
+    ),
+    "a helper with a prototype": (tall_kernel("x[row()] = 1;", f"__device__ int row();\n{ROW}"), "other declarations"),
+    "a helper called with defaults": (
+        tall_kernel("x[row()] = 1;", "__device__ int row(int by = 1) { return blockIdx.y * by; }"),
+        "default arguments",
+    ),
+    "a helper in another file": (
+        {
+            "kernel.cu": tall_kernel("x[row()] = 1;", "extern __device__ int row();"),
+            "row.cu": ROW,
+        },
+        "row",
+    ),
+    "a return in an unread branch": (
+        tall_kernel("#if A\nif (x) {\n#else\nif (!x) { return;\n#endif\nx[blockIdx.y] = 1;\n}"),
+        "#if branch",
+    ),
+    "an #if among the parameters": (
+        tall_kernel().replace("int hidden_size)", "int hidden_size\n#if 0\n, int more\n#endif\n)", 1),
+        "an #if stands inside",
+    ),
+    "a cluster": (launched(f"{GRID}attribute.id = cudaLaunchAttributeClusterDimension;\n{LAUNCH}"), "cluster"),
+    "a size with an effect": (launched(f"kernel<<<dim3(1, num_tokens++), 256>>>({GIVEN});"), "not a dim3"),
+    "an array of fixed length": (launched(GRID + ARRAY.replace("[]", "[3]") + BY_ARRAY), "array that can grow"),
+    "an array before its grid": (launched(ARRAY + GRID + BY_ARRAY), "before its grid"),
+    "its address is kept": (
+        launched(f"{GRID}{LAUNCH}\nkeep((void*)kernel);"),
+        "not read as a launch",
+    ),
+}
+
+
+@each(NO_FIX)
+def test_has_no_automatic_fix(case):
+    text, reason = case
+    assert candidates(text, GRIDS) == []
+    assert reason in str(reasons(text, GRIDS))
+
+
+def test_a_launch_outside_the_given_paths_stops_the_fix():
+    other = '#include "kernel.cuh"\nvoid again(float* x) { kernel<<<1, 1>>>(x, 1, 1); }\n'
+    files = {"kernel.cuh": tall_kernel(), "other.cu": other}
+    assert "other.cu would have to change too" in reasons(files, GRIDS, only=["kernel.cuh"])[0]
+    assert reasons(files, GRIDS) == [None]
+
+
+def test_the_second_candidate_loops_only_in_launches_that_need_it():
+    assert changed_lines(tall_kernel(), GRIDS, 1) == [
+        "template <bool strided>",
+        HEAD,
+        "for (unsigned block_y = blockIdx.y; block_y < (strided ? grid_y : blockIdx.y + 1);"
+        " block_y += strided ? gridDim.y : 1) {",
+        STORE,
+        "if (num_tokens > 65535) {",
+        CAPPED.replace("kernel", "kernel<true>"),
+        "} else {",
+        CAPPED.replace("kernel", "kernel<false>"),
+    ]
+
+
+def test_its_barrier_is_only_in_the_arm_that_loops():
+    looped, chosen = texts(tall_kernel("__shared__ float s;\ns = 1;\n__syncthreads();\nx[blockIdx.y] = s;"), GRIDS)
+    assert looped.count("__syncthreads();") == 2
+    assert chosen.count("if (strided) __syncthreads();") == 1
