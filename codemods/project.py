@@ -34,7 +34,10 @@ class Project(modules.Project):
         return self.sources.file(path).source if is_cpp(path) else super().source(path)
 
     def edited(self, edits: Iterable[Edit]) -> "Project":
-        sources = self.edited_sources(edits)
+        return self.with_sources(self.edited_sources(edits))
+
+    def with_sources(self, replacements: Iterable[Source]) -> "Project":
+        sources = list(replacements)
         project = self.replaced(source for source in sources if not is_cpp(source.path))
         if changed := [source for source in sources if is_cpp(source.path)]:
             project.sources = self.sources.replaced(changed)

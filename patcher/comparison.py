@@ -4,10 +4,13 @@ import ast
 import os
 import subprocess
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
+from codemods.cuda import analysis, overflows
+from codemods.cuda.files import SUFFIXES
+from codemods.cuda.protocols import find_protocols
 from codemods.patches import KernelId
 from codemods.project import Project, is_cpp
 from codemods.sizes import SizeModel
@@ -18,6 +21,7 @@ from patcher.errors import KpatchError
 from patcher.report.paths import shown
 from patcher.runs.recordings import record
 from patcher.verify.checker import Checker
+from patcher.verify.cuda import changes as cuda
 from patcher.verify.lift import lift
 from patcher.verify.plan.planner import Change
 from patcher.verify.policy import NOT_CHECKED, Policy, shortfall
@@ -40,12 +44,13 @@ def compare_with(revision: str, root: Path, workspace: Workspace, policy: Policy
         for kernel in kernels_in(now, sorted(p for p in workspace.paths if not is_cpp(p)))
     ]
     changed = [(old, new) for old, new in pairs if old and _code(then, old) != _code(now, new)]
-    if policy.bar is Verdict.UNCHECKED or not changed:
-        return [Judged(new.function.id, NOT_CHECKED, None) for _, new in changed]
+    native = _native_changes(then, workspace, possible)
+    ids = [new.function.id for _, new in changed]
+    if policy.bar is Verdict.UNCHECKED or not (changed or native):
+        return [Judged(kernel, NOT_CHECKED, None) for kernel in (*ids, *(change.patched.id for change in native))]
     with ExitStack() as stack:
-        ids = [new.function.id for _, new in changed]
         recorded = stack.enter_context(record(policy.command, now, ids)) if policy.command else {}
-        checker = Checker(stack.enter_context(Pool(len(changed))), policy)
+        checker = stack.enter_context(closing(Checker(stack.enter_context(Pool(len(changed) + len(native))), policy)))
 
         def judge(pair: tuple[Kernel, Kernel]) -> Judged:
             with checker.analysis:
@@ -60,7 +65,37 @@ def compare_with(revision: str, root: Path, workspace: Workspace, policy: Policy
             evidence = checker.check(Change(*pair, then, now, before, not after.risks, launches))
             return Judged(kernel, evidence, shortfall(evidence, checker.bar))
 
-        return checker.each("Checking kernels", changed, judge)
+        def judge_native(change: cuda.Change) -> Judged:
+            evidence, kernel = checker.check_native(change), change.patched.id
+            return Judged(kernel, evidence, shortfall(evidence, checker.bar_for(now, kernel.path)))
+
+        judged = checker.each("Checking kernels", changed, judge) if changed else []
+        return judged + (checker.each("Checking C++ kernels", native, judge_native) if native else [])
+
+
+def _native_changes(then: Project, workspace: Workspace, possible: bool) -> list[cuda.Change]:
+    """The compiler reads the tree on disk, so each version is that tree with the files that it sees in their place."""
+    now, found = workspace.project, []
+    for new in now.cuda.kernels_in(sorted(filter(is_cpp, workspace.paths))):
+        old = then.cuda.named(new.id) if new.id.path in then.files else None
+        if old and _native_code(old) != _native_code(new):
+            seen = {*now.sources.closure(new.id.path), *now.sources.reach(new.function)} & then.files.keys()
+            before = now.with_sources(then.source(path) for path in seen if then.files[path] != now.files[path])
+            cured = not any(overflows.find_overflows(view, SizeModel(), possible) for view in new.views)
+            was_racy, is_racy = (
+                any(s.lacks for p in find_protocols([k.views[0].trace]) for s in p.steps) for k in (old, new)
+            )
+            found.append(
+                cuda.Change(
+                    before.cuda.named(new.id) or old, new, before, now, SizeModel(), cured, was_racy and not is_racy
+                )
+            )
+    return found
+
+
+def _native_code(kernel: analysis.Kernel) -> list[str]:
+    functions = (*kernel.views[0].trace.functions, *(launch.trace.function for launch in kernel.launches))
+    return [function.syntax.compact for function in functions]
 
 
 def repository_of(paths: Sequence[Path]) -> Path:
@@ -93,7 +128,17 @@ def _project_at(revision: str, root: Path, now: Project) -> Project:
         commit = _git(root, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}").decode().strip()
     except KpatchError:
         raise KpatchError(f"{revision}: no such revision") from None
-    listed = _git(root, "diff", "--name-only", "--no-renames", "--diff-filter=DMT", "-z", commit, "--", "*.py")
+    listed = _git(
+        root,
+        "diff",
+        "--name-only",
+        "--no-renames",
+        "--diff-filter=DMT",
+        "-z",
+        commit,
+        "--",
+        *(f"*{s}" for s in (".py", *SUFFIXES)),
+    )
     kept = {root / os.fsdecode(name) for name in _git(root, "ls-tree", "-r", "--name-only", "-z", commit).split(b"\0")}
     files = {path: data for path, data in now.files.items() if path in kept}
     for name in map(os.fsdecode, filter(None, listed.split(b"\0"))):

@@ -17,8 +17,7 @@ from patcher.runs.gate import hold_back_failures, tested_copy
 from patcher.runs.recordings import record
 from patcher.survey import Survey
 from patcher.verify.checker import Checker
-from patcher.verify.cuda import checker as cuda
-from patcher.verify.cuda.units import unit_of
+from patcher.verify.cuda import changes as cuda
 from patcher.verify.jobs import Trial
 from patcher.verify.plan.planner import Change
 from patcher.verify.policy import NOT_CHECKED, Policy, shortfall
@@ -74,10 +73,8 @@ class _Stage:
 
     def first_that_passes(self, checker: Checker, patch: Patch) -> Outcome:
         with checker.analysis:
-            candidates, home = self._planned(patch).candidates, patch.kernels[0].path
-            bar = checker.bar_for(
-                ("hip" if unit_of(self.project.cuda, home).hip else "cuda") if is_cpp(home) else "triton"
-            )
+            candidates = self._planned(patch).candidates
+        bar = checker.bar_for(self.project, patch.kernels[0].path)
         failed: list[Outcome] = []
         for candidate in candidates:
             evidence = weakest(list(self._evidence(checker, patch, candidate)))

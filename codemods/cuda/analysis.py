@@ -93,7 +93,7 @@ class Analysis:
         try:
             others = [*distinct.values()][::-1]
             views = [self.view(function, others.pop(0) if others else None)]
-            views += [self.view(function, other) for other in others[: _VALUES // len(views[0].trace.values + [0])][:3]]
+            views += [self.view(function, other) for other in others[: _VALUES // (len(views[0].trace.values) + 1)][:3]]
         except Unreadable as error:
             self.sources.skip(error.syntax.file, error.syntax.site, f"{function.name} is not read: {error}")
             return None

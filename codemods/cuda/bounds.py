@@ -18,6 +18,7 @@ _FITS = INT32_LIMIT // 2
 """What a count stands for when it arrives in 32 bits, and so is known to fit."""
 _MAX_THREADS = 1024
 _MAX_TERMS = 6
+_HASH_BITS = 24
 _ONE: Magnitude = Polynomial.number(1)
 
 
@@ -131,6 +132,12 @@ class Bounds:
                 return self._named(value)
             case Op.READ if isinstance(value.data, str) and value.type.is_narrow and not args[0].origin.on_device:
                 return self._capped(value, self.of(args[0]), _FITS) if value.data not in "xyz" else self.of(args[0])
+            case Op.MUL | Op.SHL if is_hash(value):
+                return Polynomial.number(value.type.limit)
+            case Op.AND if is_high_mask(args[1]):
+                return self.of(args[0])
+            case Op.MERGE if value.data and (ceiling := _clamped_to(value)):
+                return min(self.of(args[1]), self.of(ceiling), key=self._size)
             case Op.SUB:
                 return self._difference(*args)
             case Op.READ | Op.CAST | Op.NEG | Op.POWER_OF_TWO:
@@ -160,6 +167,8 @@ class Bounds:
     def _difference(self, left: Value, right: Value) -> Magnitude:
         """`min(first + CHUNK, n) - first` is at most CHUNK, and `i - i / n * n` is below n."""
         origin = left.origin
+        if left.number is not None:
+            return self.of(left).join(self.of(right))
         if divisor := remainder_of(left, right):
             return min(self.of(left), self.of(divisor), key=self._size)
         if origin.op is Op.MIN:
@@ -255,6 +264,25 @@ def _own_arithmetic(value: Value) -> tuple[Value, ...]:
         if value.op in (Op.ADD, Op.MUL)
         else ()
     )
+
+
+def _clamped_to(merge: Value) -> Value | None:
+    """The c of `if (n > c) n = c`."""
+    pairs = orderings(merge.data, False) if len(merge.args) == 2 else ()
+    kept, chosen = merge.args[-1].origin, merge.args[0]
+    return next((chosen for own, limit in pairs if own.origin is kept and limit.number and chosen.number), None)
+
+
+def is_hash(value: Value) -> bool:
+    """Arithmetic that is meant to wrap."""
+    if value.op is Op.SHL:
+        return (value.args[1].number or 0) >= _HASH_BITS and value.type.is_narrow and value.args[0].number is None
+    return value.op is Op.MUL and value.type.is_narrow and any(abs(p.number or 0) > 2**_HASH_BITS for p in value.args)
+
+
+def is_high_mask(value: Value) -> bool:
+    origin = value.origin
+    return (origin.op is Op.BITS and origin.data == "~") or 2**31 <= (value.number or 0) < 2**32
 
 
 def remainder_of(left: Value, right: Value) -> Value | None:

@@ -1,4 +1,4 @@
-"""Reading calls: intrinsics by what they do, and the project's helpers by reading them in place."""
+"""Reading a call of one of the project's functions, by reading its body in place."""
 
 import re
 from abc import abstractmethod
@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from codemods.cuda import intrinsics, types
 from codemods.cuda.declarations import Declared, Function, parameters_of
-from codemods.cuda.expressions import Expressions
+from codemods.cuda.known_calls import KnownCalls
 from codemods.cuda.state import Frame, Place
 from codemods.cuda.syntax import Syntax
-from codemods.cuda.types import INT64, UNKNOWN, UNSIGNED, Kind, Type, common
-from codemods.cuda.values import PASSING, Call, Callee, Condition, Effect, Op, Symbol, Value, Variable, ancestors
+from codemods.cuda.types import UNKNOWN, Kind, Type
+from codemods.cuda.values import PASSING, Call, Callee, Effect, Op, Value, Variable, ancestors
 
 _MAX_DEPTH = 8
 _MAX_OVERLOADS = 4
@@ -20,13 +20,12 @@ _LARGE = 8000
 """Past this many values each call is followed only once, since helpers of helpers multiply."""
 _MAX_HOST_HELPER = 1500
 """Characters. A longer host function is followed only if it is handed a kernel or a struct to fill in."""
-_TENSOR_QUERIES = re.compile(r"size|sizes|shape|stride|strides|numel|dim|ndim|element_size|nbytes|itemsize")
 _INDEXING = re.compile(r"\[|Idx|Dim|&|sync|shfl|\bint\b|int\d+_t")
 Argument = tuple[Place | Value, Value]
 """What a reference would bind to, and the value."""
 
 
-class Calls(Expressions):
+class Calls(KnownCalls):
     @abstractmethod
     def statement(self, syntax: Syntax) -> bool: ...
 
@@ -51,7 +50,7 @@ class Calls(Expressions):
         owner = self._argument(function["argument"])[0] if method else None
         arguments = [argument for child in spelled for argument in self._argument(child)]
         values = [value for _, value in arguments]
-        if known := self._intrinsic(name, values, owner and owner[1], syntax):
+        if known := self.intrinsic(name, values, owner and owner[1], syntax):
             return known
         callee = self._method(owner[1], name, function) if owner else self.value(function)
         chevrons = syntax.first("kernel_call_syntax")
@@ -77,6 +76,10 @@ class Calls(Expressions):
             return self.new(Op.CAST, [place.address], type_, syntax)
         if type_.name == "dim3" and not (len(values) == 1 and values[0].type.name == "dim3"):
             return self.dim3(values, syntax)
+        if type_.name == "cudaLaunchConfig_t" and len(values) > 1:
+            labels = [(child.get("designator") or child).text.lstrip(". ") for child in arguments]
+            order = labels if arguments[0].kind == "initializer_pair" else ["gridDim", "blockDim", "dynamicSmemBytes"]
+            return self.struct(type_, dict(zip(order, values, strict=False)), syntax)
         if len(values) == 1 and (type_.struct is None or values[0].type.struct is type_.struct):
             return self.cast(type_, values[0], syntax)
         if type_.struct is None:
@@ -94,73 +97,6 @@ class Calls(Expressions):
         labels = [(child.get("designator") or child).text.lstrip(". ") for child in arguments]
         fields = labels if any(child.kind == "initializer_pair" for child in arguments) else type_.struct.fields
         return self.struct(type_, dict(zip(fields, values, strict=False)), syntax)
-
-    def _intrinsic(self, name: str, values: list[Value], owner: Value | None, syntax: Syntax) -> Value | None:
-        if owner is not None:
-            return self._intrinsic_method(name, values, owner, syntax)
-        if (op := intrinsics.arithmetic(name)) and len(values) == 2:
-            given = syntax["function"].template_arguments
-            type_ = self.type_of(given.children[0]) if given else common(values[0].type, values[1].type)
-            return self.new(op, values, type_, syntax, name)
-        if name == "clamp" and len(values) == 3:
-            return self.new(
-                Op.MIN, [self.new(Op.MAX, values[:2], values[0].type, None), values[2]], values[0].type, None
-            )
-        if name == "max" and not values and (limits := re.search(r"numeric_limits<(.+)>", syntax.compact)):
-            type_ = types.builtin(limits[1].removeprefix("std::")) or UNKNOWN
-            return self.number(2 ** (type_.bits - type_.signed) - 1, syntax) if type_.kind is Kind.INTEGER else None
-        if not values:
-            return None
-        if intrinsics.POWER_OF_TWO.fullmatch(name):
-            return self.new(Op.POWER_OF_TWO, values[:1], values[0].type, syntax)
-        if name in ("forward", "move", "__builtin_expect"):
-            return values[0]
-        if name == "__builtin_amdgcn_readfirstlane":
-            return self.new(Op.CAST, values[:1], values[0].type if values[0].type.bits == 32 else types.INT, None, name)
-        if intrinsics.SHUFFLES.fullmatch(name):
-            self.emit(Effect.WARP, syntax)
-            shuffled = values[name.endswith("_sync") and len(values) > 1]
-            return self.new(Op.READ, [shuffled], shuffled.type, syntax)
-        if intrinsics.ASSERTIONS.search(name):
-            self.assume(Condition(values[0], True, syntax, encloses=False))
-            return values[0]
-        if intrinsics.LOADS.fullmatch(name):
-            return self.load(values[0], values[0].type.target or UNKNOWN, syntax)
-        if intrinsics.STORES.fullmatch(name):
-            self.emit(Effect.STORE, syntax, values[0])
-            return values[0]
-        return self._atomic(name, values[0], None, syntax) if intrinsics.ATOMIC.fullmatch(name) else None
-
-    def _atomic(self, name: str, address: Value, owner: str | None, syntax: Syntax) -> Value:
-        order = intrinsics.call_order(name, syntax["arguments"].children, owner)
-        type_ = address.origin.type.target or UNKNOWN if owner else address.type.target or UNKNOWN
-        result = self.new(Op.LOAD, [address], type_, syntax, Symbol(syntax.compact, [name]))
-        effect = Effect.LOAD if "load" in name else Effect.STORE if "store" in name else Effect.ATOMIC
-        self.emit(effect, syntax, address, order).result = result
-        return result
-
-    def _intrinsic_method(self, name: str, values: list[Value], owner: Value, syntax: Syntax) -> Value | None:
-        kinds = (v.type.name for v in ancestors([owner], lambda v: v.args[:1] if v.op is not Op.LOAD else ()))
-        if intrinsics.ATOMIC_METHOD.fullmatch(name) and (
-            spelled := next((k for k in kinds if "atomic_ref" in k), None)
-        ):
-            return self._atomic(name, owner, spelled, syntax)
-        group = owner.origin.data.names[0] if owner.origin.op is Op.CALL else ""
-        if self.on_device and name in ("thread_rank", "size", "num_threads") and group.startswith("this_"):
-            inner, outer = ("threadIdx", "blockIdx") if name == "thread_rank" else ("blockDim", "gridDim")
-            value = self.builtin(inner, 0, syntax)
-            if group == "this_grid":
-                blocks = self.new(Op.CAST, [self.builtin(outer, 0, syntax)], types.SIZE, None)
-                whole = self.new(Op.MUL, [blocks, self.builtin("blockDim", 0, syntax)], types.SIZE, None)
-                value = self.new(Op.ADD, [whole, value], types.SIZE, syntax) if inner == "threadIdx" else whole
-            return value
-        if not self.on_device and not owner.type.struct and _TENSOR_QUERIES.fullmatch(name):
-            held = owner.origin.data
-            key = held.key if isinstance(held, Symbol) else self.frame.function.name
-            axis = values[0].number if values else None
-            text = syntax["arguments"].compact
-            return self.symbol(f"{key}.{name}{text}", name, INT64, syntax, query=(name, axis))
-        return None
 
     def _method(self, owner: Value, name: str, function: Syntax) -> Value:
         holder = owner.type.target if owner.type.is_pointer and owner.type.target else owner.type
@@ -204,9 +140,9 @@ class Calls(Expressions):
             fitting = [f for f in fitting if self._matters_on_host(f, handed)][:1]
         if not fitting or len(fitting) > _MAX_OVERLOADS:
             return None
-        if call.arguments and all(value.type.kind is Kind.FLOAT for value in call.arguments) and not owner:
-            if not any(_INDEXING.search(f.syntax.text) for f in fitting):
-                return self.opaque(call.syntax, callee.name, [], call.arguments[0].type)
+        on_floats = call.arguments and all(value.type.kind is Kind.FLOAT for value in call.arguments) and not owner
+        if on_floats and not any(_INDEXING.search(f.syntax.text) for f in fitting):
+            return self.opaque(call.syntax, callee.name, list(call.arguments), call.arguments[0].type)
         if len(fitting[0].syntax.text) > _MAX_HOST_HELPER and "constexpr" in fitting[0].header:
             return self.symbol(call.syntax.compact, callee.name, types.INT, call.syntax, constant=True)
         call.followed = fitting
@@ -361,7 +297,7 @@ class Calls(Expressions):
             if value.op is Op.ADDRESS and not value.data.type.array and not self.on_device and "Launch" not in name:
                 variable = value.data
                 self.current[variable] = self.opaque(call.syntax, variable.name, [], variable.type)
-        declared = [f for f in call.callee.data.functions] if call.callee.op is Op.FUNCTION else []
+        declared = list(call.callee.data.functions) if call.callee.op is Op.FUNCTION else []
         result = self._unreadable_call(name, [*filter(None, [owner]), *values], call.syntax)
         result.type = self.types.of(declared[0].declared, {}) if declared else result.type
         result.type = UNKNOWN if result.type.kind is Kind.AUTO else result.type
@@ -374,21 +310,4 @@ class Calls(Expressions):
         result = self.opaque(syntax, name, values)
         if self.on_device and not intrinsics.WIDTH_BLIND.fullmatch(name):
             self.emit(Effect.UNKNOWN_CALL, syntax, result)
-        return result
-
-    def assembly(self, syntax: Syntax) -> Value:
-        listed = [syntax.get(side) for side in ("output_operands", "input_operands")]
-        outputs, inputs = ([o["value"] for o in listing.children] if listing else [] for listing in listed)
-        values = [self.value(operand) for operand in inputs]
-        result = self.new(Op.CALL, values, UNSIGNED, syntax, Symbol(syntax.compact, ["asm"]))
-        for effect, order, operand in intrinsics.instructions(syntax["assembly_code"]):
-            if operand is None:
-                self.emit(effect, syntax, None, order)
-            elif 0 <= operand - len(outputs) < len(values):
-                address = values[operand - len(outputs)]
-                result = self.new(Op.LOAD, [address], UNKNOWN, syntax, Symbol(syntax.compact, []))
-                self.emit(effect, syntax, address, order).result = result
-        for output in outputs:
-            if isinstance(place := self.place(output), Place) and place.variable:
-                self.write(place, result, syntax)
         return result

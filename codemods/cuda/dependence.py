@@ -13,7 +13,9 @@ def influences(values: Iterable[Value], through_shared: bool = True) -> Iterator
             return ()
         if not through_shared and value.op is Op.READ and isinstance(value.data, Variable) and value.data.shared:
             return () if not value.data.type.array else value.args
-        chosen = value.data if value.op is Op.MERGE else value.data.condition if value.op is Op.CARRY else None
+        if value.op is Op.CARRY:
+            return (*value.args, *filter(None, [value.data.condition]), *value.data.exits)
+        chosen = value.data if value.op is Op.MERGE else None
         return (*value.args[: 1 if value.op is Op.GUARD else None], *filter(None, [chosen]))
 
     return ancestors(values, inputs)
@@ -25,7 +27,7 @@ def thread_axes(values: Iterable[Value]) -> set[int]:
     for value in influences(values, through_shared=False):
         if value.op is Op.BUILTIN and value.data[0] == "threadIdx" and not (value.args and value.args[0].number == 1):
             found.add(value.data[1])
-        elif value.op is Op.CALL and value.on_device and not value.args and value.type.bits != 32:
+        elif value.op is Op.CALL and value.on_device and not value.args:
             found.add(0)
     return found
 
@@ -37,6 +39,11 @@ def is_index(value: Value) -> bool:
         for part in influences([value])
         if part.on_device
     )
+
+
+def is_variable(value: Value) -> bool:
+    """As against a constant or a template's parameter."""
+    return any(part.op is Op.LOAD or (part.op is Op.SYMBOL and not part.data.constant) for part in ancestors([value]))
 
 
 def varies_with_block(values: Iterable[Value], axes: Collection[int]) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from codemods.cuda import types
 from codemods.cuda.declarations import Declared, Function, is_alias
-from codemods.cuda.state import Place, State
+from codemods.cuda.state import Place, State, orderings
 from codemods.cuda.syntax import Syntax
 from codemods.cuda.types import BOOL, INT, SIZE, UNKNOWN, UNSIGNED, Kind, Type, common, pointer_to
 from codemods.cuda.values import Callee, Condition, Op, Symbol, Value, Variable, roots
@@ -181,14 +181,18 @@ class Expressions(State, ABC):
 
     def builtin(self, name: str, axis: int, syntax: Syntax) -> Value:
         extents = self.extents.get("block" if name in ("threadIdx", "blockDim") else "grid")
-        return self.new(Op.BUILTIN, extents[axis : axis + 1] if extents else (), UNSIGNED, syntax, (name, axis))
+        value = self.new(Op.BUILTIN, extents[axis : axis + 1] if extents else (), UNSIGNED, syntax, (name, axis))
+        for own, limit in (pair for c in self.conditions for pair in orderings(c.value, c.holds)):
+            if own.origin.op is Op.BUILTIN and own.origin.data == (name, axis) and limit.number:
+                value = self.new(Op.GUARD, [value, limit], UNSIGNED, syntax)
+        return value
 
     def _field(self, syntax: Syntax) -> Place | Value:
         owner, name = syntax["argument"], syntax.last_name.text
         query = owner["function"].last_name.text if owner.kind == "call_expression" else ""
-        if self.on_device and name in ("x", "y", "z") and owner.text not in self.frame.names:
-            if owner.text in BUILTINS or query in _GROUP_QUERIES:
-                return self.builtin(_GROUP_QUERIES.get(query, owner.text), "xyz".index(name), syntax)
+        is_builtin = (owner.text in BUILTINS and owner.text not in self.frame.names) or query in _GROUP_QUERIES
+        if self.on_device and is_builtin and name in ("x", "y", "z"):
+            return self.builtin(_GROUP_QUERIES.get(query, owner.text), "xyz".index(name), syntax)
         found = self.place(owner)
         if syntax["operator"].text == "->" and owner.kind != "this":
             found = self._element(found if isinstance(found, Value) else self.read(found, owner), None, owner)
@@ -322,8 +326,20 @@ CONSTANT = "::"
 """The data of a READ of a named constant, which nothing is to be widened inside."""
 _COMPUTED = {"number_literal", "initializer_list", "true", "false", "null"} | {
     f"{kind}_expression"
-    for kind in ("binary", "unary", "assignment", "update", "conditional", "cast", "sizeof", "call", "pointer")
-    + ("compound_literal", "lambda", "comma")
+    for kind in (
+        "binary",
+        "unary",
+        "assignment",
+        "update",
+        "conditional",
+        "cast",
+        "sizeof",
+        "call",
+        "pointer",
+        "compound_literal",
+        "lambda",
+        "comma",
+    )
 }
 
 

@@ -1,15 +1,19 @@
 """A C++ file's text: its code without comments and directives, its includes, macros and `#if` branches."""
 
 import bisect
+import itertools
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from codemods.source import Source
 
 SUFFIXES = frozenset({".cu", ".cuh", ".hip", ".h", ".hh", ".hpp", ".hxx", ".inl", ".inc", ".cc", ".cpp", ".cxx"})
-LITERAL = r"""R"(?P<fence>[^\s()\\]*)\((?s:.*?)\)(?P=fence)"|"(?:\\(?s:.)|[^"\\\n])*"|(?<![0-9a-fA-F])'(?:\\.[^'\n]*|[^'\\\n])'"""
+LITERAL = (
+    r'R"(?P<fence>[^\s()\\]*)\((?s:.*?)\)(?P=fence)"|"(?:\\(?s:.)|[^"\\\n])*"'
+    r"|(?<![0-9a-fA-F])'(?:\\.[^'\n]*|[^'\\\n])'"
+)
 _COMMENT = re.compile(rf"(?=[R\"'/])(?:{LITERAL}|(?P<comment>//(?:[^\n\\]+|\\\r?\n|\\)*|/\*(?s:.*?)\*/))")
 _LITERAL = re.compile(rf"(?=[R\"'])(?:{LITERAL})")
 _DIRECTIVE = re.compile(r"^[ \t]*#[ \t]*(\w*)((?:\\[ \t\r]*\n|[^\n])*)", re.MULTILINE)
@@ -29,6 +33,8 @@ class Macro:
     start: int
     end: int
     """Its body is `file.bare[start:end]`."""
+    until: int | None = None
+    """Where it is undefined again."""
 
 
 @dataclass(frozen=True)
@@ -69,8 +75,14 @@ class File:
     @cached_property
     def macros(self) -> dict[str, list[Macro]]:
         found: dict[str, list[Macro]] = {}
+        dead = [branch for branch in self.branches if branch.condition == "0"] if "if 0" in self.bare else []
         for directive in self._directives:
-            if directive[1] == "define" and (head := _DEFINE.match(self.bare, directive.start(2), directive.end())):
+            head = _DEFINE.match(self.bare, directive.start(2), directive.end())
+            if head is None or any(branch.start < directive.start() < branch.end for branch in dead):
+                continue
+            if directive[1] == "undef" and head[1] in found:
+                found[head[1]][-1] = replace(found[head[1]][-1], until=directive.start())
+            elif directive[1] == "define":
                 parameters = None if head[2] is None else tuple(re.findall(r"\w+(?:\.\.\.)?|\.\.\.", head[2]))
                 found.setdefault(head[1], []).append(Macro(self, head[1], parameters, head.end(), directive.end()))
         return found
@@ -93,7 +105,7 @@ class File:
         return sorted(found, key=lambda branch: branch.start)
 
     def _arms(self, marks: list[re.Match[str]], inner: list[Branch]) -> list[Branch]:
-        spans = [(mark.end(), following.start()) for mark, following in zip(marks, marks[1:], strict=False)]
+        spans = [(mark.end(), following.start()) for mark, following in itertools.pairwise(marks)]
         conditions = [
             {"ifdef": "defined ", "ifndef": "!defined "}.get(mark[1], "") + " ".join(mark[2].replace("\\", " ").split())
             for mark in marks
@@ -118,6 +130,13 @@ class File:
         """The offsets at which a name stands outside comments and strings."""
         found = re.finditer(rf"{re.escape(name)}\b(?<!\w{re.escape(name)})", self._unquoted)
         return [match.start() for match in found]
+
+    def in_string(self, offset: int) -> bool:
+        return any(start < offset < end for start, end in self._long_strings)
+
+    @cached_property
+    def _long_strings(self) -> list[tuple[int, int]]:
+        return [match.span() for match in _LITERAL.finditer(self.bare) if "\n" in match[0]]
 
     @cached_property
     def _unquoted(self) -> str:

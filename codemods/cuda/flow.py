@@ -77,6 +77,8 @@ class Flow(Calls):
                 self.emit(Effect.RETURN, syntax, value)
                 return True
             case "break_statement" | "continue_statement" | "throw_statement" | "goto_statement":
+                for loop in self.loops[-1:]:
+                    loop.exits += [c.value for c in self.conditions if loop.syntax.holds(c.statement)]
                 if syntax.kind == "break_statement":
                     self.emit(Effect.BREAK, syntax)
                 return True
@@ -128,6 +130,8 @@ class Flow(Calls):
                 self.current[variable] = self.struct(type_, {str(i): part for i, part in enumerate(value.args)}, source)
         elif value:
             self.assign(variable, value, source or item.declarator)
+        if isinstance(twin, Variable) and twin.type.is_narrow and not variable.type.is_narrow:
+            self.declare(twin)
 
     def _initial(self, item: Declared, type_: Type) -> Value | None:
         source, call_like = item.initializer, item.layer("function")

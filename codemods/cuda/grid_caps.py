@@ -38,7 +38,7 @@ def cap_grid(sources: Sources, launch: Launch, axes: Sequence[int], all_launches
 
 class _Capper:
     def __init__(self, sources: Sources, launch: Launch, axes: Sequence[int], all_launches: Sequence[Launch]) -> None:
-        self.sources, self.launch, self.axes = sources, launch, axes
+        self.sources, self.launch, self.axes, self.launches = sources, launch, axes, all_launches
         self.function = launch.trace.function.syntax
         self.own_calls = {syntax for other in all_launches for syntax in (other.call.syntax, *other.call.calls)}
 
@@ -65,32 +65,33 @@ class _Capper:
         if at.holds(syntax):
             return True
         words = set(re.findall(r"\w+", syntax.text))
-        for value in self.launch.trace.values:
-            variable = value.data
-            if value.op is Op.ASSIGN and variable.name in words and variable.declared:
-                holder = variable.declared.declaration.parent
-                if holder is None or not self.function.holds(holder):
-                    continue
-                visible = [
-                    variable.function or holder.holds(place) or holder.kind == "parameter_list"
-                    for place in (syntax, at)
-                ]
-                changed = (
-                    value.syntax
-                    and self.function.holds(value.syntax)
-                    and syntax.node.end_byte <= value.syntax.node.start_byte < at.node.start_byte
-                )
-                if bool(visible[0]) != bool(visible[1]) or (visible[0] and changed):
+        loops = [p for p in at.ancestors() if p.kind.startswith(("for_", "while_", "do_")) and not p.holds(syntax)]
+        end = loops[-1].node.end_byte if loops else at.node.start_byte
+        for value in (v for v in self.launch.trace.values if v.op is Op.ASSIGN and v.data.name in words):
+            holder = value.data.declared and value.data.declared.declaration.parent
+            if holder and self.function.holds(holder):
+                there, here = (holder.kind == "parameter_list" or holder.holds(place) for place in (syntax, at))
+                own = value.syntax if value.syntax and self.function.holds(value.syntax) else None
+                if there != here or (here and own and syntax.node.end_byte <= own.node.start_byte < end):
                     return False
         return True
+
+    def _is_read_elsewhere(self) -> bool:
+        """Whether anything but this kernel's launches could see a cap in the `dim3` variable."""
+        reads = {v.syntax for other in self.launches for v in _chain(other) if v.op is Op.READ and v.syntax}
+        for name in {v.data.name for v in _chain(self.launch) if isinstance(v.data, Variable) and v.type.lanes}:
+            found = re.findall(rf"(?<![.>\w]){name}\b(?!\s*\.\s*(?:x\b|[yz]\s*=[^=]))", self.function.text)
+            if len(found) > 1 + sum(read.text == name for read in reads):
+                return True
+        return False
 
     def at_definition(self) -> tuple[list[Edit], tuple[str, ...]] | None:
         """Where the `dim3` is built, if it serves nothing else."""
         launch, edits, counts = self.launch, list[Edit](), list[str]()
         sizes = launch.extents("grid")
-        holders = {v.data.name for v in self._chain() if isinstance(v.data, Variable)}
-        reads_axes = any(re.search(rf"\b{name}\s*\.\s*[yz]\b(?!\s*=[^=])", self.function.text) for name in holders)
-        movable = not (reads_axes or launch.passing is Passing.ARRAY or (holders and launch.site.is_from_macro))
+        in_variable = any(isinstance(value.data, Variable) for value in _chain(launch))
+        movable = launch.passing is Passing.LISTED and not (in_variable and launch.site.is_from_macro)
+        movable = movable and not self._is_read_elsewhere()
         for size in (sizes[axis] for axis in self.axes):
             if size.number is not None and size.number <= GRID_YZ_LIMIT and launch.passing is Passing.LISTED:
                 counts.append(str(size.number))
@@ -103,12 +104,9 @@ class _Capper:
                 return None
         return edits, tuple(counts)
 
-    def _chain(self) -> list[Value]:
-        return list(ancestors([self.launch.grid], lambda value: value.args[:1] if value.op in PASSING else ()))
-
     def at_use(self) -> tuple[list[Edit], tuple[str, ...]]:
         """Where a `dim3` variable is handed to the launch."""
-        for read in self._chain():
+        for read in _chain(self.launch):
             named = read.op is Op.READ and read.type.name == "dim3" and read.syntax and read.syntax.kind == "identifier"
             if named and self._is_current(read.syntax, self.launch.site) and self._only_launches_this(read):
                 name = spelling.text_of(self.sources, read.syntax)
@@ -127,3 +125,8 @@ class _Capper:
         if not (grid.parent and self.function.holds(listing) and grid.node.end_byte <= listing.node.start_byte):
             raise NoFix("its arguments are listed before its grid is known")
         return spelling.append_to(self.sources, listing, (f"(void*)&{count}" for count in counts))
+
+
+def _chain(launch: Launch) -> list[Value]:
+    """The names that a grid has passed through, from the launch back."""
+    return list(ancestors([launch.grid], lambda value: value.args[:1] if value.op in PASSING else ()))

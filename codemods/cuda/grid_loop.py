@@ -53,7 +53,11 @@ def loop_edits(
     for offset, lines in ((start, heads), (max(start, end), tails)):
         edits.append(Edit(span.path, offset, offset, "".join(newline + base + unit * n + text for n, text in lines)))
     indented = re.finditer(r"(?<=\n)(?<!\\\n)(?<!\\\r\n)(?=[ \t]*[^\s#])", file.source.text[:end])
-    return edits + [Edit(span.path, m.start(), m.start(), unit * len(levels)) for m in indented if m.start() > start]
+    return edits + [
+        Edit(span.path, m.start(), m.start(), unit * len(levels))
+        for m in indented
+        if m.start() > start and not file.in_string(m.start())
+    ]
 
 
 def _header(axis: int, names: Mapping[Builtin, str], flag: str | None) -> str:
@@ -67,13 +71,16 @@ def _header(axis: int, names: Mapping[Builtin, str], flag: str | None) -> str:
 def _can_stay(trace: Trace, event: Event, axes: Sequence[int]) -> bool:
     """A thread that would do nothing on any trip may as well leave."""
     earlier = trace.events[: trace.events.index(event)]
+    if "goto" in trace.function.syntax.text:
+        return False
     idle = all(other.effect in _HARMLESS or "griddepcontrol" in other.syntax.text for other in earlier)
     return idle and not event.loops and not varies_with_block((c.value for c in event.conditions if c.encloses), axes)
 
 
 def _require_matched(trace: Trace, event: Event, shares: bool) -> None:
     """Threads that end a trip early would meet the others at the wrong barrier, or in another trip's shuffle."""
-    axes = thread_axes(condition.value for condition in event.conditions if condition.encloses)
+    jumps = "goto" in trace.function.syntax.text
+    axes = {0} if jumps else thread_axes(condition.value for condition in event.conditions if condition.encloses)
     index = trace.events.index(event)
     later = {e.effect for i, e in enumerate(trace.events) if i > index or set(e.loops) & set(event.loops)}
     if axes and (Effect.BARRIER in later or (shares and Effect.UNKNOWN_CALL in later)):

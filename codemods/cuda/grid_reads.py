@@ -59,13 +59,22 @@ def _reads(analysis: Analysis, trace: Trace, function: Function, names: Mapping[
     for match in _READ.finditer(analysis.sources.file(whole.path).bare, whole.start, whole.end):
         found[Span(whole.path, *match.span())] = (match[1], "xyz".index(match[2]))
     for value in trace.values:
-        if value.op is Op.BUILTIN and value.data in names and value.syntax and function.syntax.holds(value.syntax):
+        if (
+            value.op is Op.BUILTIN
+            and value.data[0] in ("blockIdx", "gridDim")
+            and value.data[1]
+            and value.syntax
+            and function.syntax.holds(value.syntax)
+        ):
             span = span_of(value.syntax)
             if value.syntax.text in ("blockIdx", "gridDim"):
                 raise NoFix(f"{function.name} uses {value.syntax.text} as a whole")
             if span.path != whole.path or not whole.start <= span.start < whole.end:
                 raise NoFix(f"{function.name} reads the grid in a macro, a default argument or an initialiser")
             found[span] = value.data
+    seen = sum("group_index" in analysis.sources.file(span.path).bare[span.start : span.end] for span in found)
+    if seen < len(re.findall(r"group_index\s*\(\s*\)(?!\s*\.\s*x)", function.body.text)):
+        raise NoFix(f"{function.name} uses group_index in a way that is not followed")
     return {span: read for span, read in found.items() if read in names}
 
 
@@ -76,11 +85,19 @@ def _require_all_seen(analysis: Analysis, trace: Trace) -> None:
     words = {e.value.data.names[0] for e in unknown if e.value and e.syntax not in followed}
     variables = {value.data.name for value in trace.values if value.op is Op.ASSIGN}
     suspects = sorted(word for word in words if word in variables or sources.functions(home, word))
-    for path in sources.closure(home) if suspects else ():
-        if _ANY_READ.search(sources.file(path).bare):
-            for other in sources.declarations(path).functions:
-                unread = other.body and other.on_device and not other.is_kernel and other not in trace.functions
-                if unread and _ANY_READ.search(other.syntax.text):
-                    raise NoFix(
-                        f"it calls {suspects[0]}, which is not read and may reach {other.name}, which reads the grid"
-                    )
+    for word in suspects:
+        declared = sources.functions(home, word)
+        if declared and not any(function.body for function in declared):
+            raise NoFix(f"it calls {word}, whose body is not in sight and may read the grid")
+    used = {word for function in trace.functions for word in re.findall(r"\w+", function.syntax.text)}
+    for file in (
+        sources.declarations(path) for path in sources.closure(home) if _ANY_READ.search(sources.file(path).bare)
+    ):
+        unread = [f for f in file.functions if f.body and f.on_device and not f.is_kernel and f not in trace.functions]
+        for other in (function for function in unread if _ANY_READ.search(function.syntax.text)):
+            # Operators and constructors are called with no sign of it in the text.
+            if suspects or (other.owner or other.name) in used or not (other.owner or other.name.isidentifier()):
+                raise NoFix(f"it may reach {other.name}, which reads the grid, through a call that is not read")
+        for struct in (struct for struct in file.structs if struct.name in used):
+            if any(_ANY_READ.search(member.declaration.text) for member in struct.fields.values()):
+                raise NoFix(f"{struct.name} reads the grid in an initialiser")

@@ -4,6 +4,7 @@ The fix caps the grid and loops inside the kernel, so that it stays one launch, 
 """
 
 import contextlib
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -93,14 +94,17 @@ def _edits(analysis: Analysis, group: list[Kernel], axes: list[int], flag: str |
         edits += [edit for cap in caps.values() for edit in cap.edits]
         if flag:
             tests = {
-                launch: " || ".join(f"{count} > {GRID_YZ_LIMIT}" for count in cap.counts if not count.isdigit())
-                or "false"
+                launch: " || ".join(_too_long(count) for count in cap.counts if not count.isdigit()) or "false"
                 for launch, cap in caps.items()
             }
             edits = with_variants(
                 analysis, kernel.function, f"bool {flag}", ("true", "false"), tests, [*dict.fromkeys(edits)]
             )
     return list(dict.fromkeys(edits))
+
+
+def _too_long(count: str) -> str:
+    return f"({count}) > {GRID_YZ_LIMIT}" if re.search(r"[&|^?=,<]|(?<!-)>", count) else f"{count} > {GRID_YZ_LIMIT}"
 
 
 def _candidates(

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from codemods.cuda.bounds import Bounds
 from codemods.cuda.launches import Launch
-from codemods.cuda.values import Op, ancestors
+from codemods.cuda.values import Op, Value, ancestors
 from codemods.findings import Confidence
 from codemods.grids import AXES, too_long
 from codemods.sizes import GRID_YZ_LIMIT, SizeModel
@@ -21,20 +21,22 @@ class Oversize:
 def oversized(launch: Launch, model: SizeModel) -> list[Oversize]:
     """A cooperative launch has to fit on the GPU at once, which is a far lower limit."""
     sizes = launch.extents("grid")
-    if launch.is_cooperative or all(sizes[axis].number for axis in AXES) or _is_guarded(launch):
+    if launch.is_cooperative or all(sizes[axis].number for axis in AXES):
         return []
     bounds, found = Bounds(model, launch), []
-    for axis in AXES:
+    for axis in (axis for axis in AXES if not _is_guarded(launch, sizes[axis])):
         dimensions, factor = bounds.factors(sizes[axis]), bounds.leading(bounds.of(sizes[axis]))[1]
         if confidence := too_long(dimensions, factor, bounds.largest(sizes[axis])):
             found.append(Oversize(axis, confidence, tuple(dimension.role.value for dimension in dimensions)))
     return found
 
 
-def _is_guarded(launch: Launch) -> bool:
-    """Whether the launch is only reached after the project's own test against the limit."""
-    tests = ancestors((condition.value for condition in launch.call.conditions), lambda v: v.args)
+def _is_guarded(launch: Launch, size: Value) -> bool:
+    """Whether the launch is only reached after the project's own test of this size against the limit."""
+    own = {value for value in ancestors([size]) if value.op in (Op.SYMBOL, Op.CALL) and not value.data.constant}
+    tests = (test for test in ancestors(c.value for c in launch.call.conditions) if test.op is Op.COMPARE)
     return any(
-        test.op is Op.COMPARE and any(side.number in (GRID_YZ_LIMIT, GRID_YZ_LIMIT + 1) for side in test.args)
+        any(side.number in (GRID_YZ_LIMIT, GRID_YZ_LIMIT + 1) for side in test.args)
+        and own <= set(ancestors(test.args))
         for test in tests
     )

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from codemods.cuda.analysis import View
-from codemods.cuda.bounds import Bounds
+from codemods.cuda.bounds import Bounds, is_hash, is_high_mask
 from codemods.cuda.dependence import is_index
 from codemods.cuda.expressions import CONSTANT
 from codemods.cuda.launches import Launch
@@ -15,7 +15,6 @@ from codemods.cuda.values import Op, Trace, Value, ancestors, is_global
 from codemods.findings import Confidence
 from codemods.sizes import INT32_LIMIT, SizeModel
 
-_HASH_CONSTANT = 2**24
 _OPAQUE = (Op.LOAD, Op.CALL, Op.BITS, Op.AND, Op.COMPARE, Op.LOGIC, Op.OFFSET, Op.STRUCT, Op.ADDRESS, Op.LIST)
 
 
@@ -56,9 +55,14 @@ class _Search:
 
     def inputs(self, value: Value) -> Sequence[Value]:
         """What has to be exact for `value` to be."""
-        if value.op in _OPAQUE or value.data is CONSTANT or value.type.kind in (Kind.FLOAT, Kind.POINTER):
-            return ()
-        if value.op is Op.MUL and any(abs(part.number or 0) > _HASH_CONSTANT for part in value.args):
+        if value.op is Op.AND and is_high_mask(value.args[1]):
+            return value.args[:1]
+        if (
+            value.op in _OPAQUE
+            or value.data is CONSTANT
+            or value.type.kind in (Kind.FLOAT, Kind.POINTER)
+            or is_hash(value)
+        ):
             return ()
         if value.op in (Op.GUARD, Op.CARRY, Op.SYMBOL) or (value.op is Op.READ and isinstance(value.data, str)):
             # A launch does not overshoot by far what its threads are tested against.
@@ -70,13 +74,9 @@ class _Search:
         return () if value.op is Op.BUILTIN else value.args
 
     def run(self, confidence: Confidence) -> list[Overflow]:
-        launch, tensors = self.view.launch, dict[Value, str]()
-        if launch and is_checked_to_fit(launch, self.bounds):
+        if self.view.launch and is_checked_to_fit(self.view.launch, self.bounds):
             return []
-        for offset in (v for v in self.view.trace.values if v.op is Op.OFFSET):
-            fresh = ancestors(offset.args[1:], lambda v: () if v in tensors else self.inputs(v))
-            if (new := [value for value in fresh if value not in tensors]) and is_global(offset):
-                tensors |= dict.fromkeys(new, _tensor_name(offset))
+        tensors = self._indexed()
         wrapping = [value for value in tensors if self.wraps(value)]
         links = self._links(wrapping)
         tainted = set(ancestors([v for v in wrapping if _can_start(v)], self._users(tensors).__getitem__))
@@ -90,6 +90,19 @@ class _Search:
                 own = [value for value in values if self.wraps(value)]
                 found.append(Overflow(self.view, self.bounds, own, {v: tensors[v] for v in starts}, confidence))
         return found
+
+    def _indexed(self) -> dict[Value, str]:
+        """Each value behind a global address, with the first tensor that it indexes."""
+        tensors: dict[Value, str] = {}
+
+        def unseen(value: Value) -> Sequence[Value]:
+            return () if value in tensors else self.inputs(value)
+
+        for offset in (value for value in self.view.trace.values if value.op is Op.OFFSET):
+            new = [value for value in ancestors(offset.args[1:], unseen) if value not in tensors]
+            if new and is_global(offset):
+                tensors |= dict.fromkeys(new, _tensor_name(offset))
+        return tensors
 
     def _causes(self, value: Value) -> Sequence[Value]:
         """An index times a stride is an overflow of its own, even if the stride can overflow too."""

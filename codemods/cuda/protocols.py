@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from codemods.cuda.dependence import influences, thread_axes
+from codemods.cuda.dependence import influences, is_variable, thread_axes
 from codemods.cuda.types import Kind
 from codemods.cuda.values import Condition, Effect, Event, Op, Symbol, Trace, Value, ancestors, is_global, roots
 
@@ -213,7 +213,8 @@ def _judge_signal(step: Step, system: bool, overwrites: bool) -> None:
         return
     step.last_write = last
     between = earlier[: earlier.index(last)] if last.effect is not Effect.LOAD else earlier
-    fenced = any(e.effect is Effect.FENCE and e.order and e.order.releases and _reaches(e, system) for e in between)
+    fences = [e for e in between if e.effect is Effect.FENCE and e.order and e.order.releases and _reaches(e, system)]
+    fenced = any(_is_passed(fence, fences, (signal, last)) for fence in fences)
     if not fenced and not (signal.order and signal.order.releases and _reaches(signal, system)):
         step.lacks.add("release")
     shared = {condition.value.syntax.compact for condition in last.conditions if condition.value.syntax}
@@ -223,6 +224,21 @@ def _judge_signal(step: Step, system: bool, overwrites: bool) -> None:
     )
     if step.chooser and not any(e.effect in (Effect.BARRIER, Effect.WARP, Effect.UNKNOWN_CALL) for e in between):
         step.lacks.add("barrier")
+
+
+def _is_passed(fence: Event, fences: Sequence[Event], path: Sequence[Event]) -> bool:
+    """Whether the way from a write to its signal leads through this fence, or through its like in another arm."""
+    shared = {c.value.syntax.compact for event in path for c in event.conditions if c.value.syntax}
+    for condition in (c for c in fence.conditions if c.encloses and c.statement.kind == "if_statement"):
+        own = condition.value.syntax and condition.value.syntax.compact not in shared
+        arms = {c.holds for other in fences for c in other.conditions if c.value is condition.value}
+        if own and len(arms) < 2 and is_variable(condition.value) and not thread_axes([condition.value]):
+            return False
+    taken = {branch for other in (*fences, *path) for branch in other.syntax.branches}
+    groups = {branch.group for branch in fence.syntax.branches if all(branch not in e.syntax.branches for e in path)}
+    alternatives = [[branch for branch in fence.syntax.file.branches if branch.group == group] for group in groups]
+    in_helper = len(fence.calls) > len(path[0].calls)
+    return in_helper or all(not arms[-1].condition and taken.issuperset(arms) for arms in alternatives)
 
 
 def _acquires(step: Step, system: bool) -> bool:

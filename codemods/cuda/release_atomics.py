@@ -12,12 +12,14 @@ from dataclasses import replace
 
 from codemods.cuda import spelling
 from codemods.cuda.analysis import Analysis, Kernel
+from codemods.cuda.dependence import thread_axes
 from codemods.cuda.grouping import checked, grouped
 from codemods.cuda.macros import Span
 from codemods.cuda.protocols import Protocol, Step, find_protocols
 from codemods.cuda.sources import Sources
 from codemods.cuda.spelling import span_of
 from codemods.cuda.syntax import Syntax
+from codemods.cuda.values import Effect
 from codemods.findings import Confidence, Finding
 from codemods.patches import Candidate, Edit, NoFix, Patch
 from codemods.request import Request
@@ -95,7 +97,9 @@ def _fix(sources: Sources, step: Step, system: bool) -> list[Edit]:
         assert step.chooser is not None and step.chooser.value.syntax is not None
         statement, test = step.chooser.statement, step.chooser.value.syntax.text
         skipping = (c for c in step.event.conditions if not c.encloses and "return" not in c.statement.text)
-        if statement.kind != "if_statement" or any(c.statement.kind == "if_statement" for c in skipping):
+        around = step.event.conditions[: step.event.conditions.index(step.chooser)]
+        diverged = thread_axes(condition.value for condition in around if condition.encloses)
+        if diverged or statement.kind != "if_statement" or any(c.statement.kind == "if_statement" for c in skipping):
             raise NoFix("it needs a barrier first, and not every thread of the block would reach one")
         barrier = "__syncwarp();" if re.search(r"(?i)lane|% ?(?:32|warp)|& ?31", test) else "__syncthreads();"
         edits += spelling.add_statements(sources, statement, [barrier], [])
@@ -107,7 +111,7 @@ def _fix(sources: Sources, step: Step, system: bool) -> list[Edit]:
     # A fence is the one spelling that every target of both CUDA and HIP accepts.
     fence = ["__threadfence_system();" if system else "__threadfence();"]
     if not step.signals:
-        return spelling.add_statements(sources, step.event.loops[-1].syntax, [], fence)
+        return _after_wait(sources, step, fence)
     statement = _statement(step.event.syntax)
     first, last = (fence * (word in order) for word in ("release", "acquire"))
     if last and statement.kind == "if_statement" and statement["consequence"].holds(step.guarded[0].syntax):
@@ -121,6 +125,19 @@ def _fix(sources: Sources, step: Step, system: bool) -> list[Edit]:
     ):
         raise NoFix("there is no place for a fence around it")
     return edits + spelling.add_statements(sources, statement, first, last)
+
+
+def _after_wait(sources: Sources, step: Step, fence: list[str]) -> list[Edit]:
+    """A fence on each way out of the loop."""
+    loop = step.event.loops[-1]
+    inside = [event for event in step.trace.events if loop in event.loops]
+    returns = [e.syntax for e in inside if e.effect is Effect.RETURN and loop.syntax.holds(e.syntax)]
+    if "goto" in loop.syntax.text:
+        raise NoFix("its loop is left by a goto")
+    endless = loop.condition is None or loop.condition.number
+    edits = [edit for statement in returns for edit in spelling.add_statements(sources, statement, fence, [])]
+    falls_out = not endless or any(event.effect is Effect.BREAK for event in inside)
+    return edits + (spelling.add_statements(sources, loop.syntax, [], fence) if falls_out else [])
 
 
 def _statement(syntax: Syntax) -> Syntax:

@@ -4,16 +4,17 @@ import re
 from collections.abc import Sequence
 
 from codemods.cuda import intrinsics, spelling
-from codemods.cuda.bounds import Bounds
+from codemods.cuda.bounds import Bounds, is_hash, is_high_mask
 from codemods.cuda.launches import launches_in
 from codemods.cuda.macros import Span
 from codemods.cuda.spelling import span_of
 from codemods.cuda.types import INT, UNSIGNED, Kind
 from codemods.cuda.values import ARITHMETIC, Call, Op, Trace, Value, Variable
-from codemods.cuda.widening import Widener, explicit_type, may_be_negative, type_span
+from codemods.cuda.widening import Widener, explicit_type, is_wrapped, may_be_negative, type_span
 from codemods.patches import NoFix
 from codemods.sizes import INT32_LIMIT
 
+_SCRAMBLING = 2**12
 _CONVERSION = re.compile(r"%%|%[-+ #0]*\d*(?:\.\d+)?([a-zA-Z*]{1})")
 
 
@@ -23,6 +24,13 @@ class Repairs:
         self.plan, self.widths, self.sources = widener.plan, widener.widths, widener.analysis.sources
 
     def run(self) -> None:
+        """One repair can widen what calls for another."""
+        size = None
+        while size != len(self.plan.spans):
+            size = len(self.plan.spans)
+            self._pass()
+
+    def _pass(self) -> None:
         arrays = {launch.array for launch in launches_in(self.trace)}
         launched = {pointer.origin for array in arrays if array for pointer in array.args}
         for value in self.trace.values:
@@ -33,6 +41,8 @@ class Repairs:
             elif value.op is Op.ASSIGN and value.syntax and value.syntax.kind == "gnu_asm_expression":
                 if self.widths.grew(value):
                     raise NoFix(f"inline assembly writes {value.data.name} as 32 bits")
+            elif value.op in (Op.ASSIGN, Op.CAST) and self.widths.grew(value) and is_wrapped(value.args[0]):
+                self.widener.cast_within(value.args[0], True)
             elif any(map(self.widths.grew, value.args)):
                 self._mend(value)
             holder = value.syntax.parent if value.syntax and value.type.is_narrow else None
@@ -49,13 +59,25 @@ class Repairs:
         elif value.op in (Op.STRUCT, Op.LIST) and value.syntax and value.syntax.text.endswith("}"):
             for part in filter(self.widths.grew, value.args):
                 self._narrow(part, "initialises a 32-bit field")
+        elif self._relies_on_wrapping(value):
+            for part in filter(self.widths.grew, value.args):
+                self._cast_back(part)
+        elif value.op is Op.AND and any(part.type == UNSIGNED and is_high_mask(part) for part in value.args):
+            raise NoFix("the value meets an unsigned mask, which would cut it to 32 bits again")
         elif value.op in ARITHMETIC or (value.op is Op.MERGE and kind):
-            for part in value.args[: 1 if value.op in (Op.SHL, Op.SHR) else 2]:
-                if part.type == UNSIGNED and part.op in ARITHMETIC and may_be_negative(part):
-                    self.widener.cast_within(part, True)
-        elif value.op is Op.COMPARE and {part.type for part in value.args} == {INT, UNSIGNED}:
-            if any(part.type == INT and may_be_negative(part) for part in value.args):
-                raise NoFix("a value that may be negative is compared with an unsigned one, which a wider type changes")
+            for part in filter(is_wrapped, value.args[: 1 if value.op in (Op.SHL, Op.SHR) else 2]):
+                self.widener.cast_within(part, True)
+        elif value.op is Op.COMPARE and UNSIGNED in (p.type for p in value.args) and any(map(_is_sentinel, value.args)):
+            raise NoFix("the value is compared with a constant that depends on its width")
+        elif value.op is Op.COMPARE and _mixes_signs(value):
+            raise NoFix("a value that may be negative is compared with an unsigned one, which a wider type changes")
+
+    def _relies_on_wrapping(self, value: Value) -> bool:
+        """A hash, a seed or a complement, whose 32-bit result has to stay what it is."""
+        if value.syntax in self.plan.exact or not value.type.is_narrow:
+            return False
+        scrambles = value.op is Op.MUL and any(abs(part.number or 0) > _SCRAMBLING for part in value.args)
+        return scrambles or is_hash(value) or (value.op is Op.BITS and value.data == "~" and not value.type.signed)
 
     def _match(self, operands: Sequence[Value]) -> None:
         """Overloads and templates that want one type for all."""
@@ -71,6 +93,12 @@ class Repairs:
     def _narrow(self, value: Value, use: str) -> None:
         if self._is_large(value):
             raise NoFix(f"{spelling.text_of(self.sources, value.syntax)} {use}")
+        self._cast_back(value)
+
+    def _cast_back(self, value: Value) -> None:
+        holder = value.syntax.parent if value.syntax else None
+        if holder and holder.kind == "assignment_expression" and holder["left"] == value.syntax:
+            raise NoFix(f"{holder['left'].text} is changed in place by arithmetic that relies on its width")
         name = "int" if value.type.signed else "unsigned"
         span = span_of(value.syntax)
         self.plan.others += [spelling.before(span, f"({name})("), spelling.after(span, ")")]
@@ -91,7 +119,7 @@ class Repairs:
                 operands = [part for part in by_type.get(deduced.name, ()) if not part.type.is_pointer]
                 if any(map(self.widths.grew, operands)):
                     self._match(operands)
-        if call.followed or call.configuration or intrinsics.WIDTH_BLIND.fullmatch(name):
+        if call.is_read or call.configuration or intrinsics.WIDTH_BLIND.fullmatch(name):
             return None
         for argument in filter(self.widths.grew, call.arguments):
             is_variable = isinstance(argument.data, Variable)
@@ -99,7 +127,7 @@ class Repairs:
                 what = spelling.text_of(self.sources, argument.syntax)
                 raise NoFix(f"{what} is passed to {name}, which is not read and may want 32 bits")
             if argument.on_device:
-                self._narrow(argument, "")
+                self._cast_back(argument)
         return None
 
     def _mend_format(self, call: Call) -> None:
@@ -117,3 +145,12 @@ class Repairs:
                 self.plan.others += spelling.cast(
                     self.sources, span_of(argument.syntax), spelling.is_tight(argument.syntax), name
                 )
+
+
+def _is_sentinel(value: Value) -> bool:
+    return value.origin.op is Op.NEG or is_high_mask(value) or (value.number or 0) < 0
+
+
+def _mixes_signs(comparison: Value) -> bool:
+    signed = [part for part in comparison.args if part.type == INT]
+    return any(part.type == UNSIGNED for part in comparison.args) and any(map(may_be_negative, signed))

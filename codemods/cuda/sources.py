@@ -106,7 +106,9 @@ class Sources:
 
                 def macro(name: str, offset: int) -> Macro | None:
                     own = file.macros.get(name)
-                    return next((m for m in reversed(own) if m.start < offset), None) if own else inherited.get(name)
+                    found = next((m for m in reversed(own) if m.start < offset), None) if own else inherited.get(name)
+                    ended = found and found.until is not None and (found.file is not file or found.until < offset)
+                    return None if ended else found
 
                 self._declarations[key] = Declarations(Parsed(file, macro))
             self._own[path] = self._declarations[key]
@@ -147,7 +149,7 @@ class Sources:
         return self._reached[key]
 
     def _reach(self, home: Path, name: str, local: bool) -> list[Path]:
-        found, rivals, unsure = [], [], []
+        found, rivals, unsure = list[Path](), list[Path](), list[Path]()
         for path in self.mentioning(name):
             if home in self.closure(path) or path in self.closure(home):
                 found.append(path)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from codemods.cuda.files import File
+from codemods.cuda.files import LITERAL, File
 from codemods.cuda.macros import Span
 from codemods.cuda.sources import Sources
 from codemods.cuda.syntax import Syntax
@@ -24,7 +24,10 @@ def span_of(syntax: Syntax | None) -> Span:
 def text_of(sources: Sources, syntax: Syntax | None) -> str:
     """As it is spelled, on one line and without comments."""
     span = span_of(syntax)
-    return " ".join(sources.file(span.path).bare[span.start : span.end].replace("\\", " ").split())
+    file = sources.file(span.path)
+    pairs = zip(file.bare[span.start : span.end], file.source.text[span.start : span.end], strict=True)
+    text = "".join(plain if plain == " " else real for plain, real in pairs)
+    return re.sub(rf"{LITERAL}|(?P<gap>[\s\\]+)", lambda match: " " if match["gap"] else match[0], text).strip()
 
 
 def operand(sources: Sources, syntax: Syntax | None) -> str:

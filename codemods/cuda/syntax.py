@@ -90,6 +90,13 @@ class Syntax:
         return self.file.place(self.site)
 
     @property
+    def lines(self) -> list[tuple[Path, int]]:
+        """Those that spell it, if it is spelled in its own file."""
+        span, file = self.span, self.file
+        own = range(file.line(span.start), file.line(span.end) + 1) if span and span.path == file.path else ()
+        return [(file.path, line) for line in own]
+
+    @property
     def is_from_macro(self) -> bool:
         return self.parsed.expansion.is_from_macro(self.node.start_byte)
 

@@ -128,6 +128,8 @@ class Callee:
 class Loop:
     syntax: Syntax
     condition: Value | None = None
+    exits: list[Value] = field(default_factory=list)
+    """The tests that lead to a `break` or a `continue`."""
 
 
 @dataclass(frozen=True)
@@ -189,6 +191,11 @@ class Call:
     configuration: Sequence[Value] = ()
     """What stands between `<<<` and `>>>`."""
     calls: tuple[Syntax, ...] = ()
+
+    @property
+    def is_read(self) -> bool:
+        origin = self.callee.origin
+        return bool(self.followed) or (origin.op is Op.FUNCTION and origin.data.closure is not None)
 
 
 @dataclass(eq=False)

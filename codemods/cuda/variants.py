@@ -24,8 +24,10 @@ def with_variants(
     sources = analysis.sources
     launches = require_known_launches(analysis, kernel)
     mentions = sum(len(sources.file(path).mentions(kernel.name)) for path in sources.reach(kernel))
-    if len(namesakes(analysis, kernel)) > 1 or "extern" in kernel.header:
-        raise NoFix("it has other declarations")
+    if len(namesakes(analysis, kernel)) > 1 or any(
+        p.kind == "linkage_specification" for p in kernel.syntax.ancestors()
+    ):
+        raise NoFix("it has other declarations, or C linkage")
     chosen: dict[Span, tuple[Launch, str]] = {}
     for launch in launches:
         statement = launch.call.syntax.parent

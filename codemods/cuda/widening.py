@@ -1,4 +1,4 @@
-"""Choosing what to widen: an operand before each multiply, and each variable and cast that the result passes through."""
+"""Choosing what to widen: an operand before each multiply, and each variable and cast on the way from there."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -31,6 +31,8 @@ class Plan:
     traces: dict[Trace, None] = field(default_factory=dict)
     """The host functions that it changes."""
     needs_unsigned: bool = False
+    exact: frozenset[Syntax | None] = frozenset()
+    """The arithmetic that is meant to grow."""
 
     def copy(self) -> "Plan":
         return replace(
@@ -71,6 +73,10 @@ def may_be_negative(value: Value) -> bool:
 
     parts = (part for part in ancestors([value], inputs) if part.on_device == value.on_device)
     return any(part.op in (Op.SUB, Op.NEG) or (part.number or 0) < 0 for part in parts)
+
+
+def is_wrapped(value: Value) -> bool:
+    return value.type == UNSIGNED and may_be_negative(value)
 
 
 class Widths:
@@ -144,9 +150,11 @@ class Widener:
             elif value.op in (Op.CAST, Op.MIN, Op.MAX) and (
                 spelled := cast_type(value) if value.op is Op.CAST else explicit_type(value)
             ):
+                self.plan.needs_unsigned |= not value.type.signed and may_be_negative(value)
                 self._retype_at(spelled, value.type.signed)
             elif value.op is Op.READ and isinstance(value.data, str) and value.data not in ("+", "x", "y", "z"):
                 raise NoFix(f"the value passes through the 32-bit field {value.data}")
+        self.plan.exact |= {value.syntax for value in overflow.values}
         trace, wrapping = overflow.view.trace, set(overflow.values)
         sensitive = {part for v in trace.values if _is_sign_sensitive(v) for part in ancestors(v.args, _operands)}
         for value in _inputs_first(overflow.values):
@@ -205,7 +213,9 @@ class Widener:
     def cast_within(self, value: Value, signed: bool) -> None:
         """Make `value` 64 bits wide by a cast as far in as is needed."""
         if self.widths.grew(value):
-            return
+            return None
+        if is_wrapped(value) and value.op not in ARITHMETIC:
+            return self._unwrap(value)
         if value.op not in ARITHMETIC:
             return self.cast(value, signed)
         left, right = value.args[0], value.args[-1]
@@ -214,7 +224,7 @@ class Widener:
             return self.retype(left.data)
 
         def cost(part: Value) -> int:
-            if part.type == UNSIGNED and part.op in ARITHMETIC and may_be_negative(part):
+            if is_wrapped(part):
                 return 0
             if part.op is Op.NUMBER or part.data is CONSTANT or part.syntax is None or part.syntax.span is None:
                 return 4
@@ -224,6 +234,18 @@ class Widener:
         if chosen.op in (Op.DIV, Op.MOD, Op.SHR):
             return self.cast(chosen, signed)
         return self.cast_within(chosen, signed)
+
+    def _unwrap(self, value: Value) -> None:
+        """A cast would keep a negative number that is held unsigned as four billion, so its source is widened."""
+        if isinstance(value.data, Variable):
+            self.retype(value.data)
+        elif value.op is Op.CAST and (spelled := cast_type(value)):
+            self._retype_at(spelled, False)
+        elif value.op is not Op.MERGE and (value.op is not Op.READ or value.data is not None):
+            raise NoFix("an unsigned operand may stand for a negative number")
+        self.plan.needs_unsigned = True
+        for part in filter(is_wrapped, value.args if value.op is Op.MERGE or not value.data else ()):
+            self.cast_within(part, True)
 
     def cast(self, value: Value, signed: bool) -> None:
         self.plan.casts[span_of(value.syntax)] = (signed, spelling.is_tight(value.syntax))
@@ -241,12 +263,10 @@ class Widener:
             assert variable.declared is not None
             alone = len(declared(variable.declared.declaration)) == 1 and not variable.aliases
             plain = alone and variable.function is None and len(variable.assignments) == 1 and not variable.shared
-            if len(cast) > 1 and plain and variable.type.signed and all(map(_feeds_only_offsets, found)):
-                if variable.assignments[0].args[0].type == variable.type or not may_be_negative(
-                    variable.assignments[0]
-                ):
-                    self.plan.casts = {span: how for span, how in self.plan.casts.items() if span not in cast}
-                    self.retype(variable)
+            plain = plain and variable.type.signed and not is_wrapped(variable.assignments[0].args[0])
+            if len(cast) > 1 and plain and all(map(_feeds_only_offsets, found)):
+                self.plan.casts = {span: how for span, how in self.plan.casts.items() if span not in cast}
+                self.retype(variable)
 
 
 def _feeds_only_offsets(read: Value) -> bool:

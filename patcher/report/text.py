@@ -47,7 +47,7 @@ def show_skipped(console: Console, skipped: Iterable[Skipped]) -> None:
 
 def show_evidence(console: Console, subject: str, evidence: Evidence, held_back: str | None) -> None:
     times = [f", time ×{evidence.time_ratio:.3f}"] if evidence.time_ratio else []
-    times += [f" (64-bit arm ×{evidence.wide_time_ratio:.3f})"] if evidence.wide_time_ratio else []
+    times += [f" (large inputs ×{evidence.wide_time_ratio:.3f})"] if evidence.wide_time_ratio else []
     verdict = (str(evidence.verdict), f"bold {_COLOURS.get(evidence.verdict, 'green')}")
     say(console, verdict, f" {subject}", *times)
     for line in filter(None, (evidence.witness and f"witness: {evidence.witness}", *evidence.notes)):

@@ -4,12 +4,16 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Literal, TypeVar
+from pathlib import Path
+from typing import TypeVar
 
+from codemods.project import Project, is_cpp
 from patcher.report.progress import progress
 from patcher.verify import cache
-from patcher.verify.cuda import checker as cuda
+from patcher.verify.cuda import changes as cuda
 from patcher.verify.cuda.building import Builder
+from patcher.verify.cuda.checker import Check
+from patcher.verify.cuda.units import is_hip
 from patcher.verify.jobs import Job
 from patcher.verify.messages import AnyJob, Result
 from patcher.verify.plan.pairing import Unplannable
@@ -18,7 +22,6 @@ from patcher.verify.policy import RACE_SLOWDOWN, Policy
 from patcher.verify.pool import Pool
 from patcher.verify.verdicts import Evidence, Verdict
 
-Language = Literal["triton", "cuda", "hip"]
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
 
@@ -27,7 +30,8 @@ class Checker:
     def __init__(self, pool: Pool, policy: Policy) -> None:
         self.pool, self.policy = pool, policy
         self.builder = Builder()
-        self.bar = self.bar_for("triton")
+        usual = Verdict.VERIFIED if pool.machine.gpu else Verdict.COMPILED
+        self.bar = usual if policy.bar is None else policy.bar
         self.analysis = threading.RLock()
         """Held while reading the project, whose caches are not safe across threads."""
 
@@ -63,13 +67,16 @@ class Checker:
             return Evidence(Verdict.UNCHECKED, f"no launch could be made up: {reason}")
 
     def check_native(self, change: cuda.Change, spent: float = 0) -> Evidence:
-        check = cuda.Check(change, self.builder, self.pool.machine, self.run, self.analysis)
+        check = Check(change, self.builder, self.pool.machine, self.run, self.analysis)
         return check.evidence(self._budget(change.orders, spent))
 
-    def bar_for(self, language: Language) -> Verdict:
-        """`verified` where a GPU can run that language, unless the user has set the bar."""
+    def bar_for(self, project: Project, path: Path) -> Verdict:
+        """`verified` where a GPU can run that file's language, unless the user has set the bar."""
         machine = self.pool.machine
-        runs = {"triton": machine.gpu and machine.toolchain, "cuda": machine.arch, "hip": None}[language]
+        with self.analysis:
+            if not is_cpp(path):
+                return self.bar
+            runs = machine.arch and not is_hip(project.sources, path)
         return (Verdict.VERIFIED if runs else Verdict.COMPILED) if self.policy.bar is None else self.policy.bar
 
     def _budget(self, is_race: bool, spent: float) -> float:

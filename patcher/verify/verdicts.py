@@ -26,7 +26,7 @@ class Evidence:
     time_ratio: float | None = None
     """Patched over original."""
     wide_time_ratio: float | None = None
-    """The same for the 64-bit arm, where the width is chosen at launch."""
+    """The same for the arm that large inputs take, where one is chosen at launch."""
     too_slow: bool = False
     witness: str | None = None
     device: str | None = None

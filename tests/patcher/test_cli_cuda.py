@@ -179,3 +179,16 @@ def test_the_ptx_of_each_branch_shows_the_order(apply, write):
         ptx = file.with_suffix(".ptx").read_text()
         assert re.search(rf"st\.global[^$]*{signal}", ptx), ptx
         assert re.search(r"ld\.volatile[^$]*\$\w+;\s*(?:membar\.gl|fence\.\S*gpu);[^$]*ld\.global", ptx), ptx
+
+
+@needs_nvcc
+@pytest.mark.parametrize(("cast", "status", "verdict"), [(CAST, 0, "compiled"), ("(int65_t)blockIdx.x", 1, "rejected")])
+def test_verify_checks_a_kernel_that_a_person_changed(kpatch, repo, write, cast, status, verdict):
+    write({"rows.cu": WRAPS, "same.cu": WRAPS.replace("kernel", "other")})
+    subprocess.run(["git", "add", "."], cwd=repo, check=True)
+    subprocess.run(["git", "-c", "user.name=a", "-c", "user.email=a@b", "commit", "-qm", "."], cwd=repo, check=True)
+    write({"rows.cu": WRAPS.replace("blockIdx.x", cast)})
+    done = kpatch("verify", "--against", "HEAD")
+    assert done.returncode == status, done.stderr
+    assert f"{verdict} kernel in csrc/rows.cu" in done.stdout
+    assert "1 kernel changed" in done.stdout

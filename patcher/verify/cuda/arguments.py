@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from codemods.cuda.analysis import View
+from codemods.cuda.declarations import Declared, Struct
 from codemods.cuda.sources import Sources
 from codemods.cuda.state import field_of
+from codemods.cuda.syntax import Syntax
 from codemods.cuda.types import UNKNOWN, Kind, Resolver, Type, builtin
 from codemods.cuda.values import Effect, Op, Symbol, Value, ancestors, roots
 from patcher.verify.cuda.jobs import Data, Fill, Slot
@@ -49,11 +51,15 @@ def arguments_of(sources: Sources, view: View, entry: Entry) -> list[Argument]:
             found.append(Argument(Slot(name, index, 0, _format(type_, size)), type_, value))
             continue
         # The compiler gives only the struct's size, which settles the width of a field whose type is a template's.
-        layouts = (_Layout(resolver, guess).of(type_, ()) for guess in (4, 8, 2, 1))
-        members = next((members for members, own, _ in layouts if own == size), None)
-        if members is None and size > 1:
+        layouts = [
+            members
+            for members, own, _ in (_Layout(resolver, guess).of(type_, ()) for guess in (4, 8, 2, 1))
+            if own == size
+        ]
+        if size > 1 and len({tuple(member.offset for member in members) for members in layouts}) != 1:
             raise NoLaunch(f"the layout of {name} is not known")
-        for member in members or ():
+        members = layouts[0] if layouts else []
+        for member in members:
             held: Value | None = value
             for step in member.path:
                 held = held and field_of(held, step, member.type if step == member.path[-1] else UNKNOWN)
@@ -80,13 +86,14 @@ class _Layout:
     def of(self, type_: Type, path: tuple[str, ...]) -> tuple[list[_Member], int, int]:
         """Its members, its size and its alignment."""
         if type_.array:
-            length = type_.array.get("size")
-            count = int(length.text) if length and length.text.strip().isdigit() else 1
+            count = self._length(type_.array)
             parts = [(str(index), type_.target or UNKNOWN) for index in range(count)]
         elif type_.lanes and type_.target:
             parts = [(axis, type_.target) for axis in "xyzw"[: type_.lanes]]
         elif type_.struct:
-            owners = reversed(list(self.resolver.lineage(type_)))
+            owners = list(self.resolver.lineage(type_))[::-1]
+            if any(map(_has_hidden_layout, (owner.struct for owner in owners if owner.struct))):
+                raise NoLaunch(f"the layout of {type_.name} is not known: it has a union, a bit field or an #if")
             names = [name for owner in owners if owner.struct for name in owner.struct.fields]
             parts = [(name, self.resolver.field(type_, name, type_.struct.syntax)) for name in names]
         else:
@@ -100,6 +107,22 @@ class _Layout:
             end, widest = end + size, max(widest, alignment)
         widest = end if type_.lanes in (2, 4) else widest
         return members, end + -end % widest, widest
+
+    def _length(self, array: Syntax) -> int:
+        length = array.get("size")
+        named = self.resolver.lookup(length.last_name.text, length) if length and not length.text.isdigit() else []
+        length = next((item.initializer for item in named if isinstance(item, Declared)), length)
+        if length is None or not length.text.isdigit():
+            raise NoLaunch(f"the layout of a struct is not known: the length of {array.compact} is computed")
+        return int(length.text)
+
+
+def _has_hidden_layout(struct: Struct) -> bool:
+    span = struct.syntax.span
+    conditional = span and any(span.start < branch.start < span.end for branch in struct.syntax.file.branches)
+    return bool(conditional) or any(
+        part.kind in ("union_specifier", "bitfield_clause") for part in struct.syntax.walk()
+    )
 
 
 def buffers_of(view: View, arguments: list[Argument], flags: set[Value]) -> dict[str, Data]:

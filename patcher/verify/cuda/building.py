@@ -91,16 +91,23 @@ class Builder:
         program = _find_compiler(hip)
         return program and f"{Path(program).name} {_version(program)}".strip()
 
+    def start(self, unit: Unit, overlay: Mapping[Path, bytes], arch: str) -> None:
+        """Begin a build that may be asked for soon."""
+        self._submit(unit, {path: overlay[path] for path in overlay.keys() & {unit.path, *unit.headers}}, arch)
+
+    def _submit(self, unit: Unit, replaced: Mapping[Path, bytes], arch: str) -> Future[tuple[Built, set[Path]]]:
+        key = (unit, frozenset(replaced.items()), arch)
+        with self._lock:
+            self._check_open()
+            if key not in self._builds:
+                self._builds[key] = self._threads.submit(self._compile, *key)
+            return self._builds[key]
+
     def build(self, unit: Unit, overlay: Mapping[Path, bytes], arch: str) -> Built:
         seen = overlay.keys() & {unit.path, *unit.headers}
         while True:
-            key = (unit, frozenset((path, overlay[path]) for path in seen), arch)
-            with self._lock:
-                self._check_open()
-                if key not in self._builds:
-                    self._builds[key] = self._threads.submit(self._compile, *key)
             try:
-                built, read = self._builds[key].result()
+                built, read = self._submit(unit, {path: overlay[path] for path in seen}, arch).result()
             except CancelledError:
                 raise KpatchError("interrupted") from None
             # Flags and macros can bring in headers that the unit does not list.

@@ -4,11 +4,13 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from codemods import names
 from codemods.cuda import roles
 from codemods.cuda.analysis import View
 from codemods.cuda.bounds import Bounds
+from codemods.cuda.dependence import is_index
 from codemods.cuda.types import Kind
 from codemods.cuda.values import PASSING, Op, Symbol, Value, ancestors, is_global
 from codemods.sizes import Role
@@ -79,7 +81,7 @@ class Sizer:
             return 1e-5 if any("eps" in word for word in words) else 0.75
         if value.type.is_pointer or value.type.name == "bool":
             return 1 if value.type.is_pointer else sizes.variant % 2
-        kind, axis = symbol.query or ("", None)
+        kind = symbol.query[0] if symbol.query else ""
         role, outward = self.role(known), None if symbol.constant else roles.stride_axis(symbol)
         if kind == "sizeof" or (role is Role.SMALL and (kind or "size" in words[0])):
             return 4
@@ -107,33 +109,31 @@ class Sizer:
 
     def laid_out(self, sizes: Sizes) -> Sizes:
         """With each stride long enough that the rows it separates do not overlap."""
-        offsets = [v for v in self.view.trace.values if v.op is Op.OFFSET]
-        strides = [value.data.key for value in self.strides if value.data.key not in sizes.chosen]
-        uses = {key: [] for key in strides}  # type: dict[str, list[tuple[Value, Value]]]
-        for offset in offsets if strides else ():
-            for product in (v for v in ancestors(offset.args[1:], _terms) if v.op is Op.MUL and v.on_device):
-                for factor in (
-                    part for part in product.args if not any(v.op in _INDICES for v in ancestors([part], _device))
-                ):
-                    for key in uses.keys() & {
-                        v.data.key for v in ancestors([factor], host_inputs) if v.op is Op.SYMBOL
-                    }:
-                        uses[key] += [(offset, factor)] if is_global(offset) else []
-        pending = [key for key in strides if uses[key]]
+        pending = [key for key in self._scaled if key not in sizes.chosen]
         while pending:
-            key = pending[0]
-            flat = self.evaluation(sizes.with_values(dict.fromkeys(pending, 0)))
-            own = {offset for offset, _ in uses[key]}
-            span = max(_span(o, flat) for o in offsets if not own.isdisjoint(ancestors([o], _pointer)))
-            offset, factor = uses[key][0]
-            stride = 16
-            while (
-                stride < 2**40
-                and self.evaluation(sizes.with_values({key: stride})).number(factor) * _bytes(offset) < span
-            ):
-                stride *= 2
-            sizes, pending = sizes.with_values({key: stride}), pending[1:]
+            key, uses = pending[0], self._scaled[pending[0]]
+            flat, own = self.evaluation(sizes.with_values(dict.fromkeys(pending, 0))), {offset for offset, _ in uses}
+            span = max(_span(o, flat) for o in self._offsets if not own.isdisjoint(ancestors([o], _pointer)))
+            offset, factor = uses[0]
+            options = (sizes.with_values({key: 2**bits}) for bits in range(4, 41))
+            sizes = next((s for s in options if self.evaluation(s).number(factor) * _bytes(offset) >= span), sizes)
+            pending = pending[1:]
         return sizes
+
+    @cached_property
+    def _offsets(self) -> list[Value]:
+        return [value for value in self.view.trace.values if value.op is Op.OFFSET and is_global(value)]
+
+    @cached_property
+    def _scaled(self) -> dict[str, list[tuple[Value, Value]]]:
+        """The strides that multiply an index, innermost first, each with its addresses and its factor in them."""
+        uses: dict[str, list[tuple[Value, Value]]] = {value.data.key: [] for value in self.strides}
+        for offset in self._offsets if uses else ():
+            products = (v for v in ancestors(offset.args[1:], _terms) if v.op is Op.MUL and v.on_device)
+            for factor in (part for product in products for part in product.args if not is_index(part)):
+                for key in uses.keys() & {v.data.key for v in ancestors([factor], host_inputs) if v.op is Op.SYMBOL}:
+                    uses[key].append((offset, factor))
+        return {key: found for key, found in uses.items() if found}
 
     def violations(self, sizes: Sizes) -> int:
         """How many of the tests on the way to the launch these sizes fail."""
@@ -164,7 +164,10 @@ def _device(value: Value) -> tuple[Value, ...]:
 
 
 def _terms(value: Value) -> tuple[Value, ...]:
-    return _device(value) if value.op is not Op.MUL or value.on_device else ()
+    """The parts that add up to an offset."""
+    if value.op in (Op.DIV, Op.MOD, Op.SUB):
+        return value.args[:1] if value.op is Op.SUB or (value.op is Op.DIV and value.args[1].number) else ()
+    return _device(value)
 
 
 def _pointer(value: Value) -> tuple[Value, ...]:

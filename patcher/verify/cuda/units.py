@@ -6,6 +6,7 @@ from pathlib import Path
 
 from codemods.cuda.analysis import Analysis, Kernel
 from codemods.cuda.declarations import Function, TemplateParameter
+from codemods.cuda.sources import Sources
 from codemods.cuda.values import Op
 from patcher.discovery import build_root
 from patcher.verify.cuda.building import Unit
@@ -14,14 +15,19 @@ _COMPILED = (".cu", ".hip", ".cpp", ".cc", ".cxx")
 _MAX_INCLUDERS = 3
 
 
+def is_hip(sources: Sources, path: Path) -> bool:
+    """A file that includes HIP only under an `#if` builds as CUDA too. An include guard is no such `#if`."""
+    file = sources.file(path)
+    includes = (file.branches_at(match.start()) for match in re.finditer(r"#\s*include\s*<hip/", file.bare))
+    guard = re.compile(r"!defined \w*_(?:H|HPP|CUH)_*")
+    return path.suffix == ".hip" or any(all(guard.fullmatch(b.condition) for b in around) for around in includes)
+
+
 def unit_of(analysis: Analysis, path: Path, text: str | None = None) -> Unit:
     """With `text`, a made-up file beside the header at `path`."""
     sources = analysis.sources
     closure = sources.closure(path)
-    own = sources.file(path)
-    hip = path.suffix == ".hip" or any(
-        not own.branches_at(match.start()) for match in re.finditer(r"#\s*include\s*<hip/", own.bare)
-    )
+    hip = is_hip(sources, path)
     folders = tuple(dict.fromkeys(filter(None, closure.values())))
     made_up = path.with_name(f"kpatch_{path.stem}{'.hip' if hip else '.cu'}")
     return Unit(made_up if text else path, build_root(path), tuple(closure), folders, hip, text)

@@ -2,9 +2,9 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from codemods.cuda.analysis import Analysis, Kernel, View
 from codemods.cuda.launches import Launch as Site
@@ -13,6 +13,7 @@ from codemods.cuda.types import Kind, builtin
 from codemods.cuda.values import Op, Value, ancestors
 from patcher.verify.cuda.arguments import Argument, NoLaunch, arguments_of
 from patcher.verify.cuda.building import Built
+from patcher.verify.cuda.changes import instantiations
 from patcher.verify.cuda.evaluation import Evaluation
 from patcher.verify.cuda.jobs import Launch, Program, Triple
 from patcher.verify.cuda.ptx import Entry, alone
@@ -94,38 +95,23 @@ def template_number(text: str) -> int | None:
     return int(found[1]) if found else None
 
 
-def starts(site: Site, entry: Entry) -> bool:
-    """Whether a launch can be of this instantiation."""
-    for given, text in zip(site.callee.template_arguments, entry.template_arguments, strict=False):
+def _misfits(site: Site, entry: Entry) -> int:
+    """A dispatch macro is read for its first case only, so a launch that does not fit may still be the nearest."""
+
+    def differs(given: Value, text: str) -> bool:
         number, type_ = template_number(text), builtin(text)
-        if given.number is not None and number is not None and given.number != number and not _is_dispatched(given):
-            return False
-        if (
-            given.op is Op.TYPE
-            and given.type.bits
-            and type_
-            and (type_.kind, type_.bits) != (given.type.kind, given.type.bits)
-        ):
-            return False
-    return True
+        if given.op is Op.TYPE and given.type.bits and type_:
+            return (type_.kind, type_.bits) != (given.type.kind, given.type.bits)
+        return None not in (given.number, number) and given.number != number
+
+    return sum(map(differs, site.callee.template_arguments, entry.template_arguments))
 
 
-def _is_dispatched(given: Value) -> bool:
-    """A dispatch macro is read for its first case only."""
-    origin = given.origin
-    return given is not origin and origin.syntax is not None and origin.syntax.is_from_macro and given.op is Op.READ
-
-
-def versions(analysis: Analysis, kernel: Kernel, entries: Sequence[Entry], built: Built) -> Iterator[Version]:
-    for entry in entries:
-        fitting = [site for site in kernel.launches if starts(site, entry)]
-        exact = (
-            s
-            for s in fitting
-            if all(
-                a.number in (None, template_number(t))
-                for a, t in zip(s.callee.template_arguments, entry.template_arguments, strict=False)
-            )
-        )
-        if site := next(exact, None) or next(iter(fitting), None):
-            yield Version(analysis, kernel, site, entry, built)
+def versions(analysis: Analysis, kernel: Kernel, built: Built) -> Iterator[Version]:
+    """The instantiations that a launch fits exactly, if there are any."""
+    found = []
+    for entry in instantiations(built.ptx, kernel) if kernel.launches else ():
+        site = min(kernel.launches, key=partial(_misfits, entry=entry))
+        found.append(Version(analysis, kernel, site, entry, built))
+    exact = [version for version in found if not _misfits(version.site, version.entry)]
+    return iter(exact or found)

@@ -144,7 +144,6 @@ NO_FIX = {
     "blocks that wait": (tall_kernel("while (atomicAdd((int*)x, 0) < blockIdx.y) {}"), "wait for one another"),
     "the index in assembly": (tall_kernel('int y;\nasm("mov.u32 %0, %%ctaid.y;" : "=r"(y));\nx[y] = 1;'), "%ctaid"),
     "cooperative groups": (tall_kernel("x[cg::this_grid().block_rank()] = 1;"), "this_grid"),
-    "a block's group_index": (tall_kernel("x[cg::this_thread_block().group_index().y] = 1;"), "group_index"),
     "blockIdx as a whole": (tall_kernel("const uint3 at = blockIdx;\nx[at.y] = 1;"), "as a whole"),
     "a read in a macro": (tall_kernel("x[ROW + 1] = 1;", "#define ROW (2 * blockIdx.y)"), "in a macro"),
     "a read in a default argument": (

@@ -11,7 +11,8 @@ from codemods.patches import Edit
 from codemods.project import Project
 from codemods.sizes import SizeModel
 from patcher.verify.cuda.building import Builder
-from patcher.verify.cuda.checker import Change, Check
+from patcher.verify.cuda.changes import Change
+from patcher.verify.cuda.checker import Check
 from patcher.verify.pool import Pool
 from patcher.verify.verdicts import Verdict
 from tests.codemods.cuda.snippets import GRIDS, OFFSETS, texts

@@ -14,7 +14,8 @@ from codemods.project import Project
 from codemods.sizes import GRID_YZ_LIMIT, SizeModel
 from patcher.verify.cuda.arguments import NoLaunch, arguments_of
 from patcher.verify.cuda.building import Builder
-from patcher.verify.cuda.checker import Change, Check
+from patcher.verify.cuda.changes import Change
+from patcher.verify.cuda.checker import Check
 from patcher.verify.cuda.jobs import PERIOD, Fill
 from patcher.verify.cuda.ptx import entries
 from patcher.verify.cuda.units import unit_of

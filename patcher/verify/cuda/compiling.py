@@ -1,0 +1,151 @@
+"""The checks that need no GPU: both versions compile, on each `#if` branch in reach, and the PTX shows each order."""
+
+import re
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, replace
+
+from codemods.cuda.protocols import Protocol, Step, find_protocols
+from patcher.report.paths import shown
+from patcher.verify.cuda import orderings
+from patcher.verify.cuda.building import Builder, BuildError, Built, Unit
+from patcher.verify.cuda.changes import Change, instantiations
+from patcher.verify.cuda.jobs import Line
+from patcher.verify.cuda.units import unit_of, units_for
+from patcher.verify.verdicts import Evidence, Verdict
+
+HIP_TARGETS = ("gfx90a", "gfx1030")
+_DEFAULT_TARGET = "sm_90"
+# Each with the values of `__CUDA_ARCH__` in an `#if` for which it is worth trying.
+_OTHER_TARGETS = {"sm_90": range(1, 901), "sm_80": range(801, 2000), "sm_75": range(751, 801)}
+
+
+class Settled(Exception):
+    """The verdict, where no further check could change it."""
+
+    def __init__(self, verdict: Verdict, reason: str) -> None:
+        self.evidence = Evidence(verdict, reason)
+
+
+@dataclass(frozen=True)
+class Pair:
+    unit: Unit
+    original: Built
+    patched: Built
+
+
+class Compilation:
+    """`lock` is held while the project is read."""
+
+    def __init__(self, change: Change, builder: Builder, lock: AbstractContextManager[object]) -> None:
+        self.change, self.builder, self.lock = change, builder, lock
+        self.notes: list[str] = []
+
+    def run(self, arch: str | None) -> Pair:
+        target = arch or _DEFAULT_TARGET
+        pair = self._first_with_the_kernel(target)
+        unit = pair.unit
+        self._launchers(unit, HIP_TARGETS[0] if unit.hip else target)
+        if not unit.hip:
+            self._read_orderings([pair, *self._other_branches(pair, target)])
+        if unit.text and self.change.original.function.template:
+            self.notes.append("no file that compiles instantiates it, so its template arguments are made up")
+        return pair
+
+    def _both(self, unit: Unit, target: str) -> Pair:
+        """Raises `BuildError` only for the original."""
+        before, after = self.change.overlays
+        original = self.builder.build(unit, before, target)
+        try:
+            return Pair(unit, original, self.builder.build(unit, after, target))
+        except BuildError as error:
+            verdict = Verdict.UNCHECKED if error.missing else Verdict.REJECTED
+            raise Settled(verdict, f"it does not compile for {target}: {error}") from None
+
+    def _first_with_the_kernel(self, nvidia: str) -> Pair:
+        kernel, reasons = self.change.original, list[str]()
+        with self.lock:
+            units = list(units_for(self.change.before.cuda, kernel))
+        for unit in units:
+            targets = HIP_TARGETS if unit.hip else (nvidia,)
+            try:
+                for overlay in self.change.overlays:
+                    self.builder.start(unit, overlay, targets[0])
+                code = self.builder.build(unit, self.change.overlays[0], targets[0]).ptx
+                if (
+                    (kernel.id.name in code or not kernel.function.is_kernel)
+                    if unit.hip
+                    else instantiations(code, kernel)
+                ):
+                    first, *_ = (self._both(unit, target) for target in targets)
+                    return first
+            except BuildError as error:
+                reasons.append(f"the original does not compile: {error}")
+        raise Settled(Verdict.UNCHECKED, reasons[0] if reasons else "no file that was tried instantiates it")
+
+    def _launchers(self, done: Unit, target: str) -> None:
+        """Other edited files, such as one that launches the kernel through a prototype."""
+        with self.lock:
+            paths = [path for path in self.change.edited if path not in done.headers]
+            units = [replace(unit_of(self.change.before.cuda, path), hip=done.hip) for path in paths]
+        for unit in units:
+            try:
+                self._both(unit, target)
+            except BuildError as error:
+                raise Settled(Verdict.UNCHECKED, f"the original {shown(unit.path)} does not compile: {error}") from None
+
+    def _other_branches(self, first: Pair, done: str) -> list[Pair]:
+        pairs: list[Pair] = []
+        for target in (target for target in _OTHER_TARGETS if target != done):
+            limits = re.findall(r"__CUDA_ARCH__\s*[<>=]+\s*(\w+)", " ".join(self._uncoded([first, *pairs]).values()))
+            if any(not limit.isdigit() or int(limit) in _OTHER_TARGETS[target] for limit in limits):
+                with suppress(BuildError):
+                    pairs.append(self._both(first.unit, target))
+                    self.notes.append(f"compiled for {target} too")
+        for path, line in list(self._uncoded([first, *pairs]))[:1]:
+            self.notes.append(
+                f"{shown(path)}:{line} is in an #if branch that gave no code in {self.change.patched.id.name}"
+            )
+        return pairs
+
+    def _uncoded(self, pairs: Sequence[Pair]) -> dict[Line, str]:
+        """Changed lines in `#if` branches that gave no code, each with the conditions of its `#if`."""
+        coded = {
+            line for p in pairs for entry in instantiations(p.patched.ptx, self.change.patched) for line in entry.lines
+        }
+        found = {}
+        for path, number in self.change.lines:
+            file = self.change.after.sources.file(path)
+            for branch in file.branches_at(file.source.line_start(number))[-1:]:
+                if coded.isdisjoint((path, n) for n in range(file.line(branch.start), file.line(branch.end))):
+                    found[path, number] = " ".join(b.condition for b in file.branches if b.group == branch.group)
+        return found
+
+    def _read_orderings(self, pairs: Sequence[Pair]) -> None:
+        """A stress run alone would prove nothing, so the order of each signal and wait is read in the PTX."""
+        if not self.change.orders:
+            return
+        with self.lock:
+            before, after = (
+                list(find_protocols([k.views[0].trace])) for k in (self.change.original, self.change.patched)
+            )
+        seen = [
+            _shows_order(pair.patched.ptx, protocol, step, old.lacks)
+            for was, protocol in zip(before, after, strict=False)
+            for old, step in zip(was.steps, protocol.steps, strict=False)
+            for pair in (pairs if old.lacks else ())
+        ]
+        if not any(seen):
+            raise Settled(Verdict.COMPILED, "it signals, or waits for, another kernel, and was not run")
+        self.notes.append("the PTX shows the order of each signal and wait")
+
+
+def _shows_order(ptx: str, protocol: Protocol, step: Step, lacked: set[str]) -> bool:
+    """False where this target does not compile the access at all."""
+    line = step.event.syntax.place[:2]
+    if not orderings.has_access(ptx, line):
+        return False
+    lack = step.signals and orderings.check_signal(ptx, line, protocol.system, "barrier" in lacked)
+    if lack := lack or ("acquire" in lacked and orderings.check_wait(ptx, line, protocol.system)):
+        raise Settled(Verdict.REJECTED, f"in the PTX, the access at {shown(line[0])}:{line[1]} lacks {lack}")
+    return True
