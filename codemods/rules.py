@@ -39,7 +39,8 @@ def find_patches(project: modules.Project, request: Request, rules: Collection[s
     for rule in (rule for rule in RULES if rule in rules):
         own = replace(request, fixes=request.fixes and not patches)
         patches += RULES[rule](project, kernels, own)
-        patches += CUDA_RULES[rule](project.cuda, native, own) if isinstance(project, Project) else ()
+        if isinstance(project, Project) and rule in CUDA_RULES:
+            patches += CUDA_RULES[rule](project.cuda, native, own)
     return sorted(patches, key=lambda patch: patch.findings[0].place)
 
 

@@ -129,7 +129,7 @@ def test_apply_compiles_and_writes_python_and_a_header_s_template(kpatch, write,
         ("csrc/rows.cuh", "compiled", True, None),
         ("ops/scale_rows.py", "compiled", True, None),
     ]
-    assert header["notes"] == ["its template arguments are made up"]
+    assert header["notes"] == ["no file that compiles instantiates it, so its template arguments are made up"]
     assert (file.read_text(), [*file.parent.iterdir()]) == (text.replace("blockIdx.x", CAST), [file])
     assert kpatch("apply").returncode == 0
 
