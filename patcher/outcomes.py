@@ -1,7 +1,7 @@
 """What became of a patch."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from codemods.patches import Candidate, Edit, Patch
@@ -22,6 +22,20 @@ class Outcome:
 
 def accepted_edits(outcomes: Iterable[Outcome]) -> list[Edit]:
     return [edit for outcome in outcomes if not outcome.held_back for edit in outcome.candidate.edits]
+
+
+def without_clashes(outcomes: Sequence[Outcome]) -> list[Outcome]:
+    """Patches of one rule are made on the same text, so two that change one place cannot both be written."""
+    taken: dict[Path, list[Edit]] = {}
+    settled = []
+    for outcome in outcomes:
+        edits = () if outcome.held_back else outcome.candidate.edits
+        if any(a == b or (a.start < b.end and b.start < a.end) for a in edits for b in taken.get(a.path, ())):
+            outcome, edits = replace(outcome, held_back="another patch changes the same text; run kpatch again"), ()
+        for edit in edits:
+            taken.setdefault(edit.path, []).append(edit)
+        settled.append(outcome)
+    return settled
 
 
 def patched_files(project: Project, outcomes: Sequence[Outcome]) -> dict[Path, bytes]:

@@ -12,7 +12,7 @@ from codemods.rules import RULES, replanned
 from codemods.triton import release_atomics
 from codemods.triton.analysis import kernel_named
 from codemods.triton.overflows import find_overflows
-from patcher.outcomes import Outcome, accepted_edits
+from patcher.outcomes import Outcome, accepted_edits, without_clashes
 from patcher.runs.gate import hold_back_failures, tested_copy
 from patcher.runs.recordings import record
 from patcher.survey import Survey
@@ -49,6 +49,7 @@ def decide(found: Survey, policy: Policy) -> list[Outcome]:
                 decided = checker.each(f"Checking {rule} patches", own, partial(stage.first_that_passes, checker))
             else:
                 decided = [stage.unchecked(patch) for patch in own]
+            decided = without_clashes(decided)
             if own and policy.command:
                 decided = hold_back_failures(policy.command, found.project, outcomes, decided, tree)
             outcomes, project = [*outcomes, *decided], project.edited(accepted_edits(decided))

@@ -142,7 +142,7 @@ class Analysis:
                     raise NoFix(f"{name} would change, and {outside[0].name} uses it from outside the given paths")
             for kernel in kernels:
                 for where, text in map(self._spelled, kernel.views[0].trace.functions):
-                    holds = where and where.path == span.path and where.start <= span.start < where.end
+                    holds = where and where.holds(span)
                     if holds or any(re.search(rf"\b{name}\b", text) for name in macros):
                         found[kernel] = None
         return list(found)

@@ -229,6 +229,8 @@ class Bounds:
         found = self.of(value.args[0])
         if value.on_device and value.number in (2**31 - 1, 2**32 - 1):
             return _ONE  # Where a search for a minimum starts.
+        if variable.declared and variable.declared.has("constexpr"):
+            return self._capped(value, found, self.model.limits[Role.HIDDEN])
         if value.origin.on_device or value.origin.op in (Op.SYMBOL, Op.CALL) or found.constant is not None:
             return found
         role = Role.HIDDEN if roles.is_stride(variable.name) else roles.name_role(variable.name)

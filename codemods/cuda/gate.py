@@ -32,7 +32,7 @@ def gated_edits(analysis: Analysis, kernel: Kernel, overflows: Sequence[Overflow
     name = spelling.unused_name("offset_t", function.syntax.text)
 
     def in_kernel(span: Span) -> str | None:
-        return name if span.path == whole.path and whole.start <= span.start < whole.end else None
+        return name if whole.holds(span) else None
 
     widened = {(v.op, v.syntax) for overflow in overflows for v in overflow.values if v.on_device}
     widened |= {(v.op, v.data.declared) for o in overflows for v in o.values if v.op is Op.ASSIGN and v.on_device}
@@ -77,6 +77,8 @@ class _Limits:
         spelled = self.launch.call.syntax
         if value.syntax is None or not spelled.holds(value.syntax) or not spelling.is_pure(value.syntax):
             raise NoFix("an argument cannot be repeated in a condition")
+        if not span_of(spelled).holds(span_of(value.syntax)):
+            raise NoFix("an argument is spelled in a macro")
         return Polynomial.of(spelling.operand(self.sources, value.syntax))
 
     def _extent(self, which: str, axis: int) -> Limit:

@@ -62,6 +62,8 @@ class _Capper:
         """Whether an expression means the same when it is repeated at another place."""
         if syntax is None or not self.function.holds(syntax) or not spelling.is_pure(syntax):
             return False
+        if not span_of(self.function).holds(span_of(syntax)) and not span_of(at).holds(span_of(syntax)):
+            return False
         if at.holds(syntax):
             return True
         words = set(re.findall(r"\w+", syntax.text))

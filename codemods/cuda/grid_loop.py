@@ -73,8 +73,15 @@ def _can_stay(trace: Trace, event: Event, axes: Sequence[int]) -> bool:
     earlier = trace.events[: trace.events.index(event)]
     if "goto" in trace.function.syntax.text:
         return False
-    idle = all(other.effect in _HARMLESS or "griddepcontrol" in other.syntax.text for other in earlier)
+    idle = all(_is_harmless(other) for other in earlier)
     return idle and not event.loops and not varies_with_block((c.value for c in event.conditions if c.encloses), axes)
+
+
+def _is_harmless(event: Event) -> bool:
+    if event.effect is Effect.UNKNOWN_CALL and event.value:
+        is_intrinsic = event.value.data.names[0].startswith(("cuda", "__", "make_"))
+        return is_intrinsic and not any(part.type.is_pointer for part in event.value.args)
+    return event.effect in _HARMLESS
 
 
 def _require_matched(trace: Trace, event: Event, shares: bool) -> None:

@@ -69,7 +69,7 @@ def _reads(analysis: Analysis, trace: Trace, function: Function, names: Mapping[
             span = span_of(value.syntax)
             if value.syntax.text in ("blockIdx", "gridDim"):
                 raise NoFix(f"{function.name} uses {value.syntax.text} as a whole")
-            if span.path != whole.path or not whole.start <= span.start < whole.end:
+            if not whole.holds(span):
                 raise NoFix(f"{function.name} reads the grid in a macro, a default argument or an initialiser")
             found[span] = value.data
     seen = sum("group_index" in analysis.sources.file(span.path).bare[span.start : span.end] for span in found)

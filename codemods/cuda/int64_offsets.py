@@ -47,7 +47,7 @@ def casts_for(analysis: Analysis, kernel: Kernel, request: Request) -> list[Edit
     """For a rule whose own patch exposes offsets. None if they would reach into another kernel's code."""
     fix = _fix(analysis, kernel, [kernel], request)
     whole = spelling.span_of(kernel.function.syntax)
-    inside = all(span.path == whole.path and whole.start <= span.start < whole.end for span in fix.plan.spans)
+    inside = all(map(whole.holds, fix.plan.spans))
     return fix.plan.edits(analysis) if inside else []
 
 

@@ -29,6 +29,9 @@ class Span:
     start: int
     end: int
 
+    def holds(self, other: "Span") -> bool:
+        return self.path == other.path and self.start <= other.start and other.end <= self.end
+
 
 @dataclass(frozen=True, slots=True)
 class _Mark:
@@ -171,6 +174,9 @@ class Expansion:
             return None
         a, b = min(pairs, key=lambda pair: pair[0].depth)
         return Span(a.file.path, a.offset, b.offset)
+
+    def is_expanded(self, offset: int) -> bool:
+        return self._at(offset)[0] is not None
 
     def is_from_macro(self, offset: int) -> bool:
         token, _ = self._at(offset)

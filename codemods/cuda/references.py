@@ -42,7 +42,8 @@ def require_known_launches(analysis: Analysis, kernel: Function) -> list[Launch]
             if (path, offset) not in understood and not _only_identifies(analysis, sources.file(path), offset):
                 line = sources.file(path).line(offset)
                 raise NoFix(f"{kernel.name} is used at {path.name}:{line} in a way that is not read as a launch")
-    if any(_is_typed_pointer(value) for launch in launches for value in ancestors([launch.kernel])):
+    held = [value for launch in launches for value in ancestors([launch.kernel])]
+    if any(_is_typed_pointer(v) or (v.op is Op.FUNCTION and v.data.name != kernel.name) for v in held):
         raise NoFix("it is launched through a pointer, whose type other kernels may share")
     return launches
 

@@ -74,7 +74,15 @@ def described(value: Value) -> Role | None:
         return Role.OTHER
     if role is None and kind == "ne":
         return _EXTENTS[min(axis or 0, 3)]
+    if symbol.constant and any("col" in name.lower() for name in symbol.names):
+        return Role.TILE
     return Role.TILE if symbol.constant and role in (*DATA, Role.BATCH, Role.OTHER, None) else role
+
+
+def may_hold_tokens(symbol: Symbol) -> bool:
+    """The third extent is a batch in most tensors, but the tokens in one of [head size, heads, tokens]."""
+    is_third = symbol.query == ("ne", 2) or any(re.fullmatch(r"ne\d?2", name) for name in symbol.names)
+    return is_third and not any(name_role(name) in (Role.HEADS, Role.EXPERTS) for name in symbol.names)
 
 
 def guessed(value: Value) -> Role:

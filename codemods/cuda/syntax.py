@@ -78,7 +78,18 @@ class Syntax:
 
     @property
     def span(self) -> Span | None:
-        return self.parsed.expansion.span(self.node.start_byte, self.node.end_byte)
+        """For all of a macro's body, within its parentheses, that is the use of the macro."""
+        spelled, holder = self.parsed.expansion.span, self.node.parent
+        own = spelled(self.node.start_byte, self.node.end_byte)
+        if (
+            holder
+            and holder.type == "parenthesized_expression"
+            and self.parsed.expansion.is_expanded(holder.start_byte)
+        ):
+            outer = Syntax(self.parsed, holder).span
+            if outer and not (own and outer.holds(own)):
+                return outer
+        return own
 
     @property
     def site(self) -> int:

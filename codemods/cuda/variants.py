@@ -66,7 +66,7 @@ def _choose(
     assert named is not None and statement is not None and launch.call.caller.body is not None
     given = named.template_arguments
     where = span_of(given) if given else span_of(named)
-    if where.path != span.path or not span.start <= where.start < span.end:
+    if not span.holds(where):
         raise NoFix("a macro supplies the kernel's name")
     unit, line = spelling.indent_unit(analysis.sources, launch.call.caller.body), file.newline(span.start)
     line += file.indentation(span.start)
