@@ -14,6 +14,8 @@ from codemods.cuda.types import UNKNOWN, Kind, Type
 from codemods.cuda.values import PASSING, Call, Callee, Effect, Op, Value, Variable, ancestors
 
 _MAX_DEPTH = 8
+_LIBRARY_DEPTH = 1
+"""How far calls are followed inside headers that are found on the include path."""
 _MAX_OVERLOADS = 4
 _MAX_VISITS = 8
 _LARGE = 8000
@@ -127,6 +129,9 @@ class Calls(KnownCalls):
         if call.callee.type.struct and not owner:
             owner, origin = self._argument(function)[0], self._method(call.callee, "operator()", function)
         if origin.op is not Op.FUNCTION or len(self.calls) >= _MAX_DEPTH or call.syntax in self.calls:
+            return None
+        folders = self.sources.closure(self.trace.function.syntax.file.path)
+        if sum(folders.get(site.file.path) is not None for site in (*self.calls, call.syntax)) > _LIBRARY_DEPTH:
             return None
         self.visits[call.syntax] += 1
         if self.visits[call.syntax] > (_MAX_VISITS if len(self.trace.values) < _LARGE else 1):

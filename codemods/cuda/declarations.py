@@ -137,21 +137,24 @@ class Function:
         begins = max(text.rfind(end, max(start - 500, 0), start) for end in ";{}") + 1
         return text[max(begins, start - 500) : self.parameter_list.node.start_byte]
 
-    @property
+    @cached_property
     def is_kernel(self) -> bool:
         return "__global__" in self.header
 
-    @property
+    @cached_property
     def on_device(self) -> bool:
         return bool(re.search(r"__global__|__device__|_DEVICE\b", self.header))
 
-    @property
+    @cached_property
     def is_variadic(self) -> bool:
         return "..." in self.parameter_list.text
 
     def accepts(self, count: int) -> bool:
-        required = sum(not p.initializer and not p.layer("variadic") for p in self.parameters)
-        return required <= count and (self.is_variadic or count <= len(self.parameters))
+        return self._required <= count and (self.is_variadic or count <= len(self.parameters))
+
+    @cached_property
+    def _required(self) -> int:
+        return sum(not parameter.initializer and not parameter.layer("variadic") for parameter in self.parameters)
 
 
 class Declarations:

@@ -16,6 +16,7 @@ from codemods.cuda.gate import gated_edits
 from codemods.cuda.grouping import checked, grouped
 from codemods.cuda.overflows import Overflow, find_overflows
 from codemods.cuda.repairs import Repairs
+from codemods.cuda.syntax import Syntax
 from codemods.cuda.values import Op, Value
 from codemods.cuda.widening import Plan, Widener
 from codemods.findings import Confidence, Finding
@@ -52,21 +53,31 @@ def casts_for(analysis: Analysis, kernel: Kernel, request: Request) -> list[Edit
 
 
 def _fix(analysis: Analysis, kernel: Kernel, kernels: Sequence[Kernel], request: Request) -> _Fix:
+    try:
+        return _plan(analysis, kernel, kernels, request)
+    except RecursionError:
+        syntax = kernel.function.syntax
+        analysis.sources.skip(syntax.file, syntax.site, f"{kernel.id.name} is too large to follow")
+        return _Fix(kernel)
+
+
+def _plan(analysis: Analysis, kernel: Kernel, kernels: Sequence[Kernel], request: Request) -> _Fix:
     fix = _Fix(kernel)
-    for overflow in (o for view in kernel.views for o in find_overflows(view, request.model, request.possible)):
-        starts = [start for start in overflow.starts if _shown(start).syntax.file.path in request.paths]  # type: ignore[union-attr]
-        if not starts:
-            continue
+    found = (overflow for view in kernel.views for overflow in find_overflows(view, request.model, request.possible))
+    # Halving finds the overflows that have no fix without mending the whole kernel once for each.
+    pending = [[o for o in found if any(_syntax(start).file.path in request.paths for start in o.starts)]]
+    while pending and (overflows := pending.pop()):
         plan, no_fix = fix.plan.copy(), None
         try:
-            affected = _widen(analysis, plan, overflow, kernels, request)
-            if not plan.spans:
-                raise NoFix("nothing was found to widen")
-            fix.plan, fix.cured = plan, [*fix.cured, overflow]
-            fix.affected += [other for other in affected if other not in fix.affected]
+            affected = _widen(analysis, plan, kernel, overflows, kernels, request)
+            fix.plan, fix.cured, fix.affected = plan, [*fix.cured, *overflows], affected
         except NoFix as reason:
+            if len(overflows) > 1:
+                pending += [overflows[len(overflows) // 2 :], overflows[: len(overflows) // 2]]
+                continue
             no_fix = str(reason)
-        fix.findings += [_finding(analysis, kernel, overflow, start, no_fix) for start in starts]
+        findings = (_finding(analysis, kernel, o, start, no_fix) for o in overflows for start in o.starts)
+        fix.findings += [finding for finding in findings if finding.path in request.paths]
     if fix.cured and request.fixes and fix.affected == [kernel]:
         with contextlib.suppress(NoFix):
             widener = Widener(analysis, fix.plan.copy())
@@ -77,22 +88,26 @@ def _fix(analysis: Analysis, kernel: Kernel, kernels: Sequence[Kernel], request:
 
 
 def _widen(
-    analysis: Analysis, plan: Plan, overflow: Overflow, kernels: Sequence[Kernel], request: Request
+    analysis: Analysis,
+    plan: Plan,
+    kernel: Kernel,
+    overflows: list[Overflow],
+    kernels: Sequence[Kernel],
+    request: Request,
 ) -> list[Kernel]:
     """Adds to `plan`, and returns the kernels whose code it changes."""
-    widener, known = Widener(analysis, plan), set(plan.spans)
-    widener.widen(overflow)
-    affected = [kernel for kernel in kernels if overflow.view in kernel.views]
-    if known == set(plan.spans):
-        return affected
-    affected += [kernel for kernel in analysis.users(plan.spans, kernels, request.paths) if kernel not in affected]
-    for kernel in affected:
-        view = overflow.view if overflow.view in kernel.views else kernel.views[0]
-        bounds = overflow.bounds if view is overflow.view else Bounds.within(view, request.model)
-        Repairs(widener, view.trace, bounds).run()
-    hosts = {v.syntax for v in overflow.values if v.syntax and not v.on_device}
+    widener = Widener(analysis, plan)
+    for overflow in overflows:
+        widener.widen(overflow)
+    if not plan.spans:
+        raise NoFix("nothing was found to widen")
+    affected = list(dict.fromkeys((kernel, *analysis.users(plan.spans, kernels, request.paths))))
+    own = {overflow.view: overflow.bounds for overflow in overflows}
+    for view in (*own, *(other.views[0] for other in affected[1:])):
+        Repairs(widener, view.trace, own.get(view) or Bounds(request.model, view.launch)).run()
+    hosts = {v.syntax for overflow in overflows for v in overflow.values if v.syntax and not v.on_device}
     for trace in {**plan.traces, **dict.fromkeys(analysis.traces_holding(hosts))}:
-        Repairs(widener, trace, overflow.bounds).run()
+        Repairs(widener, trace, overflows[0].bounds).run()
     checked(plan.edits(analysis), request)
     return affected
 
@@ -120,15 +135,20 @@ def _shown(value: Value) -> Value:
     return value
 
 
+def _syntax(start: Value) -> Syntax:
+    syntax = _shown(start).syntax
+    assert syntax is not None
+    return syntax
+
+
 def _finding(analysis: Analysis, kernel: Kernel, overflow: Overflow, start: Value, no_fix: str | None) -> Finding:
-    shown = _shown(start)
-    assert shown.syntax is not None
-    what = shown.data.name if shown.op is Op.ASSIGN and shown.data.name else " ".join(shown.syntax.text.split())
+    shown, syntax = _shown(start), _syntax(start)
+    what = shown.data.name if shown.op is Op.ASSIGN and shown.data.name else " ".join(syntax.text.split())
     with contextlib.suppress(NoFix):
-        what = what if shown.op is Op.ASSIGN else spelling.text_of(analysis.sources, shown.syntax)
+        what = what if shown.op is Op.ASSIGN else spelling.text_of(analysis.sources, syntax)
     when = "wraps once" if overflow.confidence is Confidence.LIKELY else "can wrap with an unusual layout or size, once"
     message = f"{textwrap.shorten(what, 70, placeholder=' …')} {when} {overflow.starts[start]}"
     message += f" holds more than 2^{31 if start.type.signed else 32} elements"
     if len(factors := overflow.bounds.factors(start)) > 1:
         message += f" ({' × '.join(dimension.role.value for dimension in factors)})"
-    return Finding(RULE, *shown.syntax.place, kernel.function.name, overflow.confidence, message, no_fix)
+    return Finding(RULE, *syntax.place, kernel.function.name, overflow.confidence, message, no_fix)

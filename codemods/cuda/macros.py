@@ -5,6 +5,7 @@ import itertools
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 from codemods.cuda.files import LITERAL, File, Macro
@@ -63,6 +64,7 @@ class Expansion:
         self._pieces: list[tuple[_Token | None, int]] = []
         """Each a token with the offset of the macro that it came from, or plain text with its own offset."""
         self.text = "".join(self._run())
+        self.span = cache(self._span)
 
     def _run(self) -> Iterator[str]:
         code, done, length = self.file.code, 0, 0
@@ -164,7 +166,7 @@ class Expansion:
         token, origin = self._at(offset)
         return next((mark.offset for mark in token.starts if not mark.depth), origin) if token else origin
 
-    def span(self, start: int, end: int) -> Span | None:
+    def _span(self, start: int, end: int) -> Span | None:
         """Where expanded text was spelled, nearest to the file. None if it was put together from several places."""
         (first, begins), (last, ends) = self._at(start), self._at(end - 1)
         starts = first.starts if first else (_Mark(None, self.file, begins, 0),)

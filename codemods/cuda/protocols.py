@@ -222,7 +222,16 @@ def _judge_signal(step: Step, system: bool, overwrites: bool) -> None:
     step.chooser = (
         next((c for c in choosers if thread_axes([c.value])), None) if last.effect is not Effect.LOAD else None
     )
-    if step.chooser and not any(e.effect in (Effect.BARRIER, Effect.WARP, Effect.UNKNOWN_CALL) for e in between):
+    # Where one chosen thread wrote, it may well be the one that signals.
+    by_one = any(
+        c.encloses and c.value.syntax and "==" in c.value.syntax.text and thread_axes([c.value])
+        for c in last.conditions
+    )
+    if (
+        step.chooser
+        and not by_one
+        and not any(e.effect in (Effect.BARRIER, Effect.WARP, Effect.UNKNOWN_CALL) for e in between)
+    ):
         step.lacks.add("barrier")
 
 

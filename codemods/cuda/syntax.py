@@ -174,7 +174,9 @@ class Syntax:
     def last_name(self) -> "Syntax":
         """The `f` of `a::b<T>::f<2>` or `x.f`."""
         current = self
-        while inner := current.get("name") or current.get("field") or current.first("template_method"):
+        while current.node.child_count and (
+            inner := current.get("name") or current.get("field") or current.first("template_method")
+        ):
             current = inner
         return current
 

@@ -101,6 +101,7 @@ class Resolver:
         self.sources, self._home = sources, home.file.path
         self._depth = 0
         self._aliases: dict[Declared, Type] = {}
+        self._plain: dict[Declared, Type] = {}
         self._members: dict[object, Types] = {}
 
     def lookup(self, name: str, near: Syntax) -> list[object]:
@@ -123,6 +124,8 @@ class Resolver:
         ]
 
     def of(self, item: Declared, bound: Types) -> Type:
+        if not bound and item in self._plain:
+            return self._plain[item]
         found = self.spelled(item.declaration.get("type"), bound)
         found = replace(found, volatile=True) if item.has("volatile") else found
         for layer in item.layers:
@@ -130,6 +133,8 @@ class Resolver:
                 found = pointer_to(found)
             elif layer.kind.endswith("array_declarator"):
                 found = replace(pointer_to(found), array=layer)
+        if not bound:
+            self._plain[item] = found
         return found
 
     def spelled(self, syntax: Syntax | None, bound: Types) -> Type:

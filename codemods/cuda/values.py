@@ -11,6 +11,8 @@ from codemods.cuda.types import UNKNOWN, Type
 
 
 class Op(Enum):
+    __hash__ = object.__hash__  # Enum's own is written in Python, and this is the hottest set lookup there is.
+
     NUMBER = auto()
     SYMBOL = auto()
     """A value from outside: data is a `Symbol`."""

@@ -101,12 +101,8 @@ class Widths:
         return self._known[value]
 
     def _compute(self, value: Value) -> Type:
-        cast = (
-            self.plan.casts.get(span)
-            if value.syntax and value.op is not Op.ASSIGN and (span := value.syntax.span)
-            else None
-        )
-        if cast:
+        span = value.syntax.span if value.syntax and value.op is not Op.ASSIGN else None
+        if span and (cast := self.plan.casts.get(span)):
             return INT64 if cast[0] else SIZE
         if isinstance(variable := value.data, Variable):
             if (span := type_span(variable)) in self.plan.retyped:

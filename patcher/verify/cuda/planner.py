@@ -16,8 +16,9 @@ from patcher.verify.cuda.jobs import Job, Launch, Line, Race, Trial
 from patcher.verify.cuda.sizing import RESIDENT_BLOCKS, Sizer, Sizes
 from patcher.verify.cuda.versions import Version
 
-_SMALL = ((6, 256), (5, 2048), (7, 64), (32, 128), (3, 8192))
+_SMALL = ((6, 256), (5, 2048), (7, 64), (32, 128), (3, 8192), (9, 32))
 _LARGE = ((64, 256), (16, 4096), (512, 256), (128, 4096), (4096, 256), (1024, 4096), (32768, 256), (8192, 4096))
+_NARROW = ((4096, 32), (65535, 32), (2**20, 32))
 _MAX_THREADS = 2**28
 
 
@@ -84,8 +85,15 @@ class Planner:
     def ranked(self, shapes: Sequence[tuple[int, int]], variants: Sequence[int] = (0,)) -> list[Sizes]:
         """Those that pass the most of the host's own tests."""
         options = [self.sizes(rows, columns, variant) for rows, columns in shapes for variant in variants]
-        failed = [self.sizer.violations(sizes) for sizes in options]
+        failed = [self._violations(sizes) for sizes in options]
         return [sizes for sizes, count in zip(options, failed, strict=True) if count == min(failed)]
+
+    def _violations(self, sizes: Sizes) -> float:
+        try:
+            self.launches(sizes)
+        except NoLaunch:
+            return math.inf
+        return self.sizer.violations(sizes)
 
     def _trials(self, options: Sequence[Sizes], many_trips: bool = False) -> Iterator[Trial]:
         for sizes in options:
@@ -100,7 +108,7 @@ class Planner:
         trials = [trial for index, trial in enumerate(trials) if trial not in trials[:index]]
         if not trials:
             self.trial(self.small()[0])
-        large = list(self._trials(self.ranked(_LARGE))) if timed else []
+        large = (list(self._trials(self.ranked(_LARGE))) or list(self._trials(self.ranked(_NARROW)))) if timed else []
         widest = max((trial.original.block for trial in large), default=None, key=math.prod)
         large = sorted(large, key=lambda t: (t.original.block == widest, math.prod(t.original.grid + t.original.block)))
         timings = tuple(large or trials[:1]) if timed else ()

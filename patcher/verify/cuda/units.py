@@ -48,7 +48,7 @@ def units_for(analysis: Analysis, kernel: Kernel) -> Iterator[Unit]:
     named = {path for word in words for path in sources.mentioning(word)}
     includers = {path for path in (*named, *sources.mentioning(home.name)) if path.suffix in _COMPILED}
     includers = {path for path in includers if home in sources.closure(path)}
-    ranked = sorted(includers, key=lambda path: (path not in named, len(sources.file(path).bare), path))
+    ranked = sorted(sorted(includers, reverse=True), key=lambda path: (path not in named, len(sources.file(path).bare)))
     yield from (unit_of(analysis, path) for path in ranked[:_MAX_INCLUDERS])
     include = f'#include "{home.name}"\n'
     nearby = [function for function in launchers if function.syntax.file.path == home and not function.owner]

@@ -75,7 +75,8 @@ class Version:
         scalars = {}
         for argument in (argument for argument in self.arguments if argument.slot.format != "P"):
             is_enum = argument.type.kind is Kind.UNKNOWN or argument.type.name == "enum"
-            number = 0 if is_enum else evaluation.number(argument.value) if argument.value else 1
+            picks = re.search(rf"\b\w+\[{re.escape(argument.slot.name)}\]", self.kernel.function.syntax.compact)
+            number = 0 if is_enum or picks else evaluation.number(argument.value) if argument.value else 1
             scalars[argument.slot.name] = float(number) if argument.type.kind is Kind.FLOAT else int(number)
         return Launch(program, grid, block, self._shared_bytes(evaluation), scalars)
 
@@ -87,7 +88,10 @@ class Version:
             v.op is Op.CALL or (v.op is Op.SYMBOL and v.data.constant and v.data.key not in self.constants)
             for v in ancestors([size], host_inputs)
         )
-        return min(max(int(evaluation.number(size)) if size else 0, _AMPLE_SHARED * guessed), 2 * _AMPLE_SHARED)
+        wanted = max(int(evaluation.number(size)) if size else 0, _AMPLE_SHARED * guessed)
+        if wanted > 2 * _AMPLE_SHARED and not guessed:
+            raise NoLaunch(f"the sizes need {wanted:,} bytes of shared memory")
+        return min(wanted, 2 * _AMPLE_SHARED)
 
 
 def template_number(text: str) -> int | None:
