@@ -25,7 +25,7 @@ ANY_SLOWDOWN = 100_000
 
 @pytest.mark.parametrize(
     "case",
-    ["int64-offsets/alias-and-struct-field", "grid-stride/shared-memory-reused", "release-atomics/last-block-ticket"],
+    ["int64-offsets/alias-and-struct-field", "grid-stride/shared-memory-reused", "release-atomics/volatile-flag"],
 )
 def test_apply_proves_a_fixture(kpatch, repo, case):
     shutil.copytree(FIXTURES / case / "before", repo / "csrc")

@@ -185,7 +185,7 @@ class TestOnGpu:
         ("original", "patched", "binding", "verdict", "reason"),
         [
             ("narrow", "late", True, Verdict.REJECTED, "the patch is still wrong"),
-            ("narrow", "late", False, Verdict.VERIFIED, "no witness: the patch is still wrong"),
+            ("narrow", "late", False, Verdict.VERIFIED, "no witness: the results on"),
             ("wide", "wide", True, Verdict.VERIFIED, "no witness: the original is right"),
         ],
     )
