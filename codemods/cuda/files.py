@@ -60,7 +60,7 @@ class File:
     @cached_property
     def bare(self) -> str:
         """ASCII, with no comments."""
-        text = self.source.text.replace("\ufeff", " ").encode("ascii", "replace").decode()
+        text = re.sub(r"\r(?!\n)", "\n", self.source.text.replace("\ufeff", " ").encode("ascii", "replace").decode())
         return _COMMENT.sub(lambda match: blank(match[0]) if match["comment"] else match[0], text)
 
     @cached_property
@@ -144,7 +144,7 @@ class File:
 
     @cached_property
     def _line_starts(self) -> list[int]:
-        return [0, *(match.end() for match in re.finditer("\n", self.source.text))]
+        return [0, *(match.end() for match in re.finditer("\n", self.bare))]
 
     def line(self, offset: int) -> int:
         return bisect.bisect_right(self._line_starts, offset)

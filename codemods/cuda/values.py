@@ -240,9 +240,8 @@ def roots(address: Value) -> list[Value]:
 def is_global(address: Value) -> bool:
     """False for shared memory and registers."""
 
-    def is_outside(root: Value) -> bool:
-        if root.op is Op.CALL:
-            return any(map(is_global, root.args[:1]))
-        return root.op in (Op.SYMBOL, Op.LOAD)
+    def handed(value: Value) -> list[Value]:
+        """A function that is not read, such as an alignment helper, is taken to return its first argument's memory."""
+        return [root for part in value.args[:1] for root in roots(part)] if value.op is Op.CALL else []
 
-    return any(map(is_outside, roots(address)))
+    return any(root.op in (Op.SYMBOL, Op.LOAD) for root in ancestors(roots(address), handed))
