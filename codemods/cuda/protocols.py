@@ -92,7 +92,8 @@ def _location(event: Event) -> tuple[set[object], set[str], tuple[object, ...] |
     steps = [v.data if v.op is Op.MEMBER else v.args[1].number for v in path if v.op in (Op.OFFSET, Op.MEMBER)]
     names = {symbol.names[0] for symbol in found if symbol.names} | {v.data for v in path if v.op is Op.MEMBER}
     names |= {v.data.name for v in path[::-1] if v.op is Op.ASSIGN and v.data.function and v.data.function.is_kernel}
-    tables = {table.data for root in roots(event.value) if root.op is Op.LOAD for table in roots(root.args[0])}
+    loaded = (root for root in roots(event.value) if root.op is Op.LOAD)
+    tables = {table.data for root in loaded for table in roots(root.args[0]) if isinstance(table.data, Symbol)}
     return {*found, *tables}, names, None if None in steps else tuple(step for step in steps if step)
 
 

@@ -195,3 +195,8 @@ def test_half_a_protocol_is_not_mended():
     }
     assert "await.cuh would have to change too" in reasons(files, ATOMICS, only=["kernel.cu"])[0]
     assert reasons(files, ATOMICS) == [None, None]
+
+
+def test_an_address_read_out_of_a_local_struct_is_not_taken_for_the_flag():
+    signal = "Peers peers{out};\natomicExch(reinterpret_cast<int**>(peers)[out[0]], 1);"
+    assert findings(flag_kernel(signal, WAIT, "struct Peers { int* flags[8]; };"), ATOMICS) == []
