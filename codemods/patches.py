@@ -53,10 +53,12 @@ class Patch:
     """Simplest first."""
     context: tuple[KernelId, ...] = ()
     """Other kernels that its plan depends on, such as one that waits for its signal."""
+    partial: bool = False
+    """Its kernels have further findings of the rule, which comments tell it to leave."""
 
     @property
     def cures_all(self) -> bool:
-        return all(finding.fixable for finding in self.findings)
+        return not self.partial and all(finding.fixable for finding in self.findings)
 
     @property
     def fixable(self) -> bool:

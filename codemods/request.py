@@ -14,3 +14,5 @@ class Request:
     fixes: bool = True
     """Whether patches need their candidates, or only their findings."""
     model: SizeModel = field(default_factory=SizeModel)
+    ignores: bool = True
+    """Whether `kpatch: ignore` comments count."""

@@ -2,11 +2,15 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
+from codemods import ignores
 from codemods.cuda import analysis as cuda
 from codemods.cuda import grid_stride as cuda_grid_stride
 from codemods.cuda import int64_offsets as cuda_int64_offsets
 from codemods.cuda import release_atomics as cuda_release_atomics
+from codemods.findings import Finding
+from codemods.ignores import Ignore
 from codemods.patches import Patch
 from codemods.project import Project, is_cpp
 from codemods.request import Request
@@ -38,10 +42,47 @@ def find_patches(project: modules.Project, request: Request, rules: Collection[s
     native = project.cuda.kernels_in(filter(is_cpp, paths)) if isinstance(project, Project) else []
     for rule in (rule for rule in RULES if rule in rules):
         own = replace(request, fixes=request.fixes and not patches)
-        patches += RULES[rule](project, kernels, own)
+        found = list(RULES[rule](project, kernels, own))
         if isinstance(project, Project) and rule in CUDA_RULES:
-            patches += CUDA_RULES[rule](project.cuda, native, own)
+            found += CUDA_RULES[rule](project.cuda, native, own)
+        heeded = (_heeding_ignores(patch, project) if request.ignores else patch for patch in found)
+        patches += (patch for patch in heeded if patch.findings)
     return sorted(patches, key=lambda patch: patch.findings[0].place)
+
+
+def _heeding_ignores(patch: Patch, project: modules.Project) -> Patch:
+    """A rule that can fix one finding without the others has left the ignored ones out already."""
+    kept = [f for f in patch.findings if not any(_covers(i, f, patch) for i in _ignores_near(f, patch, project))]
+    if len(kept) == len(patch.findings):
+        return patch
+    reason = "its fix includes a line that a comment ignores"
+    return replace(patch, findings=tuple(replace(f, no_fix=f.no_fix or reason) for f in kept), candidates=())
+
+
+def _ignores_near(finding: Finding, patch: Patch, project: modules.Project) -> list[Ignore]:
+    return [i for path in {finding.path, *(kernel.path for kernel in patch.kernels)} for i in _ignores(project, path)]
+
+
+def _ignores(project: modules.Project, path: Path) -> list[Ignore]:
+    if is_cpp(path):
+        return ignores.in_cpp(project.sources, path) if isinstance(project, Project) else []
+    return ignores.in_python(module) if (module := project.module(path)) else []
+
+
+def _covers(ignore: Ignore, finding: Finding, patch: Patch) -> bool:
+    own = (kernel for kernel in patch.kernels if kernel.name == finding.kernel)
+    return ignore.rule == finding.rule and any(ignore.covers(finding.path, finding.line, kernel) for kernel in own)
+
+
+def unused_ignores(project: modules.Project, request: Request, rules: Collection[str] = RULES) -> list[Ignore]:
+    """Those of `rules` that cover no finding, not even a possible one, and those that name no rule at all."""
+    marked = [path for path in sorted(request.paths) if ignores.MARK.encode() in project.files.get(path, b"")]
+    written = [i for path in marked for i in _ignores(project, path) if i.rule in rules or i.rule not in RULES]
+    if not written:
+        return []
+    everything = replace(request, possible=True, fixes=False, ignores=False)
+    patches = find_patches(project, everything, {ignore.rule for ignore in written})
+    return [i for i in written if not any(_covers(i, f, patch) for patch in patches for f in patch.findings)]
 
 
 def replanned(patch: Patch, project: modules.Project, request: Request) -> Patch:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
 
@@ -72,6 +72,8 @@ class Dimension:
     role: Role
     limit: float = math.inf
     """A bound that the code itself states, such as an assert."""
+    named: bool = False
+    """The limit is the settings' own for this value, and so stands even above that of its role."""
 
 
 Magnitude = Polynomial[Dimension]
@@ -82,6 +84,20 @@ class SizeModel:
     limits: Mapping[Role, int] = field(default_factory=lambda: ORDINARY)
     grid_limit: float = GRID_YZ_LIMIT
     """How far a program id on y or z gets. A strided loop lifts this."""
+    named: Mapping[str, int] = field(default_factory=dict)
+    """The bounds of variables and parameters, by name."""
+
+    def bounded(self, names: Iterable[str], magnitude: Magnitude) -> Magnitude:
+        """`magnitude`, unless one of the value's names has a bound and the code does not fix it to a number."""
+        limit = min((self.named[name] for name in names if name in self.named), default=None)
+        if limit is None or magnitude.constant is not None:
+            return magnitude
+        leading = max(magnitude.terms, key=self.largest_product)
+        above = [dimension for dimension, power in leading if power > 0]
+        if len(leading) == 1 and above and above[0].named and above[0].limit == limit:
+            return magnitude
+        role = min((dimension.role for dimension in above), key=list(Role).index, default=Role.OTHER)
+        return Polynomial.of(Dimension(Role.OTHER if role is Role.STRIDE else role, limit, named=True))
 
     def stretched(self) -> "SizeModel":
         """The model behind `possible`: one giant dimension, or a layout with any stride."""
@@ -91,13 +107,16 @@ class SizeModel:
     def largest(self, magnitude: Magnitude) -> float:
         return sum(factor * self.largest_product(product) for product, factor in magnitude.terms.items())
 
+    def _limit(self, dimension: Dimension) -> float:
+        return dimension.limit if dimension.named else min(dimension.limit, self.limits[dimension.role])
+
     def largest_product(self, product: Product[Dimension]) -> float:
         divisors: Counter[Role] = Counter()
         for dimension, power in product:
             if power < 0:
                 divisors[dimension.role] -= power
         factors: list[tuple[Role, float]] = []
-        above = [(min(d.limit, self.limits[d.role]), d.role.name) for d, power in product for _ in range(power)]
+        above = [(self._limit(d), d.role.name) for d, power in product for _ in range(power)]
         for size, name in sorted(above):
             # Host and kernel often spell one dimension in two ways, so like cancels like.
             if divisors[Role[name]]:
@@ -109,17 +128,17 @@ class SizeModel:
             factors = [rows if role is Role.ELEMENTS else (role, size) for role, size in factors]
         for first, second, joint in _SHARED:
             while pair := _take_pair(factors, first, second):
-                factors.append((joint, min(pair, self.limits[joint])))
+                factors.append((joint, min(math.prod(pair), max(self.limits[joint], *pair))))
         # A tile may be thin along one axis, but not along two.
         tile = _SMALLEST_TILE if divisors[Role.TILE] < 2 else self.limits[Role.TILE]
         return math.prod(size for _, size in factors) / float(tile ** divisors[Role.TILE])
 
 
-def _take_pair(factors: list[tuple[Role, float]], first: Role, second: Role) -> float | None:
-    """Remove one factor of each role, if both are there, and return their product."""
+def _take_pair(factors: list[tuple[Role, float]], first: Role, second: Role) -> tuple[float, float] | None:
+    """Remove one factor of each role, if both are there, and return their sizes."""
     for i, (role, size) in enumerate(factors):
         for j, (other, other_size) in enumerate(factors):
             if i != j and role is first and other is second:
                 del factors[max(i, j)], factors[min(i, j)]
-                return size * other_size
+                return size, other_size
     return None

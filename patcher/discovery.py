@@ -11,6 +11,7 @@ from pathspec import GitIgnoreSpec
 from codemods.findings import Skipped
 from codemods.project import Project, is_cpp
 from patcher.errors import KpatchError
+from patcher.settings import Settings
 
 _EXCLUDED = re.compile(
     r"\.(?:bzr|direnv|eggs|git|git-rewrite|hg|ipynb_checkpoints|nox|pants\.d|pyenv|pytype|svn|tox|venv|vscode)"
@@ -35,27 +36,42 @@ def repository_root(path: Path) -> Path | None:
     return next((folder for folder in (path, *path.parents) if (folder / ".git").exists()), None)
 
 
-def open_workspace(arguments: Sequence[Path]) -> Workspace:
-    """Symbolic links are resolved, so each file is read, reported and written once, under its real path."""
+def open_workspace(
+    arguments: Sequence[Path], settings: Settings | None = None, force_exclude: bool = False
+) -> Workspace:
+    """Symbolic links are resolved, so each file is read, reported and written once, under its real path.
+
+    Excluded files are still read, for their helpers and launches.
+    """
     for argument in arguments:
         if not argument.exists():
             raise KpatchError(f"{argument}: no such file or folder")
         if argument.is_file() and not _is_source(argument):
             raise KpatchError(f"{argument}: not a Python file, nor a CUDA, HIP or C++ one")
     given = [argument.resolve() for argument in arguments]
-    chosen = {found for path in given for found in _files(path)}
-    around = set[Path]()
+    inside = {path: list(_files(path)) for path in given}
+    chosen = {found for path in given for found in _unexcluded(path, inside[path], settings, force_exclude)}
+    around = {found for files in inside.values() for found in files}
     for roots, wanted in ((_package_root, _is_python), (build_root, is_cpp)):
         for root in {roots(path) for path in given} - {*given} if any(map(wanted, chosen)) else ():
             around.update(filter(wanted, _files(root)))
     files: dict[Path, bytes] = {}
     project = Project(files)
-    for path in sorted(chosen | around):
+    for path in sorted(around):
         try:
             files[path] = path.read_bytes()
         except OSError as error:
             project.skipped[path] = Skipped(path, 1, error.strerror or str(error))
     return Workspace(project, frozenset(chosen))
+
+
+def _unexcluded(given: Path, files: list[Path], settings: Settings | None, force: bool) -> list[Path]:
+    if settings is None or settings.folder is None or not settings.exclude:
+        return files
+    ignores = [(settings.folder, GitIgnoreSpec.from_lines(settings.exclude))]
+    if not force and given != settings.folder and _ignored(given, given.is_dir(), ignores):
+        return files
+    return [file for file in files if not _ignored(file, False, ignores)]
 
 
 def _is_python(path: Path) -> bool:

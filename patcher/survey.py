@@ -2,17 +2,21 @@
 
 import gc
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from codemods.findings import Finding, Skipped
+from codemods.ignores import Ignore
 from codemods.patches import Patch
 from codemods.project import Project
 from codemods.request import Request
-from codemods.rules import RULES, find_patches
+from codemods.rules import RULES, find_patches, unused_ignores
+from patcher import git
+from patcher.changes import has_changed
 from patcher.discovery import open_workspace
 from patcher.errors import KpatchError
 from patcher.report.progress import progress
+from patcher.settings import Settings, nearest
 
 
 @dataclass(frozen=True)
@@ -21,29 +25,56 @@ class Survey:
     request: Request
     patches: list[Patch]
     skipped: list[Skipped]
+    unused: list[Ignore] = field(default_factory=list)
+    """The ignore comments that cover no finding."""
+    settings: Settings = field(default_factory=Settings)
 
     @property
     def findings(self) -> list[Finding]:
         return sorted((finding for patch in self.patches for finding in patch.findings), key=lambda f: f.place)
 
 
-def selected_rules(select: str | None) -> list[str]:
-    rules = list(RULES) if select is None else list(dict.fromkeys(name.strip() for name in select.split(",")))
+def selected_rules(select: str | None, default: Sequence[str] = tuple(RULES)) -> list[str]:
+    rules = list(default) if select is None else list(dict.fromkeys(name.strip() for name in select.split(",")))
     if unknown := [name for name in rules if name not in RULES]:
         raise KpatchError(f"unknown rule {unknown[0]!r}; the rules are: {', '.join(RULES)}")
     return rules
 
 
-def survey(paths: Sequence[Path], select: str | None, possible: bool, fixes: bool) -> Survey:
-    rules = selected_rules(select)
+def survey(
+    paths: Sequence[Path],
+    select: str | None,
+    possible: bool,
+    fixes: bool,
+    *,
+    since: str | None = None,
+    force_exclude: bool = False,
+) -> Survey:
+    settings = nearest(paths)
+    rules = selected_rules(select, settings.select)
+    root = git.repository_of(paths, "--since") if since is not None else None
+    commit = git.fork_point(root, since) if root and since is not None else None
     # Syntax trees are millions of objects that all stay alive, and scanning them for cycles doubles the time.
     gc.disable()
     try:
         with progress("Reading kernels"):
-            workspace = open_workspace(paths)
-            request = Request(workspace.paths, possible, fixes)
-            patches = find_patches(workspace.project, request, rules)
-            return Survey(workspace.project, request, patches, workspace.skipped)
+            workspace = open_workspace(paths, settings, force_exclude)
+            project, request = workspace.project, Request(workspace.paths, possible, fixes, settings.model)
+            patches, skipped = find_patches(project, request, rules), workspace.skipped
+            found = Survey(project, request, patches, skipped, unused_ignores(project, request, rules), settings)
+            return _changed(found, git.project_at(commit, root, project, True)) if root and commit else found
     finally:
         gc.freeze()
         gc.enable()
+
+
+def _changed(found: Survey, then: Project) -> Survey:
+    """Only the findings of kernels that have changed, and the remarks on files that have."""
+    now, patches = found.project, []
+    for patch in found.patches:
+        changed = {kernel.name for kernel in patch.kernels if has_changed(kernel, then, now)}
+        if findings := tuple(finding for finding in patch.findings if finding.kernel in changed):
+            patches.append(replace(patch, findings=findings))
+    touched = {path for path in found.request.paths if then.files.get(path) != now.files.get(path)}
+    skipped = [item for item in found.skipped if item.path in touched]
+    return replace(found, patches=patches, skipped=skipped, unused=[i for i in found.unused if i.path in touched])

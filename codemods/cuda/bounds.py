@@ -100,7 +100,7 @@ class Bounds:
             if len(found.terms) > _MAX_TERMS:
                 terms = sorted(found.terms.items(), key=lambda term: -term[1] * self._term(term[0]))
                 found = Polynomial(dict(terms[:_MAX_TERMS]))
-            self._known[value] = found
+            self._known[value] = self.model.bounded(_names(value), found) if self.model.named else found
         return self._known[value]
 
     def _dimension(self, key: object, role: Role, limit: float = math.inf) -> Magnitude:
@@ -256,6 +256,12 @@ class Bounds:
         for counter in (counter for counter in counters[:1] if counter.op is Op.CARRY and counter is not carry):
             trips = self._quotient(self.of(counter), next(map(self.of, loop_steps(counter)), _ONE))
         return first + reduce(Polynomial.join, steps) * trips
+
+
+def _names(value: Value) -> list[str]:
+    if value.op in (Op.SYMBOL, Op.CALL, Op.LOAD):
+        return list(value.data.names)
+    return [value.data.name] if value.op is Op.ASSIGN else [value.data] if isinstance(value.data, str) else []
 
 
 def _own_arithmetic(value: Value) -> tuple[Value, ...]:

@@ -21,6 +21,7 @@ from codemods.cuda.references import namesakes, require_known_launches
 from codemods.cuda.variants import with_variants
 from codemods.findings import Confidence, Finding
 from codemods.grids import AXES, grid_message
+from codemods.ignores import ignored_in_cpp
 from codemods.patches import Candidate, Edit, NoFix, Patch, apply_edits, compose
 from codemods.request import Request
 from codemods.sizes import GRID_YZ_LIMIT
@@ -29,7 +30,7 @@ RULE = "grid-stride"
 
 
 def run(analysis: Analysis, kernels: Sequence[Kernel], request: Request) -> Iterator[Patch]:
-    found = {kernel: own for kernel in kernels if (own := _findings(kernel, request))}
+    found = {kernel: own for kernel in kernels if (own := _findings(analysis, kernel, request))}
 
     def shared(kernel: Kernel) -> list[object]:
         helpers = (f for f in kernel.views[0].trace.functions if "blockIdx" in f.syntax.text)
@@ -49,11 +50,13 @@ def run(analysis: Analysis, kernels: Sequence[Kernel], request: Request) -> Iter
         yield Patch(RULE, findings, tuple(kernel.id for kernel in group), candidates)
 
 
-def _findings(kernel: Kernel, request: Request) -> list[Finding]:
+def _findings(analysis: Analysis, kernel: Kernel, request: Request) -> list[Finding]:
     findings = []
     for launch in (launch for launch in kernel.launches if launch.shown.file.path in request.paths):
         axes = [o for o in oversized(launch, request.model) if request.possible or o.confidence is Confidence.LIKELY]
-        if axes:
+        if axes and not (
+            request.ignores and ignored_in_cpp(RULE, analysis.sources, kernel.id, *launch.shown.place[:2])
+        ):
             likely = any(item.confidence is Confidence.LIKELY for item in axes)
             confidence = Confidence.LIKELY if likely else Confidence.POSSIBLE
             message = grid_message([(item.axis, item.factors) for item in axes])

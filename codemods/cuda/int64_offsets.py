@@ -20,6 +20,7 @@ from codemods.cuda.syntax import Syntax
 from codemods.cuda.values import Op, Value
 from codemods.cuda.widening import Plan, Widener
 from codemods.findings import Confidence, Finding
+from codemods.ignores import ignored_in_cpp
 from codemods.patches import Candidate, Edit, NoFix, Patch
 from codemods.request import Request
 
@@ -33,6 +34,7 @@ class _Fix:
     cured: list[Overflow] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     affected: list[Kernel] = field(default_factory=list)
+    partial: bool = False
 
 
 def run(analysis: Analysis, kernels: Sequence[Kernel], request: Request) -> Iterator[Patch]:
@@ -41,7 +43,8 @@ def run(analysis: Analysis, kernels: Sequence[Kernel], request: Request) -> Iter
         findings = {f.place: f for fix in group for f in sorted(fix.findings, key=lambda f: not f.fixable)}
         affected = dict.fromkeys(kernel.id for fix in group for kernel in (fix.kernel, *fix.affected))
         candidates = tuple(_candidates(analysis, group, request)) if request.fixes else ()
-        yield Patch(RULE, tuple(findings[place] for place in sorted(findings)), tuple(affected), candidates)
+        listed = tuple(findings[place] for place in sorted(findings))
+        yield Patch(RULE, listed, tuple(affected), candidates, partial=any(fix.partial for fix in group))
 
 
 def casts_for(analysis: Analysis, kernel: Kernel, request: Request) -> list[Edit]:
@@ -63,7 +66,12 @@ def _fix(analysis: Analysis, kernel: Kernel, kernels: Sequence[Kernel], request:
 
 def _plan(analysis: Analysis, kernel: Kernel, kernels: Sequence[Kernel], request: Request) -> _Fix:
     fix = _Fix(kernel)
-    found = (overflow for view in kernel.views for overflow in find_overflows(view, request.model, request.possible))
+    found = [overflow for view in kernel.views for overflow in find_overflows(view, request.model, request.possible)]
+    for overflow in found if request.ignores else ():
+        for start in list(overflow.starts):
+            if ignored_in_cpp(RULE, analysis.sources, kernel.id, *_syntax(start).place[:2]):
+                del overflow.starts[start]
+                fix.partial = True
     # Halving finds the overflows that have no fix without mending the whole kernel once for each.
     pending = [[o for o in found if any(_syntax(start).file.path in request.paths for start in o.starts)]]
     while pending and (overflows := pending.pop()):

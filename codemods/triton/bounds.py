@@ -58,7 +58,7 @@ class Bounds:
                 magnitude = self._along_one_axis(value, magnitude)
             if value in self._stated and value.op is not Op.SYMBOL:
                 magnitude = self._smaller(magnitude, Polynomial.number(self._stated[value]))
-            self._known[value] = magnitude
+            self._known[value] = self.model.bounded(_names(value), magnitude) if self.model.named else magnitude
         return self._known[value]
 
     def _term_size(self, term: tuple[Product[Dimension], float]) -> float:
@@ -329,6 +329,10 @@ class Bounds:
         source = stride_source(self.launch.arguments[name])
         fixed = source and (source.args[0].data.contiguous or source in self._stated)
         return ZERO if fixed or self.model.limits[Role.STRIDE] == 1 else self._dimension(("view", name), Role.STRIDE)
+
+
+def _names(value: Value) -> list[str]:
+    return value.data.names if value.op is Op.SYMBOL else [value.data if value.op is Op.PARAM else value.name]
 
 
 def _strides_in(product: Product[Dimension]) -> set[Dimension]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from codemods.findings import Confidence, Finding
 from codemods.grids import AXES, grid_message
+from codemods.ignores import ignored_in_python
 from codemods.patches import Candidate, Edit, NoFix, Patch, compose
 from codemods.request import Request
 from codemods.sizes import GRID_YZ_LIMIT
@@ -47,7 +48,7 @@ def run(project: Project, kernels: Sequence[Kernel], request: Request) -> Iterat
     findings: dict[Kernel, list[Finding]] = {}
     rewrites: dict[Kernel, _Rewrite] = {}
     for kernel in kernels:
-        found = [o for o in oversized(kernel, request.model, request.possible) if o.site.module.path in request.paths]
+        found = [o for o in oversized(kernel, request.model, request.possible) if _is_wanted(kernel, o.site, request)]
         if not found:
             continue
         try:
@@ -65,6 +66,11 @@ def run(project: Project, kernels: Sequence[Kernel], request: Request) -> Iterat
         yield Patch(
             RULE, listed, tuple(k.function.id for k in group), candidates, tuple(dict.fromkeys(callers.values()))
         )
+
+
+def _is_wanted(kernel: Kernel, site: Site, request: Request) -> bool:
+    ignored = request.ignores and ignored_in_python(RULE, kernel.function, site.module, site.call.lineno)
+    return site.module.path in request.paths and not ignored
 
 
 def _findings(kernel: Kernel, found: Sequence[Oversize], no_fix: str | None) -> list[Finding]:

@@ -10,8 +10,10 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from codemods.findings import Confidence, Finding
+from codemods.ignores import ignored_in_python
 from codemods.patches import Candidate, Edit, Patch
 from codemods.request import Request
+from codemods.source import Located
 from codemods.triton.analysis import Kernel, sharing_code
 from codemods.triton.casts import Cast, Plan, Planner
 from codemods.triton.gate import gated_edits
@@ -25,7 +27,8 @@ RULE = "int64-offsets"
 
 
 def run(project: Project, kernels: Sequence[Kernel], request: Request) -> Iterator[Patch]:
-    overflows = {kernel: find_overflows(kernel, request.model, request.possible) for kernel in kernels}
+    everything = {kernel: find_overflows(kernel, request.model, request.possible) for kernel in kernels}
+    overflows = {kernel: _heeded(found, request) for kernel, found in everything.items()}
     for sharing in sharing_code(kernels, {k: _edited(found) for k, found in overflows.items() if found.risks}):
         group = [overflows[kernel] for kernel in sharing]
         planner = Planner(group, request.paths.__contains__)
@@ -35,7 +38,19 @@ def run(project: Project, kernels: Sequence[Kernel], request: Request) -> Iterat
             candidates = (
                 tuple(dict.fromkeys(_candidates(planner, plan, request))) if request.fixes and plan.casts else ()
             )
-            yield Patch(RULE, findings, tuple(member.kernel.function.id for member in group), candidates)
+            partial = any(overflows[kernel] is not everything[kernel] for kernel in sharing)
+            yield Patch(RULE, findings, tuple(kernel.function.id for kernel in sharing), candidates, partial=partial)
+
+
+def _heeded(overflows: Overflows, request: Request) -> Overflows:
+    """Without those that comments ignore."""
+
+    def is_ignored(start: Value) -> bool:
+        node, function = _shown(start)
+        return ignored_in_python(RULE, overflows.kernel.function, function.module, node.lineno)
+
+    ignored = list(filter(is_ignored, overflows.starts)) if request.ignores else []
+    return overflows.without(ignored) if ignored else overflows
 
 
 def _edited(overflows: Overflows) -> set[JitFunction]:
@@ -45,7 +60,8 @@ def _edited(overflows: Overflows) -> set[JitFunction]:
 
 def casts_within(kernel: Kernel, functions: Collection[JitFunction], request: Request) -> list[Edit]:
     """The fewest casts for one kernel, for a rule whose own patch exposes offsets. None if one lies elsewhere."""
-    planner = Planner([find_overflows(kernel, request.model, request.possible)], request.paths.__contains__)
+    found = _heeded(find_overflows(kernel, request.model, request.possible), request)
+    planner = Planner([found], request.paths.__contains__)
     casts = planner.plan(shared=True).casts
     return spell(planner, casts) if all(cast.function in functions for cast in casts) else []
 
@@ -79,12 +95,16 @@ def _findings(group: Sequence[Overflows], plan: Plan, request: Request) -> tuple
     return tuple(sorted(found.values(), key=lambda finding: finding.place))
 
 
+def _shown(value: Value) -> tuple[Located, JitFunction]:
+    while value.syntax is None:
+        value = value.args[-1]
+    assert value.function is not None
+    return value.syntax, value.function
+
+
 def _finding(member: Overflows, value: Value) -> Finding:
-    shown = value
-    while shown.syntax is None:
-        shown = shown.args[-1]
-    assert shown.function is not None
-    node, source, risk = shown.syntax, shown.function.module.source, member.risks[value]
+    node, function = _shown(value)
+    source, risk = function.module.source, member.risks[value]
     addresses = member.kernel.addresses
     tensor = next(iter(addresses.bases(member.pointers[value])), "its tensor")
     when = "wraps once" if risk.confidence is Confidence.LIKELY else "can wrap with an unusual layout or size, once"

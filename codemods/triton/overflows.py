@@ -1,8 +1,8 @@
 """The 32-bit arithmetic in a kernel's addresses that the size model lets wrap."""
 
 import ast
-from collections.abc import Container, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Collection, Container, Iterable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from codemods import names
@@ -70,6 +70,12 @@ class Overflows:
         # A loop-carried variable has no place in the source, so its update stands for it.
         shown = (_updates(value, self.risks)[0] if value.op is Op.CARRIED else value for value in first)
         return list(dict.fromkeys(shown))
+
+    def without(self, starts: Collection[Value]) -> "Overflows":
+        """Less these starts, and the values that are at risk only through them."""
+        kept = set(self.starts).difference(starts)
+        gone = {v for v in self.risks if not (behind := {v, *self.causes(v)}).isdisjoint(starts) and not behind & kept}
+        return replace(self, risks={value: risk for value, risk in self.risks.items() if value not in gone})
 
 
 def _updates(carried: Value, risks: Container[Value]) -> list[Value]:

@@ -9,13 +9,12 @@ import typer
 from rich.console import Console
 
 from patcher.cli import options
-from patcher.cli.options import Bar
 from patcher.outcomes import Outcome, patched_files
 from patcher.pipeline import decide
 from patcher.report import schema, text
 from patcher.report.diff import size_of, unified_diff
+from patcher.settings import nearest
 from patcher.survey import Survey, survey
-from patcher.verify.policy import DEFAULT_SLOWDOWN, Policy
 from patcher.verify.verdicts import Verdict
 from patcher.writing import write_patches
 
@@ -28,21 +27,21 @@ def apply(
     select: options.Select = None,
     possible: options.Possible = False,
     require: options.Require = None,
-    max_slowdown: options.MaxSlowdown = DEFAULT_SLOWDOWN,
+    max_slowdown: options.MaxSlowdown = None,
     run: options.Run = None,
     report: options.Report = None,
     no_cache: options.NoCache = False,
+    force_exclude: options.ForceExclude = False,
 ) -> None:
     """Patch kernels, check each patch, and write those that pass. Exit status: 0 if nothing is left, else 1."""
-    require = require or (Bar.NONE if dry_run and not run else None)
-    policy = Policy(require.verdict if require else None, max_slowdown, run, cache=not no_cache)
-    found = survey(paths or [Path()], select, possible, fixes=True)
+    policy = options.policy(nearest(paths := paths or [Path()]), require, max_slowdown, run, no_cache, dry_run)
+    found = survey(paths, select, possible, fixes=True, force_exclude=force_exclude)
     outcomes = decide(found, policy)
     if not dry_run:
         outcomes = write_patches(found.project, outcomes)
     if report:
         entries = [schema.patch_entry(outcome, written=not dry_run) for outcome in outcomes]
-        report.write_text(schema.document(found.findings, found.skipped, entries))
+        report.write_text(schema.document(found.findings, found.skipped, entries, found.unused))
     console = Console(stderr=dry_run)
     _show(console, found, outcomes, dry_run)
     if not dry_run:
@@ -51,7 +50,7 @@ def apply(
     diff = unified_diff(found.project.files, patched_files(found.project, outcomes))
     sys.stdout.buffer.write(diff)
     if diff:
-        unchecked = " Its patches are unchecked: neither compiled nor run." if require is Bar.NONE else ""
+        unchecked = " Its patches are unchecked: neither compiled nor run." if policy.bar is Verdict.UNCHECKED else ""
         text.say(console, f"The diff is {size_of(diff)} lines.{unchecked}")
     raise typer.Exit(int(bool(diff)))
 
@@ -67,4 +66,5 @@ def _show(console: Console, found: Survey, outcomes: Sequence[Outcome], dry_run:
             text.show_outcome(console, outcome)
             console.line()
     text.show_skipped(console, found.skipped)
+    text.show_unused(console, found.unused)
     text.say(console, text.outcomes_summary(outcomes, found.findings, "Would write" if dry_run else "Wrote"))

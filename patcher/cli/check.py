@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from patcher.cli.options import Paths, Possible, Select
+from patcher.cli.options import ForceExclude, Paths, Possible, Select
 from patcher.report import schema, text
 from patcher.survey import survey
 
@@ -23,14 +23,19 @@ def check(
     output: Annotated[Format, typer.Option("--format", help="How to print findings.")] = Format.TEXT,
     select: Select = None,
     possible: Possible = False,
+    since: Annotated[
+        str | None, typer.Option(metavar="REV", help="Report only the kernels that changed since this git revision.")
+    ] = None,
+    force_exclude: ForceExclude = False,
 ) -> None:
     """Report findings. Exit status: 0 for none, 1 for some."""
-    found = survey(paths or [Path()], select, possible, fixes=False)
+    found = survey(paths or [Path()], select, possible, fixes=False, since=since, force_exclude=force_exclude)
     if output is Format.JSON:
-        sys.stdout.write(schema.document(found.findings, found.skipped))
+        sys.stdout.write(schema.document(found.findings, found.skipped, unused=found.unused))
     else:
         console = Console()
         text.show_findings(console, found.project, found.findings)
         text.show_skipped(console, found.skipped)
+        text.show_unused(console, found.unused)
         text.say(console, text.findings_summary(found.findings))
     raise typer.Exit(1 if found.findings else 0)

@@ -7,6 +7,8 @@ from typing import Annotated
 import typer
 
 from patcher.errors import KpatchError
+from patcher.settings import Settings
+from patcher.verify.policy import DEFAULT_SLOWDOWN, Policy
 from patcher.verify.verdicts import Verdict
 
 
@@ -21,8 +23,18 @@ class Bar(str, Enum):
         return Verdict.UNCHECKED if self is Bar.NONE else Verdict[self.name]
 
 
-def _percentage(value: float) -> float:
-    if not value >= 0:
+def policy(
+    settings: Settings, require: Bar | None, max_slowdown: float | None, run: str | None, no_cache: bool, dry_run: bool
+) -> Policy:
+    """An option overrides its setting. A command in the settings never runs where no code of the repository may."""
+    require = require or (Bar.NONE if dry_run and not run else None)
+    command = run if run is not None or require is Bar.NONE else settings.run
+    budget = next(value for value in (max_slowdown, settings.max_slowdown, DEFAULT_SLOWDOWN) if value is not None)
+    return Policy(require.verdict if require else None, budget, command or None, cache=not no_cache)
+
+
+def _percentage(value: float | None) -> float | None:
+    if value is not None and not value >= 0:
         raise typer.BadParameter("it must be 0 or more")
     return value
 
@@ -42,7 +54,10 @@ Possible = Annotated[bool, typer.Option("--possible", help="Include faults that 
 Require = Annotated[
     Bar | None, typer.Option(help="The verdict to reach. Default: verified with a GPU, compiled without one.")
 ]
-MaxSlowdown = Annotated[float, typer.Option(metavar="PERCENT", callback=_percentage, help="The time budget.")]
+MaxSlowdown = Annotated[
+    float | None, typer.Option(metavar="PERCENT", callback=_percentage, help="The time budget. Default: 2.")
+]
+ForceExclude = Annotated[bool, typer.Option("--force-exclude", help="Apply `exclude` to the paths named here too.")]
 Run = Annotated[
     str | None, typer.Option(metavar="COMMAND", help="Check on the launches of this shell command, which must pass.")
 ]

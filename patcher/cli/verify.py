@@ -7,12 +7,13 @@ import typer
 from rich.console import Console
 
 from patcher.cli import options
-from patcher.comparison import compare_with, repository_of
+from patcher.comparison import compare_with
 from patcher.discovery import open_workspace
+from patcher.git import repository_of
 from patcher.report import schema, text
 from patcher.report.paths import shown
+from patcher.settings import nearest
 from patcher.survey import selected_rules
-from patcher.verify.policy import DEFAULT_SLOWDOWN, Policy
 
 
 def verify(
@@ -21,16 +22,17 @@ def verify(
     select: options.Select = None,
     possible: options.Possible = False,
     require: options.Require = None,
-    max_slowdown: options.MaxSlowdown = DEFAULT_SLOWDOWN,
+    max_slowdown: options.MaxSlowdown = None,
     run: options.Run = None,
     report: options.Report = None,
     no_cache: options.NoCache = False,
 ) -> None:
     """Check your own kernel changes as kpatch checks its patches. Exit status: 0 if all reach the bar, else 1."""
     selected_rules(select)
-    policy = Policy(require.verdict if require else None, max_slowdown, run, cache=not no_cache)
-    workspace = open_workspace(paths := paths or [Path()])
-    judged = compare_with(against, repository_of(paths), workspace, policy, possible)
+    settings = nearest(paths := paths or [Path()])
+    policy = options.policy(settings, require, max_slowdown, run, no_cache, dry_run=False)
+    workspace = open_workspace(paths, settings)
+    judged = compare_with(against, repository_of(paths), workspace, policy, possible, settings.model)
     if report:
         entries = [schema.change_entry([j.kernel.name], [j.kernel.path], j.evidence, j.shortfall) for j in judged]
         report.write_text(schema.document([], workspace.skipped, entries))

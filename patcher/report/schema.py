@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from codemods.findings import Finding, Skipped
+from codemods.ignores import Ignore
 from patcher.outcomes import Outcome
 from patcher.report.paths import shown
 from patcher.verify.verdicts import Evidence
@@ -13,11 +14,17 @@ SCHEMA = 1
 Entry = dict[str, object]
 
 
-def document(findings: Iterable[Finding], skipped: Iterable[Skipped], patches: Sequence[Entry] | None = None) -> str:
+def document(
+    findings: Iterable[Finding],
+    skipped: Iterable[Skipped],
+    patches: Sequence[Entry] | None = None,
+    unused: Iterable[Ignore] = (),
+) -> str:
     content: Entry = {
         "schema": SCHEMA,
         "findings": [_finding(finding) for finding in findings],
         "skipped": [{"path": shown(item.path), "line": item.line, "reason": item.reason} for item in skipped],
+        "unused_ignores": [{"path": shown(item.path), "line": item.line, "rule": item.rule} for item in unused],
     }
     return json.dumps(content if patches is None else content | {"patches": patches}, indent=2) + "\n"
 

@@ -7,7 +7,9 @@ from rich.console import Console
 from rich.text import Text
 
 from codemods.findings import Confidence, Finding, Skipped
+from codemods.ignores import Ignore
 from codemods.project import Project
+from codemods.rules import RULES
 from patcher.outcomes import Outcome
 from patcher.report.paths import shown
 from patcher.verify.verdicts import Evidence, Verdict
@@ -43,6 +45,18 @@ def show_findings(console: Console, project: Project, findings: Iterable[Finding
 def show_skipped(console: Console, skipped: Iterable[Skipped]) -> None:
     for item in skipped:
         say(console, (f"{shown(item.path)}:{item.line}: skipped: {item.reason}", "yellow"))
+
+
+def show_unused(console: Console, unused: Iterable[Ignore]) -> None:
+    for ignore in unused:
+        say(console, (f"{shown(ignore.path)}:{ignore.line}: {unused_message(ignore)}", "yellow"))
+
+
+def unused_message(ignore: Ignore) -> str:
+    if ignore.rule in RULES:
+        return f"unused ignore: {ignore.rule} finds nothing here"
+    problem = f"there is no rule {ignore.rule}" if ignore.rule else "it names no rule"
+    return f"unused ignore: {problem}; write ignore[RULE] with one of {', '.join(RULES)}"
 
 
 def show_evidence(console: Console, subject: str, evidence: Evidence, held_back: str | None) -> None:

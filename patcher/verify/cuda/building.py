@@ -18,6 +18,7 @@ from pathlib import Path
 
 from patcher.errors import KpatchError
 from patcher.report.paths import shown
+from patcher.settings import nearest
 from patcher.verify.cuda.flags import ProjectFlags, default_standard
 from patcher.verify.cuda.overlay import Shadow, shadowed
 
@@ -130,7 +131,8 @@ class Builder:
         files = made_up | {file.resolve(): data for file, data in replaced}
         sources = (file.read_bytes() for file in (path, *unit.headers) if file.is_file())
         standard = default_standard(itertools.chain(made_up.values(), sources))
-        flags = self._flags(root).of(path, [folder.resolve() for folder in unit.include_dirs], unit.hip, standard)
+        project = self._flags(root, nearest([path.parent]).folder)
+        flags = project.of(path, [folder.resolve() for folder in unit.include_dirs], unit.hip, standard)
         named = [flag.value for flag in flags if isinstance(flag.value, Path) and flag.value.is_relative_to(root)]
         folders = [file.resolve().parent for file in (path, *unit.headers)]
         folders += [item if item.is_dir() else item.parent for item in named if item.exists()]

@@ -76,9 +76,11 @@ class _Entry:
 
 
 class ProjectFlags:
-    def __init__(self, root: Path) -> None:
-        settings = load(root)
-        self._own = [*(Flag("-I", path) for path in settings.include_dirs), *_parse(settings.compiler_flags, root)]
+    def __init__(self, root: Path, home: Path | None = None) -> None:
+        """`home` is the folder of the settings, if that is not the root."""
+        settings = load(home or root)
+        self._own = [Flag("-I", path) for path in settings.include_dirs]
+        self._own += _parse(settings.compiler_flags, home or root)
         files = [*root.glob("compile_commands.json"), *sorted(root.glob("build*/compile_commands.json"))]
         if chosen := settings.compile_commands:
             files = [chosen / "compile_commands.json" if chosen.is_dir() else chosen]

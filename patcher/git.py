@@ -1,0 +1,60 @@
+"""Running git, and reading a project as it was at a revision."""
+
+import os
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from codemods.cuda.files import SUFFIXES
+from codemods.project import Project
+from patcher.discovery import repository_root
+from patcher.errors import KpatchError
+from patcher.report.paths import shown
+
+
+def git(root: Path, *arguments: str) -> bytes:
+    done = subprocess.run(["git", "-C", root, *arguments], capture_output=True, check=False)
+    if done.returncode:
+        raise KpatchError(f"git {arguments[0]} failed in {shown(root)}: {done.stderr.decode(errors='replace').strip()}")
+    return done.stdout
+
+
+def repository_of(paths: Sequence[Path], option: str = "--against") -> Path:
+    roots = {repository_root(path.resolve()) for path in paths}
+    if len(roots) > 1 or (root := roots.pop()) is None:
+        raise KpatchError(f"{option} needs paths that lie in one git repository")
+    return root
+
+
+def commit_of(root: Path, revision: str) -> str:
+    git(root, "rev-parse", "--git-dir")
+    try:
+        return git(root, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}").decode().strip()
+    except KpatchError:
+        raise KpatchError(f"{revision}: no such revision") from None
+
+
+def fork_point(root: Path, revision: str) -> str:
+    """Where HEAD left `revision`, whose later commits are not this branch's changes. A shallow clone may not know."""
+    commit = commit_of(root, revision)
+    try:
+        return git(root, "merge-base", commit, "HEAD").decode().strip()
+    except KpatchError:
+        return commit
+
+
+def project_at(commit: str, root: Path, now: Project, follow_moves: bool = False) -> Project:
+    """With `follow_moves`, a file that has been moved since is found under its new name too."""
+    kept = {root / name for name in _names(git(root, "ls-tree", "-r", "--name-only", "-z", commit))}
+    files = {path: data for path, data in now.files.items() if path in kept}
+    options = ("--name-status", "--find-renames" if follow_moves else "--no-renames", "--diff-filter=DMRT", "-z")
+    listed = iter(_names(git(root, "diff", *options, commit, "--", *(f"*{suffix}" for suffix in (".py", *SUFFIXES)))))
+    for status, name in zip(listed, listed, strict=True):
+        files[root / name] = git(root, "cat-file", "blob", f"{commit}:{name}")
+        if status.startswith("R"):
+            files[root / next(listed)] = files[root / name]
+    return Project(files)
+
+
+def _names(listing: bytes) -> list[str]:
+    return [os.fsdecode(name) for name in listing.split(b"\0") if name]
