@@ -2,12 +2,26 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum
 from pathlib import Path
 
-from codemods.patches import Candidate, Edit, Patch
+from codemods.patches import Candidate, Edit, Patch, apply_edits
 from codemods.project import Project
 from codemods.rules import RULES
+from codemods.source import Source
 from patcher.verify.verdicts import Evidence
+
+DECLINED = "you declined it"
+NOT_REVIEWED = "you quit before taking it"
+
+
+class Answer(Enum):
+    """What a person says to a patch."""
+
+    YES = "yes"
+    NO = "no"
+    ALL = "all"
+    QUIT = "quit"
 
 
 @dataclass(frozen=True)
@@ -38,9 +52,18 @@ def without_clashes(outcomes: Sequence[Outcome]) -> list[Outcome]:
     return settled
 
 
-def patched_files(project: Project, outcomes: Sequence[Outcome]) -> dict[Path, bytes]:
-    """The new bytes of each file, with every patch that is not held back. A rule's edits follow the earlier rules'."""
+def patched_sources(project: Project, outcomes: Sequence[Outcome]) -> dict[Path, Source]:
+    """The new text of each file, with every patch that is not held back. A rule's edits follow the earlier rules'."""
+    sources = {path: project.source(path) for path in dict.fromkeys(edit.path for edit in accepted_edits(outcomes))}
     for rule in RULES:
-        project = project.edited(accepted_edits(outcome for outcome in outcomes if outcome.patch.rule == rule))
-    sources = map(project.source, dict.fromkeys(edit.path for edit in accepted_edits(outcomes)))
-    return {source.path: source.encode() for source in sources}
+        by_path: dict[Path, list[Edit]] = {}
+        for edit in accepted_edits(outcome for outcome in outcomes if outcome.patch.rule == rule):
+            by_path.setdefault(edit.path, []).append(edit)
+        for path, edits in by_path.items():
+            sources[path] = replace(sources[path], text=apply_edits(sources[path].text, edits))
+    return sources
+
+
+def patched_files(project: Project, outcomes: Sequence[Outcome]) -> dict[Path, bytes]:
+    """The bytes that were checked, before any formatter."""
+    return {path: source.encode() for path, source in patched_sources(project, outcomes).items()}

@@ -1,8 +1,8 @@
 """From findings to the patches that may be written."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from codemods.patches import Candidate, KernelId, Patch
@@ -12,7 +12,7 @@ from codemods.rules import RULES, replanned
 from codemods.triton import release_atomics
 from codemods.triton.analysis import kernel_named
 from codemods.triton.overflows import find_overflows
-from patcher.outcomes import Outcome, accepted_edits, without_clashes
+from patcher.outcomes import DECLINED, NOT_REVIEWED, Answer, Outcome, accepted_edits, without_clashes
 from patcher.runs.gate import hold_back_failures, tested_copy
 from patcher.runs.recordings import record
 from patcher.survey import Survey
@@ -24,11 +24,18 @@ from patcher.verify.policy import NOT_CHECKED, Policy, shortfall
 from patcher.verify.pool import Pool
 from patcher.verify.verdicts import Evidence, Verdict, weakest
 
+Ask = Callable[[Outcome, Sequence[Outcome], int, int], Answer]
+"""Takes a patch that passed, those accepted so far, and its number out of how many."""
 
-def decide(found: Survey, policy: Policy) -> list[Outcome]:
-    """Rule after rule, each on the text that those before it leave, so what is checked is what gets written."""
+
+def decide(found: Survey, policy: Policy, *, ask: Ask | None = None) -> list[Outcome]:
+    """Rule after rule, each on the text that those before it leave, so what is checked is what gets written.
+
+    With `ask`, a rule's patches are put to a person before the next rule's are planned.
+    """
     patches = [patch for patch in found.patches if patch.fixable]
     outcomes: list[Outcome] = []
+    choices = _Choices(ask, len(patches))
     with ExitStack() as stack:
         checked = bool(patches) and policy.bar is not Verdict.UNCHECKED
         kernels = list(dict.fromkeys(k for patch in patches for k in patch.kernels if not is_cpp(k.path)))
@@ -44,16 +51,44 @@ def decide(found: Survey, policy: Policy) -> list[Outcome]:
         project = found.project
         for rule in RULES:
             own = [patch for patch in patches if patch.rule == rule]
+            if choices.quit:
+                outcomes += (Outcome(patch, Candidate("no edit", ()), NOT_CHECKED, NOT_REVIEWED) for patch in own)
+                continue
             stage = _Stage(project, found.request, recorded, outcomes)
             if own and checker:
                 decided = checker.each(f"Checking {rule} patches", own, partial(stage.first_that_passes, checker))
             else:
                 decided = [stage.unchecked(patch) for patch in own]
-            decided = without_clashes(decided)
+            decided = untested = without_clashes(decided)
             if own and policy.command:
                 decided = hold_back_failures(policy.command, found.project, outcomes, decided, tree)
+            decided = choices.among(decided, outcomes)
+            if policy.command and not choices.quit and any(outcome.held_back == DECLINED for outcome in decided):
+                # The command has passed with all of the rule's patches, and not yet with these few.
+                chosen = [now if now.held_back else then for then, now in zip(untested, decided, strict=True)]
+                decided = hold_back_failures(policy.command, found.project, outcomes, chosen, tree)
             outcomes, project = [*outcomes, *decided], project.edited(accepted_edits(decided))
     return outcomes
+
+
+@dataclass
+class _Choices:
+    ask: Ask | None
+    """None once there is nothing to ask."""
+    total: int
+    quit: bool = False
+
+    def among(self, decided: Sequence[Outcome], earlier: Sequence[Outcome]) -> list[Outcome]:
+        settled = list(earlier)
+        for outcome in decided:
+            if self.ask and not self.quit and not outcome.held_back:
+                answer = self.ask(outcome, [o for o in settled if not o.held_back], len(settled) + 1, self.total)
+                self.ask, self.quit = None if answer is Answer.ALL else self.ask, answer is Answer.QUIT
+                outcome = replace(outcome, held_back=DECLINED if answer is Answer.NO else None)
+            if self.quit and not outcome.held_back:
+                outcome = replace(outcome, held_back=NOT_REVIEWED)
+            settled.append(outcome)
+        return settled[len(earlier) :]
 
 
 @dataclass(frozen=True)

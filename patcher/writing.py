@@ -12,7 +12,8 @@ from pathlib import Path
 
 from codemods.project import Project
 from patcher.errors import KpatchError
-from patcher.outcomes import Outcome, patched_files
+from patcher.formatting import final_files
+from patcher.outcomes import Outcome
 from patcher.report.paths import shown
 
 
@@ -31,7 +32,11 @@ def write_patches(project: Project, outcomes: Sequence[Outcome]) -> list[Outcome
             }
             outcome = replace(outcome, held_back=obstacle)
         settled.append(outcome)
-    _replace_all(patched_files(project, settled))
+    files = final_files(project, settled)
+    # A formatter takes long enough for an editor to save in between.
+    if any(_obstacle(path, project.files[path]) for path in files):
+        return write_patches(project, settled)
+    _replace_all(files)
     return settled
 
 

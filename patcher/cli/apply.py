@@ -9,10 +9,12 @@ import typer
 from rich.console import Console
 
 from patcher.cli import options
-from patcher.outcomes import Outcome, patched_files
+from patcher.formatting import final_files
+from patcher.outcomes import DECLINED, NOT_REVIEWED, Outcome
 from patcher.pipeline import decide
 from patcher.report import schema, text
-from patcher.report.diff import size_of, unified_diff
+from patcher.report.diff import show_diff, size_of, unified_diff
+from patcher.review import Review, need_terminal
 from patcher.settings import nearest
 from patcher.survey import Survey, survey
 from patcher.verify.verdicts import Verdict
@@ -23,6 +25,9 @@ def apply(
     paths: options.Paths = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print a diff, unchecked unless --require is given.")
+    ] = False,
+    interactive: Annotated[
+        bool, typer.Option("--interactive", "-i", help="Show each patch that passes, and ask whether to take it.")
     ] = False,
     select: options.Select = None,
     possible: options.Possible = False,
@@ -35,8 +40,10 @@ def apply(
 ) -> None:
     """Patch kernels, check each patch, and write those that pass. Exit status: 0 if nothing is left, else 1."""
     policy = options.policy(nearest(paths := paths or [Path()]), require, max_slowdown, run, no_cache, dry_run)
+    if interactive:
+        need_terminal()
     found = survey(paths, select, possible, fixes=True, force_exclude=force_exclude)
-    outcomes = decide(found, policy)
+    outcomes = decide(found, policy, ask=Review(found.project, Console(stderr=True)).ask if interactive else None)
     if not dry_run:
         outcomes = write_patches(found.project, outcomes)
     if report:
@@ -44,11 +51,18 @@ def apply(
         report.write_text(schema.document(found.findings, found.skipped, entries, found.unused))
     console = Console(stderr=dry_run)
     _show(console, found, outcomes, dry_run)
+    summary = text.outcomes_summary(outcomes, found.findings, "Would write" if dry_run else "Wrote")
     if not dry_run:
+        text.say(console, summary)
         left = any(outcome.held_back for outcome in outcomes) or not all(f.fixable for f in found.findings)
         raise typer.Exit(int(left))
-    diff = unified_diff(found.project.files, patched_files(found.project, outcomes))
-    sys.stdout.buffer.write(diff)
+    diff = unified_diff(found.project.files, final_files(found.project, outcomes))
+    if sys.stdout.isatty():
+        show_diff(Console(), diff)
+    else:
+        sys.stdout.buffer.write(diff)
+        sys.stdout.buffer.flush()
+    text.say(console, summary)
     if diff:
         unchecked = " Its patches are unchecked: neither compiled nor run." if policy.bar is Verdict.UNCHECKED else ""
         text.say(console, f"The diff is {size_of(diff)} lines.{unchecked}")
@@ -59,6 +73,8 @@ def _show(console: Console, found: Survey, outcomes: Sequence[Outcome], dry_run:
     by_patch = {id(outcome.patch): outcome for outcome in outcomes}
     for patch in found.patches:
         outcome = by_patch.get(id(patch))
+        if outcome and outcome.held_back in (DECLINED, NOT_REVIEWED):
+            continue
         # A diff speaks for itself, so a dry run adds only what the diff cannot show.
         quiet = dry_run and outcome and outcome.evidence.verdict is Verdict.UNCHECKED and not outcome.held_back
         text.show_findings(console, found.project, [f for f in patch.findings if not (quiet and f.fixable)])
@@ -67,4 +83,3 @@ def _show(console: Console, found: Survey, outcomes: Sequence[Outcome], dry_run:
             console.line()
     text.show_skipped(console, found.skipped)
     text.show_unused(console, found.unused)
-    text.say(console, text.outcomes_summary(outcomes, found.findings, "Would write" if dry_run else "Wrote"))

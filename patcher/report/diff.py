@@ -7,17 +7,30 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from rich.console import Console
 from unidiff import PatchSet
 
 from patcher.discovery import repository_root
 from patcher.report.paths import shown
+from patcher.report.text import say
 
 _NEEDS_QUOTES = re.compile(rb'[\x00-\x1f"\\\x7f]')
+_STYLES = {"+": "green", "-": "red", "@": "cyan", "\\": "dim"}
 
 
 def unified_diff(before: Mapping[Path, bytes], after: Mapping[Path, bytes]) -> bytes:
     """Paths start at the repository's root, since `git apply` silently skips any others."""
     return b"".join(line for path in sorted(after) for line in _file_diff(path, before[path], after[path]))
+
+
+def show_diff(console: Console, diff: bytes) -> None:
+    """For reading, not for `git apply`: in colour, with control characters escaped and tabs as spaces."""
+    lines = [line.removesuffix("\r") for line in diff.decode(errors="backslashreplace").split("\n")[:-1]]
+    starts = [line[:4] for line in lines]
+    names = {n + side for n in range(len(lines)) if starts[n : n + 3] == ["--- ", "+++ ", "@@ -"] for side in (0, 1)}
+    for number, line in enumerate(lines):
+        style = "bold" if number in names else _STYLES.get(line[0], "")
+        say(console, (line[0] + line[1:].expandtabs(4), style))
 
 
 def size_of(diff: bytes) -> str:

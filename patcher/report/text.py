@@ -10,7 +10,7 @@ from codemods.findings import Confidence, Finding, Skipped
 from codemods.ignores import Ignore
 from codemods.project import Project
 from codemods.rules import RULES
-from patcher.outcomes import Outcome
+from patcher.outcomes import DECLINED, NOT_REVIEWED, Outcome
 from patcher.report.paths import shown
 from patcher.verify.verdicts import Evidence, Verdict
 
@@ -90,8 +90,9 @@ def outcomes_summary(outcomes: Sequence[Outcome], findings: Sequence[Finding], v
     passed = Counter(outcome.evidence.verdict for outcome in outcomes if not outcome.held_back)
     verdicts = ", ".join(f"{count} {verdict!s}" for verdict, count in sorted(passed.items(), reverse=True))
     parts = [f"{verb} {counted(passed.total(), 'patch')}" + (f" ({verdicts})" if verdicts else "")]
-    if held := len(outcomes) - passed.total():
-        parts.append(f"{held} held back")
+    words: dict[str | None, str] = {DECLINED: "declined", NOT_REVIEWED: "not reviewed"}
+    left = Counter(words.get(outcome.held_back, "held back") for outcome in outcomes if outcome.held_back)
+    parts += [f"{count} {word}" for word, count in sorted(left.items())]
     if unfixed := sum(not finding.fixable for finding in findings):
         parts.append(f"{counted(unfixed, 'finding')} with no automatic fix")
     return "; ".join(parts) + "."
