@@ -9,13 +9,16 @@ import typer
 from rich.console import Console
 
 from patcher.cli.options import ForceExclude, Paths, Possible, Select
-from patcher.report import schema, text
+from patcher.report import annotations, schema, text
+from patcher.report.checkout import checkout_of
 from patcher.survey import survey
 
 
 class Format(str, Enum):
     TEXT = "text"
     JSON = "json"
+    SARIF = "sarif"
+    GITHUB = "github"
 
 
 def check(
@@ -29,9 +32,16 @@ def check(
     force_exclude: ForceExclude = False,
 ) -> None:
     """Report findings. Exit status: 0 for none, 1 for some."""
-    found = survey(paths or [Path()], select, possible, fixes=False, since=since, force_exclude=force_exclude)
+    paths = paths or [Path()]
+    found = survey(paths, select, possible, fixes=output is Format.SARIF, since=since, force_exclude=force_exclude)
     if output is Format.JSON:
         sys.stdout.write(schema.document(found.findings, found.skipped, unused=found.unused))
+    elif output is Format.SARIF:
+        from patcher.report import sarif
+
+        sys.stdout.write(sarif.document(found, checkout_of(paths)))
+    elif output is Format.GITHUB:
+        sys.stdout.write(annotations.document(found, checkout_of(paths)))
     else:
         console = Console()
         text.show_findings(console, found.project, found.findings)
