@@ -2,20 +2,22 @@
 
 import os
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from codemods.cuda.files import SUFFIXES
 from codemods.project import Project
 from patcher.discovery import repository_root
 from patcher.errors import KpatchError
-from patcher.report.paths import shown
 
 
-def git(root: Path, *arguments: str) -> bytes:
-    done = subprocess.run(["git", "-C", root, *arguments], capture_output=True, check=False)
+def git(
+    root: Path, *arguments: str, options: Sequence[str] = (), stdin: bytes = b"", variables: Mapping[str, str] = {}
+) -> bytes:
+    command = ["git", "-C", str(root), *options, *arguments]
+    done = subprocess.run(command, input=stdin, env={**os.environ, **variables}, capture_output=True, check=False)
     if done.returncode:
-        raise KpatchError(f"git {arguments[0]} failed in {shown(root)}: {done.stderr.decode(errors='replace').strip()}")
+        raise KpatchError(f"git {arguments[0]} failed: {' '.join(done.stderr.decode(errors='replace').split())}")
     return done.stdout
 
 

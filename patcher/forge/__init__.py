@@ -1,0 +1,1 @@
+"""Pull requests: the branches that carry them, and the forges that host them."""

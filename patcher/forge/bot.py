@@ -1,0 +1,167 @@
+"""Bringing the bot's pull requests in line with what a run finds."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from patcher.forge import markers
+from patcher.forge.api import Refused
+from patcher.forge.branches import Branches, Overtaken, branch_for
+from patcher.forge.groups import Group, bundled, inseparable
+from patcher.forge.history import History, read_history
+from patcher.forge.hosts import Forge, PullRequest, State
+from patcher.forge.markers import Marker, Subject
+from patcher.forge.proposals import Proposer
+from patcher.report.text import counted
+from patcher.survey import Survey
+
+_CLAIMS = {State.OPEN: "already in", State.CLOSED: "turned down in", State.MERGED: "merged and then undone, from"}
+
+
+@dataclass(frozen=True)
+class Manners:
+    max_open: int
+    labels: Sequence[str]
+    draft: bool
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What a run looks at. It knows nothing of the faults elsewhere."""
+
+    root: Path
+    path: Path
+    rules: Collection[str]
+
+
+@dataclass(frozen=True)
+class Bot:
+    forge: Forge
+    branches: Branches
+    base: str
+    manners: Manners
+    scope: Scope
+    found: Survey
+    tell: Callable[[str], None]
+
+    @cached_property
+    def _history(self) -> History:
+        return read_history(self.forge.pull_requests(), self.base, self.scope.root, self._hands_off)
+
+    def _hands_off(self, request: PullRequest, marker: Marker) -> str | None:
+        if marker.withdrawn:
+            return "a person has reopened it"
+        if self.branches.is_taken_over(request.branch):
+            return "a person has changed its branch"
+        paths = {self.scope.root / subject.path for subject in marker.subjects}
+        if (
+            not all(path.is_relative_to(self.scope.path) for path in paths)
+            or any(subject.rule not in self.scope.rules for subject in marker.subjects)
+            or marker.possible > self.found.request.possible
+        ):
+            return "it has patches that this run does not look for"
+        unread = {item.path for item in self.found.skipped}
+        if any(self.scope.root / s.path in unread for s in marker.subjects.keys() - self._faulty):
+            return "one of its files could not be read"
+        return None
+
+    @cached_property
+    def _faulty(self) -> set[Subject]:
+        return {subject for patch in self.found.patches for subject in markers.subjects(patch, self.scope.root)}
+
+    def unclaimed(self) -> Survey:
+        """The patches that are the bot's to propose. The rest go before any check, so that nothing builds on them."""
+        claims = [self._history.claim_on(markers.subjects(patch, self.scope.root)) for patch in self.found.patches]
+        for request, count in Counter(filter(None, claims)).items():
+            self.tell(f"Leaving out {counted(count, 'patch')} {_CLAIMS[request.state]} {request.url}")
+        return replace(
+            self.found, patches=[p for p, claim in zip(self.found.patches, claims, strict=True) if not claim]
+        )
+
+    def act(self, proposer: Proposer) -> None:
+        parts = inseparable([outcome for outcome in proposer.outcomes if not outcome.held_back])
+        # Checks take minutes, in which people close, merge and edit.
+        now = {request.number: request for request in self.forge.pull_requests()} if self._history.kept else {}
+        still_open = len(self._history.frozen)
+        for request, reason in self._history.frozen:
+            self.tell(f"Left alone, since {reason}: {request.url}")
+        for request, marker in self._history.kept:
+            own = [part for part in parts if proposer.subjects(part).keys() & marker.subjects.keys()]
+            parts = [part for part in parts if part not in own]
+            request = now.get(request.number, request)
+            if request.state is not State.OPEN:
+                continue
+            if own:
+                self._update(request, marker, [outcome for part in own for outcome in part], proposer)
+            elif self._faulty.isdisjoint(marker.subjects):
+                self._withdraw(request, marker, proposer.base)
+                continue
+            else:
+                self.tell(f"Left alone, since its faults remain and this run has no patch for it: {request.url}")
+            still_open += 1
+        waiting = 0
+        for group in bundled(parts):
+            if still_open >= self.manners.max_open:
+                waiting += 1
+            elif self._open(group, proposer):
+                still_open += 1
+        if waiting:
+            self.tell(f"{counted(waiting, 'more pull request')} must wait, under --max-open {self.manners.max_open}.")
+
+    def _open(self, group: Group, proposer: Proposer) -> bool:
+        branch = branch_for(self.base, proposer.subjects(group))
+        if earlier := self._history.branches.get(branch):
+            self.tell(f"Leaving out {counted(len(group), 'patch')} {_CLAIMS[earlier.state]} {earlier.url}")
+            return False
+        proposal = proposer.propose(group)
+        try:
+            if self.branches.is_taken_over(branch):
+                raise Overtaken
+            self.branches.publish(branch, proposal.files, proposal.message)
+        except Overtaken:
+            self.tell(f"Not opened, since a person has changed the branch {branch}: {proposal.title}")
+            return False
+        body = proposal.body(self.forge.body_limit)
+        request = self.forge.open(branch, self.base, proposal.title, body, self.manners.draft)
+        self.tell(f"Opened {request.url}: {proposal.title}")
+        self._label(request)
+        return True
+
+    def _label(self, request: PullRequest) -> None:
+        """Only once, so that a label which a person removes stays off. From a fork, the forge may not allow it."""
+        try:
+            given = self.forge.label(request, self.manners.labels) if self.manners.labels else []
+        except Refused as refusal:
+            self.tell(f"It could not be labelled: {refusal}")
+            return
+        if missing := [name for name in self.manners.labels if name.lower() not in map(str.lower, given)]:
+            self.tell(f"The forge did not add these labels, which may not exist: {', '.join(missing)}")
+
+    def _update(self, request: PullRequest, marker: Marker, group: Group, proposer: Proposer) -> None:
+        proposal = proposer.propose(group)
+        try:
+            pushed = self.branches.publish(request.branch, proposal.files, proposal.message)
+        except Overtaken:
+            self.tell(f"Left alone, since a person has changed its branch: {request.url}")
+            return
+        if not pushed and proposal.marker == marker:
+            self.tell(f"Up to date: {request.url}")
+            return
+        own_title = marker.title in map(
+            markers.digest, (request.title, request.title.removeprefix(request.draft_prefix))
+        )
+        prefix = "" if proposal.title.startswith(request.draft_prefix) else request.draft_prefix
+        title = prefix + proposal.title if own_title else request.title
+        self.forge.edit(request, title, proposal.body(self.forge.body_limit, request.body))
+        self.tell(f"Updated {request.url}")
+
+    def _withdraw(self, request: PullRequest, marker: Marker, commit: str) -> None:
+        remark = f"**kpatch has closed this, since it finds none of these faults at {commit[:12]}.**"
+        withdrawn = replace(marker, withdrawn=True)
+        body = markers.remarked(request.body, remark, withdrawn)
+        if len(body.encode()) > self.forge.body_limit:
+            body = markers.written(request.body, remark, withdrawn)
+        self.forge.edit(request, request.title, body, close=True)
+        self.tell(f"Closed, since its faults are gone: {request.url}")

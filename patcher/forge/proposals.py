@@ -1,0 +1,53 @@
+"""A group of patches as one pull request."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from patcher.forge import markers
+from patcher.forge.groups import Group
+from patcher.forge.markers import Marker, Subject
+from patcher.formatting import final_files
+from patcher.outcomes import Outcome
+from patcher.report import pull_request
+from patcher.survey import Survey
+
+
+@dataclass(frozen=True)
+class Proposal:
+    title: str
+    message: str
+    """For the commit."""
+    facts: pull_request.Facts
+    files: dict[Path, bytes]
+    marker: Marker
+
+    def body(self, limit: int, current: str = "") -> str:
+        room = limit - len(markers.written(current, "", self.marker).encode())
+        return markers.written(current, pull_request.body(self.facts, room), self.marker)
+
+
+@dataclass(frozen=True)
+class Proposer:
+    found: Survey
+    outcomes: Sequence[Outcome]
+    root: Path
+    base: str
+    """The commit that was checked."""
+    title_prefix: str
+
+    def subjects(self, group: Group) -> dict[Subject, str]:
+        return {s: faults for outcome in group for s, faults in markers.subjects(outcome.patch, self.root).items()}
+
+    def propose(self, group: Group) -> Proposal:
+        files = final_files(self.found.project, group)
+        held = [o for o in self.outcomes if o.held_back and any(f.path in files for f in o.patch.findings)]
+        unfixed = [finding for finding in self.found.findings if finding.path in files and not finding.fixable]
+        in_order = sorted(group, key=lambda outcome: outcome.patch.findings[0].place)
+        facts = pull_request.Facts(in_order, held, unfixed, self.root, self.base)
+        title = " ".join([*self.title_prefix.split(), pull_request.title(facts)])
+        said = [(o.candidate.summary, o.evidence.verdict, [f.line for f in o.patch.findings]) for o in (*group, *held)]
+        subjects = self.subjects(group)
+        content = markers.digest(self.base, title, said, len(held), len(unfixed), sorted(subjects.values()))
+        marker = Marker(subjects, markers.digest(title), content, self.found.request.possible)
+        return Proposal(title, f"{title}\n\n{pull_request.commit_body(facts)}", facts, files, marker)

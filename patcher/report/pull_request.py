@@ -1,0 +1,187 @@
+"""The title, commit message and body of a pull request."""
+
+import os
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+from codemods.findings import Finding
+from codemods.project import is_cpp
+from patcher.outcomes import Outcome
+from patcher.report.markdown import cell, code, prose
+from patcher.report.paths import shown
+from patcher.report.text import counted
+from patcher.verify.verdicts import Evidence, Verdict
+
+_FAULTS = {
+    "int64-offsets": (
+        "32-bit offset overflows",
+        "Offsets are computed in 32 bits, and wrap once a tensor passes 2^31 elements, such as 131,073 rows of "
+        "16,384. The kernel then crashes, or silently reads and writes the wrong memory. Each patch widens the "
+        "arithmetic that can wrap, before it does.",
+    ),
+    "grid-stride": (
+        "oversized launch grids",
+        "A launch fails once its grid passes 65,535 on y or z. Each patch caps the grid and loops over the rest "
+        "inside the kernel, so that it is still one launch.",
+    ),
+    "release-atomics": (
+        "unordered atomics",
+        "An atomic signals other blocks before the data that it announces is visible, so they can read stale "
+        "values, at any size. Each patch orders the signal and its wait.",
+    ),
+}
+_MEANINGS = {
+    Verdict.PROVED: "on a GPU it gave the original's results within the time budget, and on a witness launch the "
+    "original went wrong while the patch was right",
+    Verdict.VERIFIED: "on a GPU it gave the right results within the time budget; the fault was not reproduced",
+    Verdict.COMPILED: "it compiles where the original does; its results and speed are not confirmed",
+    Verdict.UNCHECKED: "it was neither compiled nor run",
+}
+_OFFSET = re.compile(r"(.+?) (wraps once|can wrap with an unusual layout or size, once) (.+) (holds more than .+)")
+_ATOMIC = re.compile(r"(.+?) ((?:signals|waits) .+)")
+# Titles and commit messages have no way to quote, and forges read mentions and issue numbers in them.
+_PLAIN = re.compile(r"[\w./+-]{1,60}")
+
+
+@dataclass(frozen=True)
+class Facts:
+    patches: Sequence[Outcome]
+    held_back: Sequence[Outcome]
+    unfixed: Sequence[Finding]
+    """Both of these in the same files."""
+    root: Path
+    base: str
+
+    @property
+    def faults(self) -> list[tuple[str, str]]:
+        rules = dict.fromkeys(outcome.patch.rule for outcome in self.patches)
+        return [_FAULTS.get(rule, (f"{rule} faults", f"These are faults of the rule {rule}.")) for rule in rules]
+
+    @property
+    def kernels(self) -> list[str]:
+        return [kernel.name for kernel in dict.fromkeys(k for outcome in self.patches for k in outcome.patch.kernels)]
+
+
+def title(facts: Facts) -> str:
+    paths = {path for outcome in facts.patches for path in outcome.candidate.paths}
+    place, kernels = shown(Path(os.path.commonpath(paths)), facts.root), facts.kernels
+    if len(kernels) == 1 and _PLAIN.fullmatch(kernels[0]):
+        where = kernels[0]
+    else:
+        where = counted(len(kernels), "kernel") + f" in {place}" * bool(place != "." and _PLAIN.fullmatch(place))
+    return f"Fix {_listed([name for name, _ in facts.faults], 'and')} in {where}"
+
+
+def commit_body(facts: Facts) -> str:
+    paragraphs = [*(explanation for _, explanation in facts.faults), "Written by kpatch."]
+    return "\n\n".join(textwrap.fill(paragraph, 72) for paragraph in paragraphs)
+
+
+def body(facts: Facts, limit: int) -> str:
+    """At most `limit` bytes. Details are cut first, and the line on who wrote it never is."""
+    ending = (
+        f"\n\n---\nA tool wrote this pull request: kpatch {version('kpatch')}, on commit {facts.base[:12]}. Close it, "
+        "and these patches are not proposed again. Push to its branch, and kpatch leaves it to you."
+    )
+    sections = [[explanation + "\n" for _, explanation in facts.faults], _table(facts), _left(facts), _reasons(facts)]
+    lines = [line for section in sections for line in section]
+    whole = "\n".join(lines).rstrip() + ending
+    if len(whole.encode()) <= limit:
+        return whole
+    ending = "\n\nThe rest is over this forge's limit on length. `kpatch pr --dry-run` prints all of it." + ending
+    room, kept = limit - len(ending.encode()), []
+    for line in lines:
+        if (room := room - len(line.encode()) - 1) < 0:
+            break
+        kept.append(line)
+    return "\n".join(kept).rstrip() + ending
+
+
+def _table(facts: Facts) -> Iterator[str]:
+    evidence = [outcome.evidence for outcome in facts.patches]
+    yield "| Kernel | Change | Verdict | Time |"
+    yield "|---|---|---|---|"
+    for outcome in facts.patches:
+        columns = (
+            _names(outcome),
+            prose(outcome.candidate.summary),
+            str(outcome.evidence.verdict),
+            _time(outcome.evidence),
+        )
+        yield f"| {' | '.join(map(cell, columns))} |"
+    yield ""
+    for verdict in sorted({item.verdict for item in evidence}, reverse=True):
+        yield f"- **{verdict!s}**: {_MEANINGS[verdict]}."
+    if devices := sorted({item.device for item in evidence if item.device and item.verdict >= Verdict.VERIFIED}):
+        yield f"- GPU: {_listed([prose(device) for device in devices], 'and')}. Time is patched over original."
+    shared = _shared_reason(facts)
+    yield from [f"- Why no verdict is higher: {prose(shared)}."] if shared else []
+    yield ""
+
+
+def _shared_reason(facts: Facts) -> str | None:
+    reasons = {outcome.evidence.reason for outcome in facts.patches}
+    return reasons.pop() if len(reasons) == 1 else None
+
+
+def _names(outcome: Outcome) -> str:
+    return ", ".join(code(kernel.name) for kernel in outcome.patch.kernels)
+
+
+def _time(evidence: Evidence) -> str:
+    wide = f" (large inputs ×{evidence.wide_time_ratio:.3f})" if evidence.wide_time_ratio else ""
+    return (f"×{evidence.time_ratio:.3f}" if evidence.time_ratio else "not timed") + wide
+
+
+def _left(facts: Facts) -> Iterator[str]:
+    yield "### Held back\n"
+    for outcome in facts.held_back:
+        yield f"- {_names(outcome)}, {outcome.patch.rule}: {prose(outcome.held_back or '')}."
+    for finding in facts.unfixed:
+        place = code(f"{shown(finding.path, facts.root)}:{finding.line}")
+        yield f"- {place}: {_fault([finding])}. There is no automatic fix: {prose(finding.no_fix or '')}."
+    yield "" if facts.held_back or facts.unfixed else "No patch for these files was held back.\n"
+
+
+def _reasons(facts: Facts) -> Iterator[str]:
+    yield "### Why each change is needed"
+    shared, heading = _shared_reason(facts), None
+    for outcome in facts.patches:
+        findings = [finding for finding in outcome.patch.findings if finding.fixable]
+        if heading != findings[0].path:
+            heading = findings[0].path
+            yield f"\n{code(shown(heading, facts.root))}\n"
+        yield f"- {_names(outcome)}"
+        alike: dict[object, list[Finding]] = {}
+        for finding in findings:
+            offset = _OFFSET.fullmatch(finding.message)
+            alike.setdefault((finding.path, offset.group(1, 2, 4) if offset else finding.message), []).append(finding)
+        for same in alike.values():
+            lines = [str(line) for line in dict.fromkeys(finding.line for finding in same)]
+            file = f" of {code(shown(same[0].path, facts.root))}" * (same[0].path != heading)
+            yield f"  - Line{'s' * (len(lines) > 1)} {_listed(lines, 'and')}{file}: {_fault(same)}."
+        evidence = outcome.evidence
+        remarks = [("Witness", evidence.witness), *(("Note", note) for note in evidence.notes)]
+        remarks += [] if shared else [("No higher verdict", evidence.reason)]
+        yield from (f"  - {label}: {prose(text)}." for label, text in remarks if text)
+    rule = facts.patches[0].patch.rule
+    comment = code(f"{'//' if heading and is_cpp(heading) else '#'} kpatch: ignore[{rule}]")
+    yield f"\nLine numbers are those before the change. If a fault cannot happen, say so there with {comment}."
+
+
+def _fault(same: Sequence[Finding]) -> str:
+    """Findings that differ at most in their tensor, with what they quote from the source set as code."""
+    offsets = [match for finding in same if (match := _OFFSET.fullmatch(finding.message))]
+    if offsets:
+        tensors = [name if name == "its tensor" else code(name) for name in dict.fromkeys(m[3] for m in offsets)]
+        return f"{code(offsets[0][1])} {offsets[0][2]} {_listed(tensors, 'or')} {prose(offsets[0][4])}"
+    atomic = _ATOMIC.fullmatch(same[0].message)
+    return f"{code(atomic[1])} {prose(atomic[2])}" if atomic else prose(same[0].message)
+
+
+def _listed(items: Sequence[str], last: str) -> str:
+    return f" {last} ".join(filter(None, (", ".join(items[:-1]), items[-1])))
