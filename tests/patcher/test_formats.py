@@ -159,6 +159,14 @@ def test_a_later_rules_fix_stands_without_the_fixes_of_other_kernels(here):
     assert alone == {Path("ops/a.py"): Path("ops/a.py").read_bytes()}
 
 
+def test_a_fix_is_laid_out_by_the_projects_formatter(here):
+    Path("ops/a.py").write_text(TWO_RULES)
+    unformatted = fixed(scan()["results"])
+    Path(".pre-commit-config.yaml").write_text("repos: [{repo: local, hooks: [{id: ruff-format}]}]\n")
+    Path("ruff.toml").write_text("line-length = 106\n[format]\n")
+    assert unformatted != fixed(scan()["results"]) == applied()
+
+
 def test_a_fix_may_span_files(here):
     shutil.copytree(ROOT / "fixtures/triton/grid-stride/helper-and-two-modules/before", "ops", dirs_exist_ok=True)
     after = fixed(scan()["results"][:1])
