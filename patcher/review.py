@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rich.console import Console
+from rich.text import Text
 
 from codemods.project import Project
 from patcher.errors import KpatchError
@@ -40,7 +41,7 @@ class Review:
         show_diff(self.console, unified_diff(before, after))
         text.show_outcome(self.console, outcome)
         while True:
-            self.console.print("Take this patch? [y]es, [n]o, [a]ll, [q]uit: ", style="bold", markup=False, end="")
+            self.console.print(Text("Take this patch? [y]es, [n]o, [a]ll, [q]uit: ", "bold"), end="", soft_wrap=True)
             if not (line := sys.stdin.buffer.readline()):
                 self.console.line()
                 return Answer.QUIT
