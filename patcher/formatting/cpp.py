@@ -21,12 +21,12 @@ _TOKEN = re.compile(
 )
 
 
-def merged(source: Source, touched: Set[int], output: str) -> Source | None:
+def merged(source: Source, touched: Set[int], output: str, frozen: Set[int] = frozenset()) -> Source | None:
     """The file with its patched statements as in `output`, or None if that would be another program."""
     ours = plain(source)
     if output == ours.text:
         return source
-    result = rewrapped(source, _rewraps(ours, plain(replace(ours, text=output)), touched))
+    result = rewrapped(source, _rewraps(ours, plain(replace(ours, text=output)), touched), frozen)
     return result if result == source or tokens(plain(result).text) == tokens(ours.text) else None
 
 

@@ -1,7 +1,7 @@
 """The lines that patches wrote, and replacing runs of them. Lines count from 0."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, replace
 
 from codemods.source import Source
@@ -17,8 +17,13 @@ class Rewrap:
 
 def touched_lines(before: Source, after: Source) -> set[int]:
     """Those that a diff shows as added."""
-    opcodes = difflib.SequenceMatcher(None, before.lines, after.lines).get_opcodes()
-    return {line for tag, _, _, start, end in opcodes if tag != "equal" for line in range(start, end)}
+    return set(range(len(after.lines))) - origins(before, after).keys()
+
+
+def origins(before: Source, after: Source) -> dict[int, int]:
+    """For each line that is not touched, its number in `before`."""
+    blocks = difflib.SequenceMatcher(None, before.lines, after.lines).get_matching_blocks()
+    return {new + step: old + step for old, new, size in blocks for step in range(size)}
 
 
 def plain(source: Source) -> Source:
@@ -27,13 +32,13 @@ def plain(source: Source) -> Source:
     return replace(source, text=text, encoding=source.encoding.removesuffix("-sig"))
 
 
-def rewrapped(source: Source, rewraps: Iterable[Rewrap]) -> Source:
-    """New lines end as those did that they replace."""
+def rewrapped(source: Source, rewraps: Iterable[Rewrap], frozen: Set[int]) -> Source:
+    """New lines end as those did that they replace. A run with a frozen line stays."""
     lines = source.lines.copy()
     for rewrap in sorted(rewraps, key=lambda rewrap: rewrap.old.start, reverse=True):
         start, stop = rewrap.old.start, rewrap.old.stop
         new = [line.rstrip("\r\n") for line in rewrap.new]
-        if new == [line.rstrip("\r\n") for line in lines[start:stop]]:
+        if not frozen.isdisjoint(rewrap.old) or new == [line.rstrip("\r\n") for line in lines[start:stop]]:
             continue
         first, last = (line[len(line.rstrip("\r\n")) :] for line in (lines[start], lines[stop - 1]))
         mark = "\ufeff" * lines[start].startswith("\ufeff")

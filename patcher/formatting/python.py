@@ -36,12 +36,12 @@ class Excerpt:
         self._origins = list(lines)
         self.source = replace(whole, text="".join(lines.values()))
 
-    def merged(self, output: str) -> Source | None:
+    def merged(self, output: str, frozen: Set[int] = frozenset()) -> Source | None:
         """The file with its patched statements as in `output`, or None if that would be another program."""
         if output == self.source.text:
             return self._source
         try:
-            merged = rewrapped(self._source, self._rewraps(replace(self.source, text=output)))
+            merged = rewrapped(self._source, self._rewraps(replace(self.source, text=output)), frozen)
             merged.encode()
             return merged if merged == self._source or self._same_tree(merged) else None
         except (SyntaxError, ValueError):

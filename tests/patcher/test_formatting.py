@@ -122,6 +122,28 @@ def test_cpp_keeps_its_neighbours_and_its_bytes(final):
     assert final(CLANG, saved(CPP), "k.cu").replace(b"y          =", b"y =") == saved(CPP_WRAPPED)
 
 
+@pytest.mark.parametrize(
+    ("configs", "name", "text"),
+    [(RUFF, "k.py", "f(a,\n  b,   c,\n  ROW)\n"), (CLANG, "k.cu", "int f(int   a,\n      float ROW);\n")],
+)
+def test_lines_laid_out_by_hand_stay(final, configs, name, text):
+    assert final(configs, text, name, "row").decode() == text.replace("ROW", "row")
+
+
+def test_a_formatted_statement_stays_formatted(final):
+    text = "y = load(\n    pointer + offset + ROW * stride\n)\n"
+    assert final(RUFF, text).decode() == "y = load(\n    pointer\n    + offset\n    + row.to(int64) * stride\n)\n"
+    text = "y = load(\n    pointer_to_the_input\n    + ROW * stride_of_the_input\n)\n"
+    assert final(RUFF, text, new="(r  )").decode() == text.replace("ROW", "(r)")
+
+
+def test_its_other_lines_move_if_they_were_formatted(final):
+    text = "y = load(\n    pointer_to_it + an_offset + stride\n) + other(ROW)\n"
+    result = final(RUFF, text, new="a_name_that_is_far_too_long_for_it")
+    command = ["ruff", "format", "--isolated", "--line-length=40", "-"]
+    assert subprocess.run(command, input=result, capture_output=True, check=True).stdout == result
+
+
 def test_cpp_gains_no_braces(final):
     text = "void f() {\n    if (ROW)\n        return;\n}\n"
     configs = {".clang-format": "IndentWidth: 4\nInsertBraces: true\n"}
