@@ -19,7 +19,8 @@ _TRACEBACK_LINES = 400
 
 _GFX = re.compile(r"(?<![A-Za-z0-9])gfx(?:9\d[\da-f]|1\d{3}|[78]\d\d)(?![0-9a-z])")
 _MODEL = re.compile(
-    r"\b(?:NVIDIA|Tesla|Quadro) (?:GeForce )?((?:[RG]TX (?:PRO )?)?[A-Z]{0,2}\d{1,4}[A-Z]?(?: Ti| SUPER| Ada)?)(?![\w.])"
+    r"\b(?:NVIDIA|Tesla|Quadro) (?:GeForce )?"
+    r"((?:[RG]TX (?:PRO )?)?[A-Z]{0,2}\d{1,4}[A-Z]?(?: Ti| SUPER| Ada)?)(?![\w.])"
     r"|\b(?:Instinct|Radeon(?: PRO| Pro)?) (MI\d{2,3}[AX]?|RX \d{3,4}(?: XTX?)?|[WV]\d{3,4}|VII)\b"
 )
 # Logs name an Instinct card by either, and must compare equal.
@@ -28,15 +29,15 @@ _LISTED = re.compile(r"(?i)\bname\s*:|\b(?:device|gpu) ?\d*\s*:|^\|\s+\d+\s|gcnA
 _BUILT_FOR = re.compile(
     r"(?i)offload-arch|_targets?\b|-target|_arch|mcpu|override|building|compiling|/\S{0,80}gfx|skip"
 )
-_SHELL = re.compile(r"(?:\++ |\$ |##\[group\]Run |##\[command\]|\S+@\S+[$#] |Starting program: )(\S.*)")
+_SHELL = re.compile(r"(?:\++ |\$ |##\[group\]Run |##\[command\]|[\w.-]+@\S+[$#] |Starting program: )([\w./].*)")
 _CHORE = re.compile(
     r"(?:sudo )?(?:\S*/)?(?:echo|printf|cat|tail|head|tee|grep|sed|awk|dmesg|journalctl|export|set|unset|cd|ls|rm|cp|mv"
-    r"|mkdir|exit|true|false|test|\[+|sleep|kill|source|env|git|tar|date|pip3?|nvidia-smi|rocm-smi|rocminfo)(?: |$)"
-    r"|\w+=\S*$|[\w-]+/[\w/-]+@|[\w.-]+==\d"
+    r"|mkdir|exit|true|false|test|\[+|sleep|kill|source|git|tar|date|pip3?|nvidia-smi|rocm-smi|rocminfo)(?: |$)"
+    r"|\w+=\S*$|[\w-]+/[\w/-]+@|[\w.-]+==\d|env$|Exception Group"
 )
 _CTEST = re.compile(r"Start +(\d{1,9}): (\S+)$|\d+/\d+ +Test +#(\d{1,9}): (\S+)")
 _TEST = re.compile(r"\[ RUN +\] (\S+)|_{3,} (\S.*?) _{3,}$|(?:FAILED |ERROR )?(\S+\.py::[^\s\[]+(?:\[[^]]*\])?)")
-_TEST_OVER = re.compile(r"\[ +OK \]|(?:PASSED|SKIPPED)\b[^a-z]*$")
+_TEST_OVER = re.compile(r"\[ +OK \]|(?:PASSED|SKIPPED)\b[^a-z]{0,60}$")
 _NEW_PROCESS = re.compile(r"=+ (?:test session starts|COMPUTE-SANITIZER|CUDA-MEMCHECK)")
 _BLOCKING = re.compile(r"(?:(?:CUDA|HIP)_LAUNCH_BLOCKING|AMD_SERIALIZE_KERNEL)(?:=|: )['\"]?(\d)")
 _ADVICE = re.compile(r"(?i)consider|debugging|\b(?:try|pass|passing|setting|with)\b")
@@ -164,6 +165,8 @@ class Context:
             run, number = self._listed_at
             if run != self.run or line.number - number > _LISTING_LINES:
                 self._listed = []
+            elif self._listed:
+                self.gpus.pop(self.gpu or model, None)  # The list goes on.
             self._listed_at = self.run, line.number
             if model not in self._listed and len(self._listed) < 8:
                 self._listed.append(model)

@@ -5,7 +5,7 @@ import re
 import sys
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TextIO
 
@@ -22,6 +22,7 @@ _TIME = r"(?:\d{4}-)?(?:\d\d-\d\d[T ])?\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?
 _PREFIX = re.compile(
     rf"""\s*(?:
         \[{_TIME}\] | {_TIME}(?:\ \d\d[OE][ +])? | \[\s*\d+\.\d+\]
+      | ^[^\t]{{1,200}}\t[^\t]{{1,200}}\t\ufeff?{_TIME}  # the job and step that `gh run view --log` adds
       | (?:ERROR|WARNING|INFO|CRITICAL)\ {_TIME}\ \[[\w./]+:\d+\]
       | (?P<rank>\[(?:rank|default)?\d+\]:|\[\d+,\d+\]\ ?<std(?:out|err)>:|\[\d+\](?=\ ))
       | (?P<worker>\([^()]{{0,80}}pid=\d+[^()]{{0,80}}\))
@@ -48,7 +49,7 @@ def plain(text: str) -> str:
     return _CODES.sub("", text) if "\x1b" in text or "\x00" in text else text
 
 
-def unprefixed(number: int, text: str) -> Line:
+def _unprefixed(number: int, text: str) -> Line:
     start, process, rank, label = 0, "", None, None
     while prefix := _PREFIX.match(text, start):
         start = prefix.end()
@@ -59,6 +60,15 @@ def unprefixed(number: int, text: str) -> Line:
         elif prefix["worker"]:
             process = prefix["worker"]
     return Line(number, text[start:].strip(), f"{label} {process if rank is None else rank}", rank, label)
+
+
+def redrawn(number: int, text: str) -> Iterator[Line]:
+    """Each text that carriage returns put on one line. Only the first has the line's prefixes."""
+    first, *rest = text.split("\r")
+    yield (line := _unprefixed(number, first))
+    for part in rest:
+        later = _unprefixed(number, part)
+        yield replace(line, text=later.text) if later.rank is None and later.label is None else later
 
 
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -76,8 +86,10 @@ def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
                 text = carried + piece
                 # A message that the cut divides is whole in the next piece.
                 cut = text.rfind("\r", -_OVERLAP)
-                yield number, text if cut < 0 or len(piece) < PIECE else text[:cut]
+                yield number, text if cut < 0 else text[:cut]
                 carried = text[-_OVERLAP:] if cut < 0 else text[cut:]
+            if carried.startswith("\r"):
+                yield number, carried
     except (OSError, EOFError, zlib.error) as error:
         raise KpatchError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
 

@@ -8,7 +8,7 @@ from patcher.diagnose.log_lines import Line
 from patcher.diagnose.log_names import base_name
 
 CUES = (
-    *("CUDA", "HSA_", "Memory ", "Xid", "Error", "Assertion", "========= ", "AMDGPU ", "SIG"),
+    *("CUDA", "HSA_", "Memory ", "Xid", "Error", "ssertion", "========= ", "AMDGPU ", "SIG"),
     *("was encountered", "ed address", "ge fault", "VM fault", "gered", "ch failure", "guration arg"),
 )
 """Every message below holds one of these, so that most lines are passed over at once."""
@@ -25,7 +25,11 @@ _MESSAGES = [
         (Reporter.DEBUGGER, Kind.ASSERTION, r"CUDA(?: Exception:|_EXCEPTION_\d+,) Warp Assert"),
         (Reporter.DEBUGGER, Kind.EXCEPTION, r"CUDA(?: Exception:|_EXCEPTION_\d+,) \w"),
         (Reporter.DEBUGGER, Kind.ILLEGAL_ADDRESS, r"received signal SIG(?:SEGV|BUS)"),
-        (Reporter.HSA, Kind.ILLEGAL_ADDRESS, r"Memory access fault by GPU node-(?P<where>\d+)(?P<which>.{0,70})"),
+        (
+            Reporter.HSA,
+            Kind.ILLEGAL_ADDRESS,
+            r"Memory access fault by GPU node-(?P<where>\d+)(?P<which>.{0,45} on address \S{1,18}\.)?",
+        ),
         (Reporter.HSA, Kind.ILLEGAL_ADDRESS, r"Memory Fault Error \[|HSA_STATUS_ERROR_MEMORY_(?:APERTURE_\w+|FAULT):"),
         (Reporter.HSA, Kind.EXCEPTION, r"HSA_STATUS_ERROR_(?:EXCEPTION|ILLEGAL_INSTRUCTION):"),
         (Reporter.DRIVER, Kind.HARDWARE, r"NVRM: Xid \([^)]{1,30}\): (?:48|64|74|79|95|119|120|140),"),
@@ -39,7 +43,11 @@ _MESSAGES = [
             Kind.ILLEGAL_ADDRESS,
             r"amdgpu (?P<where>[\w:.]{1,20}) .{0,40}(?:page|VM) fault \(.{0,60}?pasid[: ](?P<which>\d+)",
         ),
-        (Reporter.RUNTIME, Kind.ILLEGAL_ADDRESS, r"an illegal memory access was encountered"),
+        (
+            Reporter.RUNTIME,
+            Kind.ILLEGAL_ADDRESS,
+            r"an illegal memory access was encountered|: an illegal mem[a-z ]*\.\.\.",
+        ),
         (Reporter.RUNTIME, Kind.ILLEGAL_ADDRESS, r"(?:cuda|hip)ErrorIllegalAddress|CUDA_ERROR_ILLEGAL_ADDRESS"),
         (Reporter.RUNTIME, Kind.MISALIGNED, r"(?:CUDA|HIP|cuda|GPU).{0,60}misaligned address"),
         (Reporter.RUNTIME, Kind.MISALIGNED, r"cudaErrorMisalignedAddress|CUDA_ERROR_MISALIGNED_ADDRESS"),
@@ -53,11 +61,11 @@ _MESSAGES = [
 ]
 # Source code in a traceback or a compiler's warning, and PyTorch's pointer to the manual.
 _QUOTED = re.compile(
-    r"(?:>\s+)?(?:(?:if|elif|with|raise|assert|except|case|return|echo|grep|def)[ (]|# |//|\||Search for `)"
-    r"|\S+: (?:warning|note): |\S+::\S+ (?:PASSED|SKIPPED|XFAIL)|\w+ = |-- "
+    r"(?:>\s+)?(?:(?:if|elif|with|raise|assert|except|case|return|echo|grep|def)[ (]|# |//|\d+ \| |Search for `)"
+    r"|\S+: (?:warning|note): |[^\s:]+::\S+ (?:PASSED|SKIPPED|XFAIL)|\w+ = |-- "
 )
 _ROCM = re.compile(r"\bHIP\b|hip[A-Z]|ROCm|amdgpu")
-_ADDRESS = re.compile(rf"(?:on address|faulting addr:|starting at address|Access (?:to|at)|Address) {_HEX}")
+_ADDRESS = re.compile(rf"(?:on address|faulting addr:|starting at address|Access (?:to|at)|Address) {_HEX}(?=\W)")
 _XID_ADDRESS = re.compile(r"faulted @ (0x[0-9a-f_]{1,20})")
 _ACCESS = re.compile(r"Invalid __(\w+)__ (\S+) of size (\d{1,9})")
 _NAMED = re.compile(r", kernel: (.+)\]")

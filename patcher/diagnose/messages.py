@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from patcher.diagnose import log_context, log_wording
 from patcher.diagnose.log_context import Context, remember
 from patcher.diagnose.log_faults import Fault, Kind, Reporter
-from patcher.diagnose.log_lines import Line, plain, unprefixed
+from patcher.diagnose.log_lines import Line, plain, redrawn
 from patcher.diagnose.log_wording import Sighting, continued, sighting_in
 
 __all__ = ["Fault", "Kind", "Reader", "Reporter", "faults_in"]
@@ -78,9 +78,8 @@ class Reader:
             text = plain(raw)
             if not (self._reports or cued(text)):
                 continue
-            for part in text.split("\r"):
-                if (self._reports and part.strip()) or cued(part):
-                    self._read(unprefixed(number, part))
+            for line in redrawn(number, text):
+                self._read(line)
                 while len(self._crashes) > _OPEN:
                     yield self._closed()
         self.lines = number
