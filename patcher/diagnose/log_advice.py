@@ -22,7 +22,7 @@ def remarks(fault: Fault) -> list[str]:
     if fault.last_launched:
         said.append(f"The last launch logged was {fault.last_launched}; launches queue, so an earlier one may be it.")
     elif not (fault.kernel or fault.file) and fault.kind not in (Kind.LAUNCH, Kind.HARDWARE):
-        said.append("The log does not name the kernel. The error is asynchronous: the call that reports it is no clue.")
+        said.append("No kernel is named. Such errors come late, so the call that reports one may not be at fault.")
     return said
 
 

@@ -10,8 +10,9 @@ from patcher.diagnose.log_lines import Line
 from patcher.diagnose.log_names import base_name
 
 CUES = (
-    *("gfx", "NVIDIA ", "Tesla ", "Quadro ", "Radeon", "Instinct", "+ ", "$ ", "##[", "Start", "Test ", "RUN ", "OK ]"),
-    *(".py::", "___ ", "=== ", "](", "Traceback", "ShaderName", "Kernel Name", "_BLOCKING", "_SERIALIZE", "MIOpenD"),
+    *("gfx", "NVIDIA ", "Tesla ", "Quadro ", "Radeon", "Instinct", "+ ", "$ ", "# ", "##["),
+    *("Start", "Test ", "RUN ", "OK ]"),
+    *("py::", "___ ", "=== ", "](", "Traceback", "ShaderName", "Kernel Name", "_BLOCKING", "_SERIALIZE", "MIOpenD"),
 )
 _KEPT = 256
 _LISTING_LINES = 300

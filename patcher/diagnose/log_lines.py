@@ -16,8 +16,8 @@ PIECE = 16384
 _OVERLAP = 1024
 _ARCHIVES = (".zip", ".tar", ".tgz", ".xz", ".bz2", ".zst", ".7z")
 
-# Colours and cursor moves, then Buildkite's timestamps and hyperlinks, then the NULs of a truncated or wide file.
-_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b[]_][^\x07\x1b]*(?:\x07|\x1b\\)|\x1b\(B|\x00+")
+# Colours and cursor moves, then Buildkite's timestamps and hyperlinks.
+_CODES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[]_][^\x07\x1b]*(?:\x07|\x1b\\)|\(B)")
 _TIME = r"(?:\d{4}-)?(?:\d\d-\d\d[T ])?\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?"
 _PREFIX = re.compile(
     rf"""\s*(?:
@@ -46,7 +46,7 @@ class Line:
 
 
 def plain(text: str) -> str:
-    return _CODES.sub("", text) if "\x1b" in text or "\x00" in text else text
+    return (_CODES.sub("", text) if "\x1b" in text else text).replace("\x00", "")
 
 
 def _unprefixed(number: int, text: str) -> Line:
