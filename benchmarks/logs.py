@@ -16,6 +16,13 @@ MB = 10**6
 STAMP = "2026-03-01T10:20:30.1234567Z "
 STEP = f"{STAMP}[rank1]: \x1b[32mstep 4096\x1b[0m loss 2.3471 grad_norm 0.8812 lr 0.000294 tokens per second 181204\n"
 TEST = f"{STAMP}tests/ops/test_norm.py::test_rows[4096-float16] PASSED [ 41%]\n"
+DIAGNOSE = """
+import sys
+from pathlib import Path
+from patcher.diagnose.logs import diagnose_logs
+
+diagnose_logs([Path(sys.argv[1])], Path(), as_json=True)
+"""
 
 
 def write_log(path: Path, size: int) -> None:
@@ -32,7 +39,7 @@ def write_log(path: Path, size: int) -> None:
 
 
 def measure(path: Path) -> str:
-    command = [sys.executable, "-m", "patcher", "diagnose", "--format", "json", "--log", str(path)]
+    command = [sys.executable, "-c", DIAGNOSE, str(path)]
     start = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         assert process.stdout
