@@ -10,6 +10,7 @@ import typer
 
 from patcher.cli.apply import apply
 from patcher.cli.check import check
+from patcher.cli.diagnose import diagnose
 from patcher.cli.explain import explain
 from patcher.cli.pr import pr
 from patcher.cli.verify import verify
@@ -17,7 +18,7 @@ from patcher.errors import KpatchError
 from patcher.report.text import printable
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-for command in (check, apply, verify, pr, explain):
+for command in (check, apply, verify, pr, diagnose, explain):
     app.command()(command)
 
 

@@ -12,15 +12,19 @@ from pathlib import Path
 
 from patcher.report.progress import progress
 
-_HOOKS = Path(__file__).parents[1] / "verify/worker/hooks.py"
+_WORKER = Path(__file__).parents[1] / "verify/worker"
 
 
 def run_hooked(label: str, command: str, folder: Path, settings: Mapping[str, object]) -> str | None:
-    """With kpatch's hooks in each Python process that it starts. `folder` is for the hooks to work in."""
-    shutil.copy(_HOOKS, folder / "sitecustomize.py")
+    return run_command(label, command, hook_variables(folder, settings))
+
+
+def hook_variables(folder: Path, settings: Mapping[str, object]) -> dict[str, str]:
+    """They put kpatch's hooks in each Python process that a command starts. `folder` is for the hooks to work in."""
+    shutil.copy(_WORKER / "hooks.py", folder / "sitecustomize.py")
+    shutil.copy(_WORKER / "watching.py", folder / "kpatch_watching.py")
     (folder / "settings.json").write_text(json.dumps(settings))
-    path = os.pathsep.join(filter(None, (str(folder), os.environ.get("PYTHONPATH"))))
-    return run_command(label, command, {"PYTHONPATH": path})
+    return {"PYTHONPATH": os.pathsep.join(filter(None, (str(folder), os.environ.get("PYTHONPATH"))))}
 
 
 def run_command(label: str, command: str, variables: Mapping[str, str], cwd: Path | None = None) -> str | None:

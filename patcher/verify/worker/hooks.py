@@ -1,6 +1,7 @@
 """Runs as `sitecustomize` inside the user's own command, whose Python may not have kpatch installed.
 
-It records the launches of chosen kernels, or shows the command patched files in place of the real ones.
+It records the launches of chosen kernels, watches every launch, or shows the command patched files in place of the
+real ones.
 """
 
 import hashlib
@@ -139,6 +140,8 @@ def _install() -> None:
     settings = json.loads((FOLDER / "settings.json").read_bytes())
     if "overlay" in settings:
         overlay(settings["overlay"])
+    elif "watch" in settings:
+        importlib.import_module("kpatch_watching").install(FOLDER, after_import, _plain)
     else:
         after_import("triton.runtime.jit", Recorder(settings["record"]).install)
     hidden = PathFinder.find_spec("sitecustomize", [entry for entry in sys.path if Path(entry) != FOLDER])

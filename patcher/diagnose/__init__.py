@@ -1,0 +1,1 @@
+"""From a GPU fault to its cause."""
