@@ -1,7 +1,7 @@
 """From findings to the patches that may be written."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -16,12 +16,11 @@ from patcher.outcomes import DECLINED, NOT_REVIEWED, Answer, Outcome, accepted_e
 from patcher.runs.gate import hold_back_failures, tested_copy
 from patcher.runs.recordings import record
 from patcher.survey import Survey
-from patcher.verify.checker import Checker
+from patcher.verify.checker import Checker, open_checker
 from patcher.verify.cuda import changes as cuda
 from patcher.verify.jobs import Trial
 from patcher.verify.plan.planner import Change
 from patcher.verify.policy import NOT_CHECKED, Policy, shortfall
-from patcher.verify.pool import Pool
 from patcher.verify.verdicts import Evidence, Verdict, weakest
 
 Ask = Callable[[Outcome, Sequence[Outcome], int, int], Answer]
@@ -45,9 +44,7 @@ def decide(found: Survey, policy: Policy, *, ask: Ask | None = None) -> list[Out
         )
         native = [patch.kernels[0].path for patch in patches if is_cpp(patch.kernels[0].path)]
         tree = stack.enter_context(tested_copy(policy.command, native)) if native and policy.command else None
-        checker = (
-            stack.enter_context(closing(Checker(stack.enter_context(Pool(len(patches))), policy))) if checked else None
-        )
+        checker = stack.enter_context(open_checker(policy, len(patches))) if checked else None
         project = found.project
         for rule in RULES:
             own = [patch for patch in patches if patch.rule == rule]

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
@@ -126,6 +127,13 @@ class Checker:
         if entry and not result.broken and result.evidence.verdict is not Verdict.UNCHECKED:
             cache.store(entry, result)
         return result
+
+
+@contextmanager
+def open_checker(policy: Policy, wanted: int) -> Iterator[Checker]:
+    """With at most `wanted` workers."""
+    with Pool(wanted) as pool, closing(Checker(pool, policy)) as checker:
+        yield checker
 
 
 def _capped(evidence: Evidence, verdict: Verdict, verb: str, missed: set[Line]) -> Evidence:
