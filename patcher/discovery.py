@@ -1,10 +1,13 @@
 """Finding the files to work on, and the project around them."""
 
+import codecs
 import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pathspec import GitIgnoreSpec
 
@@ -12,6 +15,9 @@ from codemods.findings import Skipped
 from codemods.project import Project, is_cpp
 from patcher.errors import KpatchError
 from patcher.settings import Settings
+
+MAX_FILE_BYTES = 16 * 2**20
+"""Four times the largest generated kernel files of real projects."""
 
 _EXCLUDED = re.compile(
     r"\.(?:bzr|direnv|eggs|git|git-rewrite|hg|ipynb_checkpoints|nox|pants\.d|pyenv|pytype|svn|tox|venv|vscode)"
@@ -46,23 +52,32 @@ def open_workspace(
     for argument in arguments:
         if not argument.exists():
             raise KpatchError(f"{argument}: no such file or folder")
-        if argument.is_file() and not _is_source(argument):
+        if not argument.is_dir() and not (argument.is_file() and is_source(argument.resolve())):
             raise KpatchError(f"{argument}: not a Python file, nor a CUDA, HIP or C++ one")
     given = [argument.resolve() for argument in arguments]
-    inside = {path: list(_files(path)) for path in given}
+    inside = {path: list(source_files(path)) for path in given}
     chosen = {found for path in given for found in _unexcluded(path, inside[path], settings, force_exclude)}
     around = {found for files in inside.values() for found in files}
     for roots, wanted in ((_package_root, _is_python), (build_root, is_cpp)):
         for root in {roots(path) for path in given} - {*given} if any(map(wanted, chosen)) else ():
-            around.update(filter(wanted, _files(root)))
+            around.update(filter(wanted, source_files(root)))
     files: dict[Path, bytes] = {}
     project = Project(files)
     for path in sorted(around):
         try:
-            files[path] = path.read_bytes()
-        except OSError as error:
-            project.skipped[path] = Skipped(path, 1, error.strerror or str(error))
+            files[path] = _read(path)
+        except (OSError, ValueError) as error:
+            project.skipped[path] = Skipped(path, 1, getattr(error, "strerror", None) or str(error))
     return Workspace(project, frozenset(chosen))
+
+
+def _read(path: Path) -> bytes:
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise ValueError(f"larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
+    data = path.read_bytes()
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in data[:2]:
+        raise ValueError("saved as UTF-16 or UTF-32, or not text; save it as UTF-8")
+    return data
 
 
 def _unexcluded(given: Path, files: list[Path], settings: Settings | None, force: bool) -> list[Path]:
@@ -78,7 +93,7 @@ def _is_python(path: Path) -> bool:
     return path.suffix == ".py"
 
 
-def _is_source(path: Path) -> bool:
+def is_source(path: Path) -> bool:
     return _is_python(path) or is_cpp(path)
 
 
@@ -96,9 +111,9 @@ def _package_root(path: Path) -> Path:
     return repository_root(path) or (packages[-1] if packages else path if path.is_dir() else path.parent / "*")
 
 
-def _files(path: Path) -> Iterator[Path]:
+def source_files(path: Path) -> Iterator[Path]:
     if path.name == "*":
-        return (sibling for sibling in path.parent.glob("*.py") if not sibling.is_symlink())
+        return (sibling for sibling in path.parent.glob("*.py") if sibling.is_file() and not sibling.is_symlink())
     if path.is_file():
         return iter([path])
     root = repository_root(path)
@@ -112,7 +127,12 @@ def _files(path: Path) -> Iterator[Path]:
 def _read_ignore(folder: Path, file: Path) -> list[_Ignore]:
     if not file.is_file():
         return []
-    return [(folder, GitIgnoreSpec.from_lines(file.read_text("utf-8-sig", "surrogateescape").splitlines()))]
+    patterns: list[Any] = []
+    for line in file.read_text("utf-8-sig", "surrogateescape").splitlines():
+        # To git, a malformed pattern matches nothing.
+        with suppress(ValueError, re.error):
+            patterns += GitIgnoreSpec.from_lines([line]).patterns
+    return [(folder, GitIgnoreSpec(patterns))]
 
 
 def _ignored(path: Path, is_folder: bool, ignores: Sequence[_Ignore]) -> bool:
@@ -135,5 +155,5 @@ def _walk(folder: Path, ignores: list[_Ignore]) -> Iterator[Path]:
             environment = (path / "pyvenv.cfg").exists() or (path / "conda-meta").exists()
             if not _EXCLUDED.fullmatch(entry.name) and not environment and not _ignored(path, True, ignores):
                 yield from _walk(path, ignores)
-        elif _is_source(path) and entry.is_file(follow_symlinks=False) and not _ignored(path, False, ignores):
+        elif is_source(path) and entry.is_file(follow_symlinks=False) and not _ignored(path, False, ignores):
             yield path

@@ -1,18 +1,16 @@
 """Replacing files so that none is ever half-written, and none that changed meanwhile is lost."""
 
 import os
-import shutil
 import signal
 import stat
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from codemods.project import Project
-from patcher.errors import KpatchError
 from patcher.formatting import final_files
+from patcher.journal import replace_all
 from patcher.outcomes import Outcome
 from patcher.report.paths import shown
 
@@ -36,7 +34,8 @@ def write_patches(project: Project, outcomes: Sequence[Outcome]) -> list[Outcome
     # A formatter takes long enough for an editor to save in between.
     if any(_obstacle(path, project.files[path]) for path in files):
         return write_patches(project, settled)
-    _replace_all(files)
+    with _uninterrupted():
+        replace_all(files)
     return settled
 
 
@@ -46,30 +45,6 @@ def _obstacle(path: Path, expected: bytes) -> str | None:
     if not (path.stat().st_mode & stat.S_IWUSR and os.access(path.parent, os.W_OK)):
         return f"{shown(path)} or its folder is read-only"
     return None
-
-
-def _replace_all(files: Mapping[Path, bytes]) -> None:
-    """Every new file is on disk before the first takes its place, so a full disk changes nothing."""
-    staged: dict[Path, Path] = {}
-    with _uninterrupted():
-        try:
-            for path, data in files.items():
-                descriptor, name = tempfile.mkstemp(".tmp", ".kpatch-", path.parent)
-                staged[path] = Path(name)
-                with open(descriptor, "wb") as file:
-                    file.write(data)
-                    file.flush()
-                    os.fsync(descriptor)
-                shutil.copymode(path, name)
-                if os.geteuid() == 0:
-                    os.chown(name, path.stat().st_uid, path.stat().st_gid)
-            for path, temporary in staged.items():
-                temporary.replace(path)
-        except OSError as error:
-            raise KpatchError(f"cannot write {shown(path)}: {error.strerror}") from error
-        finally:
-            for temporary in staged.values():
-                temporary.unlink(missing_ok=True)
 
 
 @contextmanager

@@ -1,6 +1,9 @@
+import os
+
 import pytest
 
-from patcher.discovery import open_workspace
+from patcher.discovery import MAX_FILE_BYTES, open_workspace
+from patcher.errors import KpatchError
 
 
 @pytest.fixture
@@ -29,3 +32,34 @@ def test_what_is_named_is_read_even_if_ignored(found):
 def test_the_project_around_a_path_is_read_but_not_edited(found, repo):
     workspace = open_workspace([repo / "ops"])
     assert repo / "top.py" in workspace.project.files.keys() - workspace.paths
+
+
+@pytest.mark.parametrize("name", ["wide.py", "wide.cu"])
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_a_wide_encoding_is_skipped_with_the_reason(repo, name, encoding):
+    (repo / name).write_text("import triton\n", encoding)
+    assert [(item.path.name, "UTF-16" in item.reason) for item in open_workspace([repo]).skipped] == [(name, True)]
+
+
+def test_a_file_past_the_limit_is_not_read_and_is_listed_only_inside_the_paths(repo):
+    for name, size in [("ops/at.py", MAX_FILE_BYTES), ("ops/past.cu", MAX_FILE_BYTES + 1), ("outside.py", 2**40)]:
+        (repo / name).write_text("\n\n")
+        os.truncate(repo / name, size)
+    workspace = open_workspace([repo / "ops"])
+    assert [(item.path.name, item.reason) for item in workspace.skipped] == [
+        ("past.cu", "larger than the limit of 16 MiB")
+    ]
+    assert [path.name for path in workspace.project.files] == ["at.py", "scale_rows.py"]
+
+
+def test_a_pipe_is_not_read(tmp_path):
+    os.mkfifo(tmp_path / "pipe.py")
+    (tmp_path / "a.py").touch()
+    assert list(open_workspace([tmp_path / "a.py"]).project.files) == [tmp_path / "a.py"]
+    with pytest.raises(KpatchError, match="not a Python file"):
+        open_workspace([tmp_path / "pipe.py"])
+
+
+def test_a_line_that_git_cannot_use_does_not_stop_the_others(found, repo):
+    (repo / ".gitignore").write_text("!\nbuild\\\n[z-a]\nout/\ngen_*.py\n")
+    assert found(".") == ["ops/gen_keep.py", "ops/scale_rows.py", "top.py"]

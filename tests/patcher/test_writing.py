@@ -1,7 +1,9 @@
 import errno
 import os
+import re
 import shutil
 import signal
+import stat
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,27 @@ from patcher.survey import survey
 from patcher.verify.policy import Policy
 from patcher.verify.verdicts import Verdict
 from patcher.writing import write_patches
+
+FIXTURES = Path(__file__).parents[2] / "fixtures"
+SAMPLES = [
+    FIXTURES / "triton/grid-stride/early-return/before/kernel.py",
+    FIXTURES / "cuda/grid-stride/dim3-braces-early-return/before/kernel.cu",
+]
+SAVED = {
+    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "BOM": lambda text: text.encode("utf-8-sig"),
+    "tabs": lambda text: re.sub(
+        r"(?m)^ {1,12}(?! )", lambda spaces: "\t" * (len(spaces[0]) // step(text)), text
+    ).encode(),
+    "latin-1": lambda text: (
+        ("// é\n" if "#include" in text else "# coding: latin-1\n# é\n").encode("latin-1") + text.encode()
+    ),
+    "no last newline": lambda text: text.rstrip().encode(),
+}
+
+
+def step(text):
+    return 2 if "#include" in text else 4
 
 
 @pytest.fixture
@@ -43,16 +66,26 @@ def test_a_file_that_changed_meanwhile_is_left_alone(files, write):
     assert (files[0].read_text(), second.held_back, patched(files)) == ("mine = 1\n", None, [False, True])
 
 
+def test_a_save_while_the_copies_are_written_is_kept(files, write, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda descriptor: files[1].write_text("mine = 1\n"))
+    with pytest.raises(KpatchError, match="changed while kpatch ran"):
+        write()
+    assert (files[1].read_text(), patched(files)) == ("mine = 1\n", [False, False])
+
+
 def test_a_read_only_file_is_held_back(files, write):
     files[0].chmod(0o444)
     assert "read-only" in write()[0].held_back
     assert patched(files) == [False, True]
 
 
-def test_a_full_disk_changes_nothing(files, write, monkeypatch):
-    room = [None]
+@pytest.mark.parametrize("writes", range(5))
+def test_a_full_disk_changes_nothing(files, write, monkeypatch, writes):
+    room = [None] * writes
 
     def fsync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            return
         if not room:
             raise OSError(errno.ENOSPC, "No space left on device")
         room.pop()
@@ -63,6 +96,21 @@ def test_a_full_disk_changes_nothing(files, write, monkeypatch):
     assert (patched(files), sorted(files[0].parent.iterdir())) == ([False, False], files)
 
 
+@pytest.mark.parametrize("sample", SAMPLES, ids=lambda sample: sample.suffix)
+@pytest.mark.parametrize("save", SAVED.values(), ids=SAVED)
+def test_a_file_keeps_its_form_and_its_links(repo, tmp_path, sample, save):
+    before, after = (save((sample.parents[1] / stage / sample.name).read_text()) for stage in ("before", "after"))
+    file, symbolic, hard = (
+        folder / f"{name}{sample.suffix}" for folder, name in [(repo, "é è"), (repo, "l"), (tmp_path, "h")]
+    )
+    file.write_bytes(before)
+    symbolic.symlink_to(file.name)
+    hard.hardlink_to(file)
+    found = survey([symbolic], None, possible=False, fixes=True)
+    write_patches(found.project, decide(found, Policy(Verdict.UNCHECKED)))
+    assert (file.read_bytes(), symbolic.is_symlink(), hard.read_bytes()) == (after, True, before)
+
+
 def test_ctrl_c_waits_for_the_last_file(files, write, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
@@ -71,7 +119,7 @@ def test_ctrl_c_waits_for_the_last_file(files, write, monkeypatch):
 
 
 def test_a_patch_made_on_top_of_a_held_back_one_is_held_back_too(repo):
-    case = Path(__file__).parents[2] / "fixtures/triton/grid-stride/helper-and-two-modules/before"
+    case = FIXTURES / "triton/grid-stride/helper-and-two-modules/before"
     shutil.copytree(case, repo / "case")
     kernel = repo / "case/rows.py"
     kernel.write_text(kernel.read_text().replace("row.to(tl.int64)", "row"))
