@@ -54,14 +54,18 @@ def judge(ended: Ended, journal: Journal, reported: Sequence[Fault], remedies: d
 
 def _failed(ended: Ended, launches: Sequence[Launch], reported: bool) -> list[Launch]:
     """Tests provoke errors on purpose, so one that leaves the GPU usable counts only if the command then shows it."""
-    failed, unseen = [], []
+    failed: list[Launch] = []
+    unseen: list[Launch] = []
+    from_outside = ended.status is None or ended.status in _ENDED_FROM_OUTSIDE
     for launch in launches:
+        refused = oversized_axis(launch) is not None
         if launch.unfinished:
-            stopped = ended.status is None or ended.status in _ENDED_FROM_OUTSIDE or launch.process in ended.stopped
-            failed += [launch] * (reported or not stopped)
-        elif launch.bad_index or oversized_axis(launch) is not None or _is_fault(launch):
-            is_fatal = _is_fault(launch) and oversized_axis(launch) is None
-            (failed if is_fatal else unseen).extend([launch] * bool(launch.error))
+            if reported or not (from_outside or launch.process in ended.stopped):
+                failed.append(launch)
+        elif _is_fault(launch) and not refused:
+            failed.append(launch)
+        elif launch.error and (launch.bad_index or refused):
+            unseen.append(launch)
     for line in ended.lines() if unseen and ended.status != 0 else ():
         failed += [launch for launch in unseen if launch not in failed and _headline(launch) in line]
     return failed

@@ -76,13 +76,13 @@ class Examiner:
         return verdict
 
     def _flow(self, launch: Launch) -> Flow | None:
-        module = self._project.module(launch.path) if launch.path in self._project.files else None
+        module = self._project.module(launch.path) if launch.path and launch.path in self._project.files else None
         named = [f for f in jit_functions(module).values() if f.name == launch.kernel] if module else []
         function = min(named, key=lambda f: abs(f.node.lineno - launch.line), default=None)
         function = next((f for f in named if launch.line <= f.node.lineno + 1), function)
         if function and function not in self._flows:
             self._flows[function] = _traced(self._project, function)
-        return function and self._flows[function]
+        return self._flows[function] if function else None
 
     def _cause(self, reason: Reason, launch: Launch, flow: Flow, witness: Witness, every: list[Witness]) -> Cause:
         assert witness.access.result is not None
@@ -93,8 +93,9 @@ class Examiner:
         where += f", loop trip {list(witness.trips)}" * bool(witness.trips)
         extent = f"offsets {-tensor.before:,} to {tensor.after - 1:,}"
         evidence: dict[str, object] = {"program": witness.program, "lane": witness.lane, "trips": witness.trips}
-        evidence |= {"access": kind, "access_line": access[1], "tensor": name, "offset": address.actual}
-        touches = f"the {kind} on line {access[1]} goes to offset {address.actual:,} of {name}"
+        offset = address.actual if witness.wrap else address.exact
+        touches = f"the {kind} on line {access[1]} goes to offset {offset:,} of {name}"
+        evidence |= {"access": kind, "access_line": access[1], "tensor": name, "offset": offset}
         if wrap := witness.wrap:
             place, text = _place(wrap.value), textwrap.shorten(ast.unparse(_located(wrap.value)), 70, placeholder=" …")
             others = sorted({_place(w.wrap.value) for w in every if w.wrap} - {place})
@@ -149,8 +150,8 @@ def _cast_remedy(launch: Launch, flow: Flow, places: list[Place]) -> Remedy:
         project = found.project.edited(patch.candidates[0].edits)
         function = find_function(project, flow.kernel.id)
         patched = function and _traced(project, function)
-        after = patched and _examined(patched, launch, False)
-        return bool(after) and not any(witness.wrap for witness in after.witnesses)  # type: ignore[union-attr]
+        after = _examined(patched, launch, False) if patched else None
+        return after is not None and not any(witness.wrap for witness in after.witnesses)
 
     paths = {flow.kernel.module.path, *(path for path, _ in places)}
     return remedy("int64-offsets", paths, lambda finding: finding.path in paths, cures)

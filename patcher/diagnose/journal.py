@@ -131,7 +131,7 @@ def _launch(entry: dict[str, Any]) -> Launch:
         name: Tensor(**fields | {end: Element(**fields[end]) for end in ("least", "greatest") if end in fields})
         for name, fields in entry["tensors"].items()
     }
-    typed = {
+    typed: dict[str, Any] = {
         "tensors": tensors,
         "path": Path(entry["path"]) if "path" in entry else None,
         "grid": tuple(entry.get("grid", ())),

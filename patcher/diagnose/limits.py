@@ -7,7 +7,11 @@ import ast
 from typing import NamedTuple
 
 from codemods.triton.values import ARITHMETIC, Access, Op, Value, ancestors
-from patcher.diagnose.lanes import BOOL, CONSTEXPR, INT32, INT64, KINDS, Bound, Kind, rearranges
+from codemods.triton.widths import is_hash_step
+from patcher.diagnose.integers import BOOL, CONSTEXPR, INT32, INT64, KINDS, Kind
+from patcher.diagnose.lanes import Bound, rearranges
+
+_GROWING = (Op.ADD, Op.SUB, Op.MUL, Op.SHL, Op.CAST, Op.CARRIED)
 
 
 class Span(NamedTuple):
@@ -27,7 +31,7 @@ class Limits:
         """In its address, its mask or the tests that lead to it."""
         tests = [*filter(None, [access.mask]), *(test for test, _ in access.guard)]
         spans = [self.of(value) for value in ancestors([access.address, *tests], self.inputs) if value.op in _GROWING]
-        overflows = any(s and s.kind.bits < 64 and (s.kind.fit(s.low), s.kind.fit(s.high)) != s[:2] for s in spans)
+        overflows = any(s and s.kind.bits < 64 and not _fits(s) for s in spans)
         return overflows or self.of(access.address) is None
 
     def stays_inside(self, access: Access) -> bool:
@@ -73,7 +77,11 @@ class Limits:
             case Op.CARRIED:
                 return self._carried(value)
             case _ if value.op in ARITHMETIC and (left := self.of(args[0])) and (right := self.of(args[-1])):
-                return _arithmetic(value.op, left, right)
+                span = _arithmetic(value.op, left, right)
+                if span and span.kind.bits and is_hash_step(value) and not _fits(span):
+                    least = 0 if span.kind.unsigned else -(2 ** (span.kind.bits - 1))
+                    return Span(least, least + 2**span.kind.bits - 1, span.kind)
+                return span
         return None
 
     def _loaded(self, access: Access) -> Span | None:
@@ -81,7 +89,7 @@ class Limits:
         if len(tensors) != 1 or tensors[0].storage in self._bound.written:
             return None
         least, greatest = tensors[0].least, tensors[0].greatest
-        span = least and greatest and Span(least.value, greatest.value, KINDS[tensors[0].dtype])
+        span = Span(least.value, greatest.value, KINDS[tensors[0].dtype]) if least and greatest else None
         whole = _hull([span, *map(self.of, access.operands)])
         return span and whole and whole._replace(kind=span.kind)
 
@@ -97,7 +105,8 @@ class Limits:
         return total and _arithmetic(increment[0].op, first, total)
 
 
-_GROWING = (Op.ADD, Op.SUB, Op.MUL, Op.SHL, Op.CAST, Op.CARRIED)
+def _fits(span: Span) -> bool:
+    return (span.kind.fit(span.low), span.kind.fit(span.high)) == span[:2]
 
 
 def _hull(spans: list[Span | None]) -> Span | None:
@@ -109,10 +118,12 @@ def _hull(spans: list[Span | None]) -> Span | None:
 
 def _arithmetic(op: Op, left: Span, right: Span) -> Span | None:
     kind = max(left.kind, right.kind)
-    if op in (Op.AND, Op.OR):
+    if op is Op.AND:
+        ceilings = [side.high for side in (left, right) if side.low >= 0]
+        return Span(0, min(ceilings), kind) if ceilings else None
+    if op is Op.OR:
         ceiling = (1 << max(left.high, right.high).bit_length()) - 1
-        highest = min(left.high, right.high) if op is Op.AND else ceiling
-        return Span(0, highest, kind) if min(left.low, right.low) >= 0 else None
+        return Span(0, ceiling, kind) if min(left.low, right.low) >= 0 else None
     if op is Op.POW2 or (op in (Op.DIV, Op.CDIV, Op.MOD) and right.low <= 0):
         return None
     if op in (Op.SHL, Op.SHR) and not 0 <= right.low <= right.high < 64:

@@ -17,6 +17,8 @@ from patcher.errors import KpatchError
 from patcher.survey import survey
 
 _OPTIONS = "--tool memcheck --target-processes all --require-cuda-init no --strip-paths no --print-limit 20"
+_FAR = 2**24
+"""An access that is nearer than this to its allocation is more likely an index of -1 than a wrap."""
 # The sanitizer's own exit status is not the program's where that ends before its first CUDA call.
 _KEEP_STATUS = '"$@"; echo $? > "$0"'
 
@@ -57,7 +59,7 @@ def wrapped_offset(fault: Fault) -> tuple[int, int] | None:
     # One access may hold several elements.
     for size in (size for size in (16, 8, 4, 2, 1) if size <= fault.size):
         offset, rest = divmod(fault.address - fault.allocation, size)
-        if not rest and -(2**31) <= offset < 0 and (offset + 2**32) * size < fault.allocation_size:
+        if not rest and -(2**31) <= offset < -_FAR and (offset + 2**32) * size < fault.allocation_size:
             return offset + 2**32, size
     return None
 

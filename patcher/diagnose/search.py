@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 from codemods.triton.flow import Flow
 from codemods.triton.values import Access, Op, Value, ancestors
+from patcher.diagnose.integers import Number, Read, Wrap
 from patcher.diagnose.journal import Launch
-from patcher.diagnose.lanes import Bound, Lane, Number, Point, Read, Wrap
+from patcher.diagnose.lanes import Bound, Lane, Point
 from patcher.diagnose.limits import Limits
 
 _EXHAUSTIVE = 256
@@ -38,7 +39,6 @@ class Examination:
     """Accesses and calls that show no wrap in the lanes tried, but have no limit that excludes one."""
     may_stray: list[Value] = field(default_factory=list)
     """The same for an index from the data."""
-    uses_data: bool = False
 
 
 def examine(flow: Flow, launch: Launch, failed: bool) -> Examination:
@@ -53,7 +53,6 @@ def examine(flow: Flow, launch: Launch, failed: bool) -> Examination:
             continue
         loads = [value for value in ancestors([access.address], limits.inputs) if value.op is Op.LOAD]
         may_wrap, may_leave = limits.may_wrap(access), not limits.stays_inside(access)
-        found.uses_data |= bool(loads)
         if may_wrap or (may_leave and (loads or failed)):
             witnesses = _Search(bound, limits, access, failed).run(loads)
             found.witnesses += witnesses
