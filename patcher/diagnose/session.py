@@ -17,6 +17,7 @@ from patcher.diagnose.sanitizer import explain, find_sanitizer, is_cuda_program,
 from patcher.errors import KpatchError
 
 _MAX_FAULTS = 20
+_MISSING = "compute-sanitizer, which could tell more, is neither on PATH nor in CUDA_HOME"
 
 
 def diagnose_command(command: Sequence[str], repeat: int, sanitize: bool | None, repository: Path) -> Diagnosis:
@@ -35,7 +36,7 @@ def diagnose_command(command: Sequence[str], repeat: int, sanitize: bool | None,
             if repeat > 1:
                 _say(f"run {len(runs) + 1} of {repeat}")
             runs.append(session.run(from_start))
-        if sanitizer and session.unclear and not session.interrupted:
+        if sanitizer and session.unclear and not (from_start or session.interrupted):
             session.look_again(session.unclear[0])
     except KeyboardInterrupt:
         session.interrupted = True
@@ -64,6 +65,8 @@ class _Session:
         assert run is not None
         if sanitize and self.sanitizer:
             run.notes.append("compute-sanitizer did not run the command, so it ran without")
+        elif sanitize and self.may_sanitize and _MISSING not in run.notes:
+            run.notes.append(_MISSING)
         return run
 
     def look_again(self, run: Run) -> None:
@@ -72,7 +75,7 @@ class _Session:
         if not again or again.ending is not Ending.FAULT:
             finished = again and again.ending is not Ending.INTERRUPTED
             run.notes.append(
-                f"a further run under compute-sanitizer {'showed no fault' if finished else 'did not end'}"
+                f"a further run under compute-sanitizer {'showed no fault' if finished else 'did not get to the end'}"
             )
         elif run.launch and again.kernel != run.kernel:
             run.notes.append(f"a further run under compute-sanitizer failed in {again.kernel}: {again.error}")
@@ -103,7 +106,8 @@ class _Session:
         if failed and not (sanitizer or run.is_explained or on_cpu or any(fault.rocm for fault in reported)):
             self.unclear.append(run)
             if self.may_sanitize and not self.sanitizer and run.ending is Ending.FAULT:
-                run.notes.append("compute-sanitizer, which could tell more, is neither on PATH nor in CUDA_HOME")
+                run.notes.append(_MISSING)
         if not journal.launches and not sanitizer:
-            run.notes.append("no launch was watched; for CUDA C++, use --sanitizer always")
+            hint = "; for CUDA C++, use --sanitizer always" * (not is_cuda_program(self.command[0]))
+            run.notes.append(f"no launch was watched{hint}")
         return run

@@ -142,6 +142,13 @@ def test_a_finding_that_the_address_does_not_bear_out_is_only_a_lead(diagnose, s
     assert run["findings"][0]["line"] == 7 and "offset-wrapped" in run["not_ruled_out"]
 
 
+def test_a_sanitizer_that_starts_nothing_does_not_pass_for_a_clean_report(diagnose, sanitizer, tmp_path):
+    variables = sanitizer(4)
+    (tmp_path / "bin/compute-sanitizer").write_text("#!/bin/sh\n")
+    (run,) = diagnose("sh", "-c", "exit 3", options=["--sanitizer", "always"], **variables)["runs"]
+    assert (run["status"], run["sanitized"]) == (3, False) and "did not run" in run["notes"][-1]
+
+
 def test_python_that_fails_for_another_reason_is_said_to_and_runs_once(kpatch, sanitizer):
     done = kpatch("diagnose", "--", PYTHON, "-c", "print('hello'); {}['\x1b[2J']", **sanitizer(2**33))
     assert (done.returncode, done.stderr.count("hello\n")) == (0, 1)
