@@ -36,10 +36,11 @@ def apply(
     run: options.Run = None,
     report: options.Report = None,
     no_cache: options.NoCache = False,
+    ray: options.Ray = None,
     force_exclude: options.ForceExclude = False,
 ) -> None:
     """Patch kernels, check each patch, and write those that pass. Exit status: 0 if nothing is left, else 1."""
-    policy = options.policy(nearest(paths := paths or [Path()]), require, max_slowdown, run, no_cache, dry_run)
+    policy = options.policy(nearest(paths := paths or [Path()]), require, max_slowdown, run, no_cache, dry_run, ray)
     if interactive:
         need_terminal()
     found = survey(paths, select, possible, fixes=True, force_exclude=force_exclude)

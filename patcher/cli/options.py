@@ -24,13 +24,19 @@ class Bar(str, Enum):
 
 
 def policy(
-    settings: Settings, require: Bar | None, max_slowdown: float | None, run: str | None, no_cache: bool, dry_run: bool
+    settings: Settings,
+    require: Bar | None,
+    max_slowdown: float | None,
+    run: str | None,
+    no_cache: bool,
+    dry_run: bool,
+    ray: str | None = None,
 ) -> Policy:
     """An option overrides its setting. A command in the settings never runs where no code of the repository may."""
-    require = require or (Bar.NONE if dry_run and not run else None)
+    require = require or (Bar.NONE if dry_run and not (run or ray) else None)
     command = run if run is not None or require is Bar.NONE else settings.run
     budget = next(value for value in (max_slowdown, settings.max_slowdown, DEFAULT_SLOWDOWN) if value is not None)
-    return Policy(require.verdict if require else None, budget, command or None, cache=not no_cache)
+    return Policy(require.verdict if require else None, budget, command or None, cache=not no_cache, ray=ray)
 
 
 def _percentage(value: float | None) -> float | None:
@@ -48,6 +54,15 @@ def _writable(path: Path | None) -> Path | None:
     return path
 
 
+def _cluster(address: str | None) -> str | None:
+    if address is not None:
+        from patcher.verify.cluster.connection import endpoint, need_ray
+
+        endpoint(address)
+        need_ray(address)
+    return address
+
+
 Paths = Annotated[list[Path] | None, typer.Argument(help="Files and folders. Default: the working directory.")]
 Select = Annotated[str | None, typer.Option(metavar="RULE,…", help="The rules to run. Default: all.")]
 Possible = Annotated[bool, typer.Option("--possible", help="Include faults that need an unusual layout or size.")]
@@ -60,6 +75,10 @@ MaxSlowdown = Annotated[
 ForceExclude = Annotated[bool, typer.Option("--force-exclude", help="Apply `exclude` to the paths named here too.")]
 Run = Annotated[
     str | None, typer.Option(metavar="COMMAND", help="Check on the launches of this shell command, which must pass.")
+]
+Ray = Annotated[
+    str | None,
+    typer.Option(metavar="ADDRESS", callback=_cluster, help="Check on this Ray cluster, as ray://HOST:PORT."),
 ]
 Report = Annotated[Path | None, typer.Option(metavar="FILE", callback=_writable, help="Write the results as JSON.")]
 NoCache = Annotated[bool, typer.Option("--no-cache", help="Do not reuse or store the results of checks.")]

@@ -36,6 +36,7 @@ def pr(
     run: options.Run = None,
     report: options.Report = None,
     no_cache: options.NoCache = False,
+    ray: options.Ray = None,
     remote: Annotated[str, typer.Option(metavar="NAME", help="The git remote that gets the pull requests.")] = "origin",
     base: Annotated[str | None, typer.Option(metavar="BRANCH", help="Default: the remote's default branch.")] = None,
     fork: Annotated[str | None, typer.Option(metavar="NAME", help="The git remote to push branches to.")] = None,
@@ -77,8 +78,8 @@ def pr(
             raise KpatchError(f"{path} is not part of {base or 'HEAD'}")
         with tree.entered():
             settings = nearest([inside])
-            bar = require or (options.Bar.NONE if dry_run and not run else options.Bar.VERIFIED)
-            policy = options.policy(settings, bar, max_slowdown, run, no_cache, dry_run)
+            bar = require or (options.Bar.NONE if dry_run and not (run or ray) else options.Bar.VERIFIED)
+            policy = options.policy(settings, bar, max_slowdown, run, no_cache, dry_run, ray)
             found, bot = survey([inside], select, possible, fixes=True), None
             if base and not dry_run:
                 branches, manners = Branches(tree, source, token, commit, author), Manners(max_open, label or (), draft)

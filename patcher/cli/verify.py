@@ -26,11 +26,12 @@ def verify(
     run: options.Run = None,
     report: options.Report = None,
     no_cache: options.NoCache = False,
+    ray: options.Ray = None,
 ) -> None:
     """Check your own kernel changes as kpatch checks its patches. Exit status: 0 if all reach the bar, else 1."""
     selected_rules(select)
     settings = nearest(paths := paths or [Path()])
-    policy = options.policy(settings, require, max_slowdown, run, no_cache, dry_run=False)
+    policy = options.policy(settings, require, max_slowdown, run, no_cache, dry_run=False, ray=ray)
     workspace = open_workspace(paths, settings)
     judged = compare_with(against, repository_of(paths), workspace, policy, possible, settings.model)
     if report:

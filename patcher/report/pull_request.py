@@ -116,8 +116,11 @@ def _table(facts: Facts) -> Iterator[str]:
     yield ""
     for verdict in sorted({item.verdict for item in evidence}, reverse=True):
         yield f"- **{verdict!s}**: {_MEANINGS[verdict]}."
-    if devices := sorted({item.device for item in evidence if item.device and item.verdict >= Verdict.VERIFIED}):
+    runs = [run for item in evidence for run in item.models or [item]]
+    if devices := sorted({run.device for run in runs if run.device and run.verdict >= Verdict.VERIFIED}):
         yield f"- GPU: {_listed([prose(device) for device in devices], 'and')}. Time is patched over original."
+    if any(len(item.models) > 1 for item in evidence):
+        yield "- The table gives the worst verdict and time of these GPUs. Each one's own is listed below."
     shared = _shared_reason(facts)
     yield from [f"- Why no verdict is higher: {prose(shared)}."] if shared else []
     yield ""
@@ -165,6 +168,7 @@ def _reasons(facts: Facts) -> Iterator[str]:
             file = f" of {code(shown(same[0].path, facts.root))}" * (same[0].path != heading)
             yield f"  - Line{'s' * (len(lines) > 1)} {_listed(lines, 'and')}{file}: {_fault(same)}."
         evidence = outcome.evidence
+        yield from (f"  - On {prose(m.device or '')}: {m.verdict!s}, {_time(m)}." for m in evidence.models)
         remarks = [("Witness", evidence.witness), *(("Note", note) for note in evidence.notes)]
         remarks += [] if shared else [("No higher verdict", evidence.reason)]
         yield from (f"  - {label}: {prose(text)}." for label, text in remarks if text)

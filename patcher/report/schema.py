@@ -59,9 +59,17 @@ def change_entry(kernels: Sequence[str], paths: Iterable[Path], evidence: Eviden
         "kernels": kernels,
         "paths": [shown(path) for path in paths],
         "change": None,
-        "verdict": str(evidence.verdict),
         "applied": False,
+        **_evidence(evidence),
         "reason": reason or evidence.reason,
+        "models": [_evidence(model) for model in evidence.models],
+    }
+
+
+def _evidence(evidence: Evidence) -> Entry:
+    return {
+        "verdict": str(evidence.verdict),
+        "reason": evidence.reason,
         "time_ratio": evidence.time_ratio,
         "wide_time_ratio": evidence.wide_time_ratio,
         "too_slow": evidence.too_slow,

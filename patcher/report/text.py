@@ -59,11 +59,19 @@ def unused_message(ignore: Ignore) -> str:
     return f"unused ignore: {problem}; write ignore[RULE] with one of {', '.join(RULES)}"
 
 
-def show_evidence(console: Console, subject: str, evidence: Evidence, held_back: str | None) -> None:
+def _verdict_line(evidence: Evidence, subject: str) -> list[Part]:
     times = [f", time ×{evidence.time_ratio:.3f}"] if evidence.time_ratio else []
     times += [f" (large inputs ×{evidence.wide_time_ratio:.3f})"] if evidence.wide_time_ratio else []
     verdict = (str(evidence.verdict), f"bold {_COLOURS.get(evidence.verdict, 'green')}")
-    say(console, verdict, f" {subject}", *times)
+    return [verdict, f" {subject}", *times]
+
+
+def show_evidence(console: Console, subject: str, evidence: Evidence, held_back: str | None) -> None:
+    say(console, *_verdict_line(evidence, subject))
+    for model in evidence.models:
+        # The reason that decides comes last, so a model gives its own only where that differs.
+        own = model.reason and model.device != evidence.device and model.reason != evidence.reason
+        say(console, "  ", *_verdict_line(model, f"on {model.device}"), (f": {model.reason}" if own else "", "dim"))
     for line in filter(None, (evidence.witness and f"witness: {evidence.witness}", *evidence.notes)):
         say(console, (f"  {line}", "dim"))
     if held_back or evidence.reason:

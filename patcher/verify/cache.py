@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
 
@@ -20,7 +20,7 @@ def _own_code() -> bytes:
 
 
 def entry_for(job: AnyJob, machine: Machine) -> Path:
-    key = hashlib.sha256(_own_code() + ascii((job, machine.toolchain, machine.gpu)).encode()).hexdigest()
+    key = hashlib.sha256(_own_code() + ascii((job, replace(machine, free_memory=0))).encode()).hexdigest()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kpatch", f"{key}.json")
 
 
@@ -29,7 +29,10 @@ def load(entry: Path) -> Result | None:
         fields, compiled, ran = json.loads(entry.read_bytes())
     except (OSError, ValueError):
         return None
-    evidence = Evidence(**fields | {"verdict": Verdict(fields["verdict"]), "notes": tuple(fields["notes"])})
+    # A job runs on one machine, so its evidence has no models.
+    evidence = Evidence(
+        **fields | {"verdict": Verdict(fields["verdict"]), "notes": tuple(fields["notes"]), "models": ()}
+    )
     return Result(evidence, frozenset(compiled), frozenset(ran))
 
 

@@ -20,7 +20,7 @@ from patcher.verify.messages import AnyJob, Result
 from patcher.verify.plan.pairing import Unplannable
 from patcher.verify.plan.planner import Change, Line, Plan, Planner
 from patcher.verify.policy import RACE_SLOWDOWN, Policy
-from patcher.verify.pool import Pool
+from patcher.verify.pool import Pool, Workers
 from patcher.verify.verdicts import Evidence, Verdict
 
 Item = TypeVar("Item")
@@ -28,7 +28,7 @@ Answer = TypeVar("Answer")
 
 
 class Checker:
-    def __init__(self, pool: Pool, policy: Policy) -> None:
+    def __init__(self, pool: Workers, policy: Policy) -> None:
         self.pool, self.policy = pool, policy
         self.builder = Builder()
         usual = Verdict.VERIFIED if pool.machine.gpu else Verdict.COMPILED
@@ -37,6 +37,10 @@ class Checker:
         """Held while reading the project, whose caches are not safe across threads."""
 
     def close(self) -> None:
+        self.builder.close()
+
+    def _interrupt(self) -> None:
+        self.pool.close()
         self.builder.close()
 
     def each(self, label: str, items: Sequence[Item], work: Callable[[Item], Answer]) -> list[Answer]:
@@ -49,8 +53,7 @@ class Checker:
                     future.add_done_callback(lambda done: done.cancelled() or advance())
                 return [future.result() for future in futures]
             except BaseException:
-                self.pool.close()
-                self.builder.close()
+                self._interrupt()
                 raise
             finally:
                 threads.shutdown(cancel_futures=True)
@@ -131,7 +134,15 @@ class Checker:
 
 @contextmanager
 def open_checker(policy: Policy, wanted: int) -> Iterator[Checker]:
-    """With at most `wanted` workers."""
+    """With at most `wanted` workers, or as many for each GPU model of a cluster."""
+    if policy.ray:
+        from patcher.verify.cluster.checker import ClusterChecker
+        from patcher.verify.cluster.connection import connected
+        from patcher.verify.cluster.reservation import reserved
+
+        with connected(policy.ray), reserved(wanted) as fleets, closing(ClusterChecker(fleets, policy)) as spread:
+            yield spread
+        return
     with Pool(wanted) as pool, closing(Checker(pool, policy)) as checker:
         yield checker
 

@@ -19,10 +19,14 @@ class Policy:
     """In percent."""
     command: str | None = None
     cache: bool = True
+    ray: str | None = None
+    """The address of the cluster that runs the jobs."""
 
     def __post_init__(self) -> None:
         if self.command is not None and self.bar is Verdict.UNCHECKED:
             raise KpatchError("--run runs the repository's code, which --require none rules out")
+        if self.ray is not None and self.bar is Verdict.UNCHECKED:
+            raise KpatchError("--ray checks patches on a cluster, which --require none rules out")
 
 
 def shortfall(evidence: Evidence, bar: Verdict) -> str | None:

@@ -10,6 +10,7 @@ import tempfile
 import threading
 from multiprocessing.connection import Pipe
 from pathlib import Path
+from typing import Protocol
 
 from patcher.errors import KpatchError
 from patcher.verify.messages import AnyJob, Machine, Result, Stage, at_first
@@ -17,6 +18,17 @@ from patcher.verify.messages import AnyJob, Machine, Result, Stage, at_first
 _START_SECONDS = 300
 _MEMORY_PER_WORKER = 2**31
 _MAIN = "import sys; sys.path.append(sys.argv[1]); from patcher.verify.worker.serve import main; main()"
+
+
+class Workers(Protocol):
+    """Whatever runs jobs, `size` at a time, on machines that are all alike."""
+
+    size: int
+    machine: Machine
+
+    def run(self, job: AnyJob) -> Result: ...
+
+    def close(self) -> None: ...
 
 
 class _Lost(Exception):
@@ -84,6 +96,7 @@ class Pool:
 
     def __init__(self, wanted: int) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="kpatch-", ignore_cleanup_errors=True)
+        self.folder = self._folder.name
         self._lock = threading.Lock()
         self._workers: list[_Worker] = []
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
@@ -93,16 +106,12 @@ class Pool:
 
     def __enter__(self) -> "Pool":
         try:
-            first = self._start()
-            self.machine = first.ready()
-        except BaseException as error:
+            self.machine = self.add_worker()
+        except BaseException:
             self.close()
-            if isinstance(error, _Lost):
-                raise KpatchError(f"cannot start a worker: {error}") from None
             raise
         if self.machine.gpu:
             self.size = max(min(self.size, self.machine.free_memory // _MEMORY_PER_WORKER), 1)
-        self._idle.put(first)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -117,11 +126,21 @@ class Pool:
                 worker.process.wait()
         self._folder.cleanup()
 
+    def add_worker(self) -> Machine:
+        """Start one ahead of its first job, and return the machine as it finds it."""
+        worker = self._start()
+        try:
+            machine = worker.ready()
+        except _Lost as error:
+            raise KpatchError(f"cannot start a worker: {error}") from None
+        self._idle.put(worker)
+        return machine
+
     def _start(self) -> _Worker:
         with self._lock:
             if self._closed:
                 raise KpatchError("interrupted")
-            self._workers.append(_Worker(self._folder.name))
+            self._workers.append(_Worker(self.folder))
             return self._workers[-1]
 
     def run(self, job: AnyJob) -> Result:

@@ -31,14 +31,37 @@ class Evidence:
     witness: str | None = None
     device: str | None = None
     notes: tuple[str, ...] = ()
+    models: tuple["Evidence", ...] = ()
+    """From a cluster, what each GPU model showed. Its `device` names it."""
 
 
 def weakest(by_kernel: Sequence[tuple[str, Evidence]]) -> Evidence:
     """The evidence for a patch that changes several kernels."""
     if len(by_kernel) == 1:
         return by_kernel[0][1]
-    name, worst = min(by_kernel, key=lambda item: (item[1].verdict, item[1].too_slow))
-    everything = [evidence for _, evidence in by_kernel]
+    by_model: dict[str | None, list[tuple[str, Evidence]]] = {}
+    for name, evidence in by_kernel:
+        for model in evidence.models:
+            by_model.setdefault(model.device, []).append((name, model))
+    models = tuple(weakest(parts) for parts in by_model.values() if len(parts) == len(by_kernel))
+    return replace(_worst(by_kernel), models=models)
+
+
+def across_models(models: Sequence[Evidence]) -> Evidence:
+    """The evidence for one kernel on several GPU models. What holds for only some of them carries the model's name."""
+    worst = _worst([(str(model.device), model) for model in models])
+    reason = models[0].reason if len({model.reason for model in models}) == 1 else worst.reason
+    notes = (
+        note if all(note in other.notes for other in models) else f"{model.device}: {note}"
+        for model in models
+        for note in model.notes
+    )
+    return replace(worst, reason=reason, notes=tuple(dict.fromkeys(notes)), models=tuple(models))
+
+
+def _worst(named: Sequence[tuple[str, Evidence]]) -> Evidence:
+    name, worst = min(named, key=lambda item: (item[1].verdict, item[1].too_slow))
+    everything = [evidence for _, evidence in named]
     return replace(
         worst,
         reason=worst.reason and f"{name}: {worst.reason}",

@@ -1,0 +1,1 @@
+"""`--ray`: the worker pool, once for each GPU of a Ray cluster."""
