@@ -12,7 +12,7 @@ from codemods.cuda.files import File
 from codemods.cuda.sources import Sources
 from codemods.patches import KernelId
 from codemods.triton.kernels import JitFunction, jit_functions
-from codemods.triton.modules import Module
+from codemods.triton.modules import Module, once_per_module
 
 MARK = "kpatch:"
 _WORDS = r"[ \t]*kpatch:[ \t]*ignore\b[ \t]*(?:\[(?P<rules>[^\]\r\n]*)\])?"
@@ -37,7 +37,7 @@ class Ignore:
         return kernel == self.kernel or (path == self.path and line in self.lines)
 
 
-_FOUND: WeakKeyDictionary[Module | File, list[Ignore]] = WeakKeyDictionary()
+_FOUND: WeakKeyDictionary[File, list[Ignore]] = WeakKeyDictionary()
 
 
 def ignored_in_python(rule: str, kernel: JitFunction, module: Module, line: int) -> bool:
@@ -50,10 +50,9 @@ def ignored_in_cpp(rule: str, sources: Sources, kernel: KernelId, path: Path, li
     return any(ignore.rule == rule and ignore.covers(path, line, kernel) for ignore in ignores)
 
 
+@once_per_module
 def in_python(module: Module) -> list[Ignore]:
-    if module not in _FOUND:
-        _FOUND[module] = list(_read_python(module)) if MARK in module.source.text else []
-    return _FOUND[module]
+    return list(_read_python(module)) if MARK in module.source.text else []
 
 
 def in_cpp(sources: Sources, path: Path) -> list[Ignore]:

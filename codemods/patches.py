@@ -55,6 +55,12 @@ class Patch:
     """Other kernels that its plan depends on, such as one that waits for its signal."""
     partial: bool = False
     """Its kernels have further findings of the rule, which comments tell it to leave."""
+    changes: frozenset[object] = frozenset()
+    """The functions, and the C++ macros and places, whose text it may change."""
+
+    @property
+    def order(self) -> tuple[tuple[Path, int, int], str, tuple[KernelId, ...]]:
+        return self.findings[0].place, self.rule, self.kernels
 
     @property
     def cures_all(self) -> bool:

@@ -1,8 +1,11 @@
 """What the caller wants from the rules."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 
+from codemods.patches import Candidate, KernelId
 from codemods.sizes import SizeModel
 
 
@@ -16,3 +19,11 @@ class Request:
     model: SizeModel = field(default_factory=SizeModel)
     ignores: bool = True
     """Whether `kpatch: ignore` comments count."""
+    alternatives: bool = True
+    """Whether a patch needs more candidates than its first."""
+    shared: frozenset[KernelId] = frozenset()
+    """The functions that several kernels run, if some of those kernels are not given to the rule."""
+
+    def wanted(self, candidates: Iterable[Candidate]) -> tuple[Candidate, ...]:
+        """Those that are not wanted are never worked out."""
+        return tuple(dict.fromkeys(islice(candidates, (None if self.alternatives else 1) if self.fixes else 0)))

@@ -32,14 +32,25 @@ CUDA_RULES: dict[str, Callable[[cuda.Analysis, Sequence[cuda.Kernel], Request], 
 
 
 def find_patches(project: modules.Project, request: Request, rules: Collection[str] = RULES) -> list[Patch]:
-    """Every finding belongs to one patch.
-
-    Only the first rule with findings gives its patches candidates. Those of the others come from `replanned`, once it
-    is known what text they have to change.
-    """
-    paths, patches = sorted(request.paths), list[Patch]()
+    """Every finding belongs to one patch."""
+    paths = sorted(request.paths)
     kernels = kernels_in(project, [path for path in paths if not is_cpp(path)])
     native = project.cuda.kernels_in(filter(is_cpp, paths)) if isinstance(project, Project) else []
+    return patches_for(project, kernels, native, request, rules)
+
+
+def patches_for(
+    project: modules.Project,
+    kernels: Sequence[Kernel],
+    native: Sequence[cuda.Kernel],
+    request: Request,
+    rules: Collection[str],
+) -> list[Patch]:
+    """Only the first rule with findings gives its patches candidates.
+
+    Those of the others come from `replanned`, once it is known what text they have to change.
+    """
+    patches: list[Patch] = []
     for rule in (rule for rule in RULES if rule in rules):
         own = replace(request, fixes=request.fixes and not patches)
         found = list(RULES[rule](project, kernels, own))
@@ -47,7 +58,7 @@ def find_patches(project: modules.Project, request: Request, rules: Collection[s
             found += CUDA_RULES[rule](project.cuda, native, own)
         heeded = (_heeding_ignores(patch, project) if request.ignores else patch for patch in found)
         patches += (patch for patch in heeded if patch.findings)
-    return sorted(patches, key=lambda patch: patch.findings[0].place)
+    return sorted(patches, key=lambda patch: patch.order)
 
 
 def _heeding_ignores(patch: Patch, project: modules.Project) -> Patch:
@@ -74,14 +85,23 @@ def _covers(ignore: Ignore, finding: Finding, patch: Patch) -> bool:
     return ignore.rule == finding.rule and any(ignore.covers(finding.path, finding.line, kernel) for kernel in own)
 
 
-def unused_ignores(project: modules.Project, request: Request, rules: Collection[str] = RULES) -> list[Ignore]:
-    """Those of `rules` that cover no finding, not even a possible one, and those that name no rule at all."""
+def unused_ignores(
+    project: modules.Project,
+    request: Request,
+    rules: Collection[str] = RULES,
+    find: Callable[[Request, Collection[str], Collection[Path]], list[Patch]] | None = None,
+) -> list[Ignore]:
+    """Those of `rules` that cover no finding, not even a possible one, and those that name no rule at all.
+
+    `find` need only give the patches of kernels with code or launches in the paths that it is given.
+    """
     marked = [path for path in sorted(request.paths) if ignores.MARK.encode() in project.files.get(path, b"")]
     written = [i for path in marked for i in _ignores(project, path) if i.rule in rules or i.rule not in RULES]
     if not written:
         return []
     everything = replace(request, possible=True, fixes=False, ignores=False)
-    patches = find_patches(project, everything, {ignore.rule for ignore in written})
+    named = {ignore.rule for ignore in written}
+    patches = find(everything, named, marked) if find else find_patches(project, everything, named)
     return [i for i in written if not any(_covers(i, f, patch) for patch in patches for f in patch.findings)]
 
 

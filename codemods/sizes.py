@@ -15,6 +15,8 @@ GRID_YZ_LIMIT = 65_535
 class Role(Enum):
     """What a dimension counts. The value is how messages name it."""
 
+    __hash__ = object.__hash__  # Enum's own is written in Python.
+
     ELEMENTS = "elements"
     ROWS = "rows"
     BATCH = "batch"

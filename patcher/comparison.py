@@ -1,6 +1,6 @@
 """Checking the kernel changes that a person made since a git revision."""
 
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,11 +15,10 @@ from patcher.changes import has_changed, host_code
 from patcher.discovery import Workspace
 from patcher.git import commit_of, project_at, repository_of
 from patcher.runs.recordings import record
-from patcher.verify.checker import Checker
+from patcher.verify.checker import open_checker
 from patcher.verify.cuda import changes as cuda
 from patcher.verify.plan.planner import Change
 from patcher.verify.policy import NOT_CHECKED, Policy, shortfall
-from patcher.verify.pool import Pool
 from patcher.verify.verdicts import Evidence, Verdict
 
 __all__ = ["Judged", "compare_with", "repository_of"]
@@ -48,7 +47,7 @@ def compare_with(
         return [Judged(kernel, NOT_CHECKED, None) for kernel in (*ids, *(change.patched.id for change in native))]
     with ExitStack() as stack:
         recorded = stack.enter_context(record(policy.command, now, ids)) if policy.command else {}
-        checker = stack.enter_context(closing(Checker(stack.enter_context(Pool(len(changed) + len(native))), policy)))
+        checker = stack.enter_context(open_checker(policy, len(changed) + len(native)))
 
         def judge(pair: tuple[Kernel, Kernel]) -> Judged:
             with checker.analysis:

@@ -97,11 +97,12 @@ class _Stage:
     recorded: Mapping[KernelId, Sequence[Trial]]
     earlier: Sequence[Outcome]
 
-    def _planned(self, patch: Patch) -> Patch:
-        return patch if patch.candidates else replanned(patch, self.project, self.request)
+    def _planned(self, patch: Patch, alternatives: bool = True) -> Patch:
+        request = replace(self.request, alternatives=alternatives)
+        return patch if patch.candidates else replanned(patch, self.project, request)
 
     def unchecked(self, patch: Patch) -> Outcome:
-        candidates = self._planned(patch).candidates
+        candidates = self._planned(patch, alternatives=False).candidates
         return Outcome(patch, candidates[0], NOT_CHECKED) if candidates else _without_candidate(patch)
 
     def first_that_passes(self, checker: Checker, patch: Patch) -> Outcome:

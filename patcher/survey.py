@@ -1,20 +1,22 @@
 """From paths to findings and candidate patches. Nothing here runs the repository's code."""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from codemods.findings import Finding, Skipped
 from codemods.ignores import Ignore
+from codemods.parts import Reading, read_parts, shared_helpers, split
 from codemods.patches import Patch
 from codemods.project import Project
 from codemods.request import Request
-from codemods.rules import RULES, find_patches, unused_ignores
+from codemods.rules import RULES, unused_ignores
 from patcher import git
 from patcher.changes import has_changed
 from patcher.discovery import open_workspace
 from patcher.errors import KpatchError
+from patcher.processes import cores, run_all
 from patcher.report.progress import progress
 from patcher.settings import Settings, nearest
 
@@ -59,13 +61,27 @@ def survey(
     try:
         with progress("Reading kernels"):
             workspace = open_workspace(paths, settings, force_exclude)
-            project, request = workspace.project, Request(workspace.paths, possible, fixes, settings.model)
-            patches, skipped = find_patches(project, request, rules), workspace.skipped
-            found = Survey(project, request, patches, skipped, unused_ignores(project, request, rules), settings)
-            return _changed(found, git.project_at(commit, root, project, True)) if root and commit else found
+            request = Request(workspace.paths, possible, fixes, settings.model)
+            found = _read(workspace.project, request, rules, settings)
+            return _changed(found, git.project_at(commit, root, found.project, True)) if root and commit else found
     finally:
         gc.freeze()
         gc.enable()
+
+
+def _read(project: Project, request: Request, rules: Collection[str], settings: Settings) -> Survey:
+    def read(request: Request, rules: Collection[str], paths: Iterable[Path]) -> Reading:
+        return read_parts(project, request, rules, split(project, paths, cores()), run_all)
+
+    def near(request: Request, rules: Collection[str], paths: Collection[Path]) -> list[Patch]:
+        homes = {kernel.path for kernel, files in reading.files.items() if not files.isdisjoint(paths)}
+        return read(request, rules, homes).patches
+
+    reading = read(request, rules, request.paths)
+    unread = {item for item in (*reading.skipped, *project.unread) if item.path in request.paths}
+    skipped = sorted(unread, key=lambda item: (item.path, item.line, item.reason))
+    unused = unused_ignores(project, request, rules, near)
+    return Survey(project, replace(request, shared=shared_helpers(reading)), reading.patches, skipped, unused, settings)
 
 
 def _changed(found: Survey, then: Project) -> Survey:

@@ -47,6 +47,7 @@ class Analysis:
         self._launches = cache(lambda trace: list(launches_in(trace)))
         self._named_launches = cache(self._launches_of)
         self._spelled = cache(self._spelling)
+        self._code = cache(self._code_in)
         self._passed = cache(self._arguments_for)
 
     def kernels_in(self, paths: Iterable[Path]) -> list[Kernel]:
@@ -87,7 +88,6 @@ class Analysis:
         return [f for f in self.sources.declarations(path).functions if f.name == name and f.body]
 
     def _kernel(self, function: Function) -> Kernel | None:
-        path = function.syntax.file.path
         launches = [launch for launch in self.launches_of(function) if launch.may_start(function)]
         distinct = {_shape(launch): launch for launch in reversed(launches)}
         try:
@@ -97,8 +97,32 @@ class Analysis:
         except Unreadable as error:
             self.sources.skip(error.syntax.file, error.syntax.site, f"{function.name} is not read: {error}")
             return None
-        name = KernelId(path, function.name, self._namesakes(path, function.name).index(function))
-        return Kernel(function, name, launches, views)
+        return Kernel(function, self.id_of(function), launches, views)
+
+    def id_of(self, function: Function) -> KernelId:
+        path = function.syntax.file.path
+        namesakes = self._namesakes(path, function.name)
+        return KernelId(path, function.name, namesakes.index(function) if function in namesakes else -1)
+
+    def code_of(self, kernel: Kernel) -> frozenset[object]:
+        """Its functions, and the macros that they name."""
+        functions = (kernel.function, *kernel.views[0].trace.functions)
+        return frozenset(part for function in functions for part in self._code(function))
+
+    def _code_in(self, function: Function) -> list[object]:
+        words = set(re.findall(r"\w+", self._spelled(function)[1]))
+        return [self.id_of(function), *words & self.sources.macro_names(function.syntax.file.path)]
+
+    def code_at(self, spans: Iterable[Span]) -> frozenset[object]:
+        """`spans`, and the functions and macros that hold them."""
+        found: set[object] = set()
+        for span in spans:
+            macros = (m for all_ in self.sources.file(span.path).macros.values() for m in all_)
+            found |= {span, *(macro.name for macro in macros if macro.start <= span.start < macro.end)}
+            for function in self.sources.declarations(span.path).functions:
+                if function.body and (where := self._spelled(function)[0]) and where.holds(span):
+                    found.add(self.id_of(function))
+        return frozenset(found)
 
     def view(self, function: Function, launch: Launch | None) -> View:
         if launch is None:

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from codemods.cuda import spelling
 from codemods.cuda.analysis import Analysis, Kernel
+from codemods.cuda.declarations import Function
 from codemods.cuda.grid_caps import cap_grid
 from codemods.cuda.grid_loop import loop_edits
 from codemods.cuda.grid_reads import redirect
@@ -32,7 +33,7 @@ RULE = "grid-stride"
 def run(analysis: Analysis, kernels: Sequence[Kernel], request: Request) -> Iterator[Patch]:
     found = {kernel: own for kernel in kernels if (own := _findings(analysis, kernel, request))}
 
-    def shared(kernel: Kernel) -> list[object]:
+    def shared(kernel: Kernel) -> list[Function]:
         helpers = (f for f in kernel.views[0].trace.functions if "blockIdx" in f.syntax.text)
         return [*namesakes(analysis, kernel.function), *helpers]
 
@@ -44,10 +45,11 @@ def run(analysis: Analysis, kernels: Sequence[Kernel], request: Request) -> Iter
         try:
             group = _with_overloads(analysis, group)
             edits = checked(_edits(analysis, group, axes, None), request)
-            candidates = tuple(_candidates(analysis, group, axes, edits, request)) if request.fixes else ()
+            candidates = request.wanted(_candidates(analysis, group, axes, edits, request))
         except NoFix as reason:
             findings = tuple(replace(finding, no_fix=str(reason)) for finding in findings)
-        yield Patch(RULE, findings, tuple(kernel.id for kernel in group), candidates)
+        changes = frozenset(analysis.id_of(function) for kernel in group for function in shared(kernel))
+        yield Patch(RULE, findings, tuple(kernel.id for kernel in group), candidates, changes=changes)
 
 
 def _findings(analysis: Analysis, kernel: Kernel, request: Request) -> list[Finding]:

@@ -42,9 +42,11 @@ def run(analysis: Analysis, kernels: Sequence[Kernel], request: Request) -> Iter
     for group in grouped(fixes, lambda fix: [fix.kernel, *fix.affected, *fix.plan.spans]):
         findings = {f.place: f for fix in group for f in sorted(fix.findings, key=lambda f: not f.fixable)}
         affected = dict.fromkeys(kernel.id for fix in group for kernel in (fix.kernel, *fix.affected))
-        candidates = tuple(_candidates(analysis, group, request)) if request.fixes else ()
+        candidates = request.wanted(_candidates(analysis, group, request))
         listed = tuple(findings[place] for place in sorted(findings))
-        yield Patch(RULE, listed, tuple(affected), candidates, partial=any(fix.partial for fix in group))
+        changes = analysis.code_at(span for fix in group for span in fix.plan.spans)
+        partial = any(fix.partial for fix in group)
+        yield Patch(RULE, listed, tuple(affected), candidates, partial=partial, changes=changes)
 
 
 def casts_for(analysis: Analysis, kernel: Kernel, request: Request) -> list[Edit]:

@@ -50,12 +50,12 @@ def run(analysis: Analysis, kernels: Sequence[Kernel], request: Request) -> Iter
             key=lambda finding: finding.place,
         )
         candidates: tuple[Candidate, ...] = ()
+        spans: list[Span] = []
         try:
             fixes = (_fix(analysis.sources, step, protocol.system) for step, protocol in steps.values())
             edits = checked(dict.fromkeys(edit for fix in fixes for edit in fix), request)
-            involved += analysis.users(
-                [Span(edit.path, edit.start, edit.end) for edit in edits], kernels, request.paths
-            )
+            spans = [Span(edit.path, edit.start, edit.end) for edit in edits]
+            involved += analysis.users(spans, kernels, request.paths)
             lacking = (
                 word for word in ("barrier", "release", "acquire") if any(word in s.lacks for s, _ in steps.values())
             )
@@ -63,7 +63,8 @@ def run(analysis: Analysis, kernels: Sequence[Kernel], request: Request) -> Iter
         except NoFix as reason:
             findings = [replace(finding, no_fix=str(reason)) for finding in findings]
         if findings:
-            yield Patch(RULE, tuple(findings), tuple(dict.fromkeys(kernel.id for kernel in involved)), candidates)
+            names = tuple(dict.fromkeys(kernel.id for kernel in involved))
+            yield Patch(RULE, tuple(findings), names, candidates, changes=analysis.code_at(spans))
 
 
 def _confidence(protocol: Protocol) -> Confidence | None:

@@ -35,6 +35,7 @@ class Sources:
         self._mentioning: dict[str, list[Path]] = {}
         self._reached: dict[tuple[Path, str, bool], list[Path]] = {}
         self._includes: dict[Path, list[tuple[Path, Path | None]]] = {}
+        self._macro_names: dict[Path, set[str]] = {}
         self._own: dict[Path, Declarations] = {}
         self._found: dict[tuple[Path, str], list[Declarations]] = {}
 
@@ -95,6 +96,11 @@ class Sources:
                     found[header] = found.get(header) or folder
             self._closures[path] = found
         return self._closures[path]
+
+    def macro_names(self, path: Path) -> set[str]:
+        if path not in self._macro_names:
+            self._macro_names[path] = {name for header in self.closure(path) for name in self.file(header).macros}
+        return self._macro_names[path]
 
     def declarations(self, path: Path) -> Declarations:
         if path not in self._own:

@@ -3,15 +3,15 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from enum import Enum, auto
 from functools import cache
 
 from codemods.cuda.declarations import Declared, Function, Struct, is_alias, namespaces_of
 from codemods.cuda.sources import Sources
 from codemods.cuda.syntax import Syntax
+from codemods.tags import Tag, auto
 
 
-class Kind(Enum):
+class Kind(Tag):
     INTEGER = auto()
     FLOAT = auto()
     POINTER = auto()

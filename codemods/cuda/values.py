@@ -2,17 +2,15 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from typing import Any
 
 from codemods.cuda.declarations import Declared, Function
 from codemods.cuda.syntax import Syntax
 from codemods.cuda.types import UNKNOWN, Type
+from codemods.tags import Tag, auto
 
 
-class Op(Enum):
-    __hash__ = object.__hash__  # Enum's own is written in Python, and this is the hottest set lookup there is.
-
+class Op(Tag):
     NUMBER = auto()
     SYMBOL = auto()
     """A value from outside: data is a `Symbol`."""
@@ -143,7 +141,7 @@ class Condition:
     """False for an assertion or an early exit, which holds for whatever comes after it."""
 
 
-class Effect(Enum):
+class Effect(Tag):
     LOAD = auto()
     STORE = auto()
     ATOMIC = auto()

@@ -1,7 +1,7 @@
 """Which values of a kernel are pointers, and which integers end up in an address."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from codemods.triton.flow import Flow
@@ -12,8 +12,8 @@ from codemods.triton.values import Op, Value, ancestors, comparisons
 _INTEGERS_ONLY = frozenset(
     {Op.MUL, Op.DIV, Op.CDIV, Op.MOD, Op.MIN, Op.MAX, Op.SHL, Op.SHR, Op.COUNTER, Op.BLOCK_INDEX}
 )
-_PASSES_ALL = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.MIN, Op.MAX, Op.CARRIED, Op.COUNTER})
-_PASSES_FIRST = frozenset({Op.SAME, Op.CAST, Op.DIV, Op.CDIV, Op.SHL, Op.SHR, Op.SUM, Op.BLOCK_INDEX})
+_PASSES_ALL = frozenset({Op.SAME, Op.ADD, Op.SUB, Op.MUL, Op.MIN, Op.MAX, Op.CARRIED, Op.COUNTER})
+_PASSES_FIRST = frozenset({Op.CAST, Op.DIV, Op.CDIV, Op.SHL, Op.SHR, Op.SUM, Op.BLOCK_INDEX})
 
 
 def arms(value: Value) -> tuple[Value, ...]:
@@ -66,21 +66,26 @@ def _additive(value: Value) -> tuple[Value, ...]:
 class Addresses:
     flow: Flow
     launches: Sequence[Launch]
+    _bases: dict[Value, list[str]] = field(default_factory=dict)
 
     @cached_property
     def _likelihood(self) -> dict[Value, int]:
         """How much each value looks like a pointer; 0 where it cannot be one."""
         score: dict[Value, int] = {}
         for value in self.flow.values:
-            if value.op is Op.PARAM:
+            if value.op is Op.SAME:
+                score[value] = score[value.args[0]]
+            elif value.op is Op.PARAM:
                 score[value] = self._parameter_likelihood(value)
             elif value.op is Op.BLOCK or (value.op is Op.CAST and value.args[1].origin.data == "dtype"):
                 score[value] = 3
             elif value.op is Op.OPAQUE and value.data in ("item", "bitcast"):
                 score[value] = 1
             else:
-                inputs = value.args[:1] if value.op is Op.SUB else _additive(value)
-                score[value] = max((score.get(arg, 0) for arg in inputs), default=0)
+                best = 0
+                for arg in value.args[:1] if value.op is Op.SUB else _additive(value):
+                    best = max(best, score.get(arg, 0))
+                score[value] = best
         return score
 
     def _parameter_likelihood(self, parameter: Value) -> int:
@@ -93,6 +98,8 @@ class Addresses:
         return 1 if all(symbol is None or symbol.axis_of for symbol in symbols) else 2
 
     def _pointer_inputs(self, value: Value) -> tuple[Value, ...]:
+        if value.op is Op.SAME:
+            return value.args
         if value.op is Op.ADD:
             return (max(value.args, key=self._likelihood.__getitem__),)
         if value.op is Op.CAST:
@@ -103,19 +110,28 @@ class Addresses:
     def pointers(self) -> set[Value]:
         found = set(ancestors((access.address for access in self.flow.accesses), self._pointer_inputs))
         for value in self.flow.values:
-            if any(arg in found for arg in _additive(value)) and value.op is not Op.SUB:
+            if not found.isdisjoint(value.args) and not found.isdisjoint(_additive(value)) and value.op is not Op.SUB:
                 found.add(value)
         return found
 
     def bases(self, pointer: Value) -> list[str]:
         """The parameters that a pointer may start from."""
-        return [value.data for value in ancestors([pointer], self._pointer_inputs) if value.op is Op.PARAM]
+        if pointer not in self._bases:
+            self._bases[pointer] = [v.data for v in ancestors([pointer], self._pointer_inputs) if v.op is Op.PARAM]
+        return self._bases[pointer]
 
     def additions(self, pointer: Value | None = None) -> Iterator[tuple[Value, Value]]:
         """Each `(pointer, offset)` where an integer is added to a pointer, on the way to `pointer` or anywhere."""
-        for value in ancestors([pointer], self._pointer_inputs) if pointer else self.flow.values:
-            if value in self.pointers and value.op in (Op.ADD, Op.SUB):
-                yield from ((value, arg) for arg in value.args if arg not in self.pointers)
+        return iter(self._added_in(ancestors([pointer], self._pointer_inputs)) if pointer else self._additions)
+
+    @cached_property
+    def _additions(self) -> list[tuple[Value, Value]]:
+        return self._added_in(self.flow.values)
+
+    def _added_in(self, values: Sequence[Value]) -> list[tuple[Value, Value]]:
+        pointers = self.pointers
+        sums = [value for value in values if value in pointers and value.op in (Op.ADD, Op.SUB)]
+        return [(value, arg) for value in sums for arg in value.args if arg not in pointers]
 
     @cached_property
     def offsets(self) -> dict[Value, Value]:

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from codemods.patches import KernelId
 from codemods.triton.addresses import Addresses
 from codemods.triton.flow import Flow, TooLarge, trace
 from codemods.triton.kernels import JitFunction, find_function, functions_named, is_language, jit_functions
-from codemods.triton.launches import Launch, find_sites, mentioning, read_launches
+from codemods.triton.launches import LAUNCH, Launch, find_sites, mentioning, read_launches
 from codemods.triton.modules import Project, dotted
 
 _MAX_VALUES = 50_000
@@ -29,16 +29,23 @@ class Kernel:
         return self.flow.kernel
 
 
-def kernels_in(project: Project, paths: Collection[Path]) -> list[Kernel]:
-    """The kernels in `paths`, and those elsewhere in the project that call a helper in `paths`."""
-    modules = [
-        project.module(path) for path in paths if b"triton" in project.files[path] or b"tl." in project.files[path]
-    ]
+def may_hold_kernels(data: bytes) -> bool:
+    return b"jit" in data and (b"triton" in data or b"tl." in data)
+
+
+def prepare_for_many(project: Project) -> None:
+    for pattern in (_JIT, LAUNCH):
+        project.index(pattern, _JIT)
+
+
+def kernels_in(project: Project, paths: Collection[Path], elsewhere: Container[Path] = ()) -> list[Kernel]:
+    """The kernels in `paths`, and those in the rest of the project, less `elsewhere`, that call a helper in `paths`."""
+    modules = [project.module(path) for path in paths if may_hold_kernels(project.files[path])]
     inside = [function for module in modules if module for function in jit_functions(module).values()]
     reaching, fresh = dict.fromkeys(inside), set(inside)
     while fresh:
-        nearby = mentioning(project, _JIT, {function.name for function in fresh})
-        others = (f for module in nearby for f in jit_functions(module).values() if f not in reaching)
+        nearby = (project.module(path) for path in mentioning(project, _JIT, fresh) if path not in elsewhere)
+        others = (f for module in nearby if module for f in jit_functions(module).values() if f not in reaching)
         fresh = {function for function in others if _names_any(project, function, fresh)}
         reaching |= dict.fromkeys(sorted(fresh, key=lambda function: function.id))
     flows = _trace_all(project, list(reaching))
@@ -49,7 +56,7 @@ def kernels_in(project: Project, paths: Collection[Path]) -> list[Kernel]:
 
 
 def _names_any(project: Project, function: JitFunction, wanted: set[JitFunction]) -> bool:
-    named = (node for node in ast.walk(function.node) if isinstance(node, ast.Call))
+    named = (node for node in function.nodes if isinstance(node, ast.Call))
     callees = {
         dotted(call.func): call.func
         for call in named

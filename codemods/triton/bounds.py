@@ -98,6 +98,10 @@ class Bounds:
     def _compute(self, value: Value) -> Magnitude:
         args = value.args
         match value.op:
+            case Op.SAME if value.guard and value.syntax and (limits := list(_guarded(value, value.guard))):
+                return self._smaller(self.of(args[0]), *map(self.of, limits))
+            case Op.SAME | Op.POW2 | Op.BLOCK | Op.BLOCK_INDEX:
+                return self.of(args[0])
             case Op.CONST:
                 return Polynomial.number(value.data if isinstance(value.data, int) else 0)
             case Op.PARAM:
@@ -115,10 +119,6 @@ class Bounds:
                 return self._lanes(value)
             case Op.LOAD:
                 return self._loaded(value)
-            case Op.SAME if value.syntax and (limits := list(_guarded(value, value.guard))):
-                return self._smaller(self.of(args[0]), *map(self.of, limits))
-            case Op.SAME | Op.POW2 | Op.BLOCK | Op.BLOCK_INDEX:
-                return self.of(args[0])
             case Op.CAST:
                 limit = max(_NARROW_TYPES.get(name, math.inf) for name in cast_target(value))
                 return (

@@ -37,7 +37,7 @@ class Effects:
         self.kernels = kernels
         self.pointers = {value for k in kernels for value in k.kernel.addresses.pointers}
         self.indices = {value for k in kernels for value in k.kernel.addresses.indices}
-        self.floats = {value for k in kernels for value in k.floats}
+        self.floats = {value for k in kernels for value in k.floats()}
         self.already_wide = {value for k in kernels for value in k.wide}
         self.risks = {value: k for k in kernels for value in k.risks}
         self.users = _without_unpacked_tuples({v: users for k in kernels for v, users in k.kernel.flow.users.items()})
@@ -95,4 +95,5 @@ def _without_unpacked_tuples(users: dict[Value, list[Value]]) -> dict[Value, lis
         for value in users
         if value.op is Op.TUPLE and all(v.op in holding for v in ancestors([value], users.__getitem__))
     }
-    return {value: [user for user in found if user not in unpacked] for value, found in users.items()}
+    held = {item for value in unpacked for item in value.args}
+    return users | {item: [user for user in users[item] if user not in unpacked] for item in held}

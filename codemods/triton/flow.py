@@ -12,7 +12,7 @@ from codemods import names
 from codemods.triton import intrinsics
 from codemods.triton.host import Frame, Host
 from codemods.triton.kernels import JitFunction, functions_named, is_language
-from codemods.triton.modules import Project, bound_names, dotted, scope_statements
+from codemods.triton.modules import Project, bound_names, dotted, scope_statements, walk
 from codemods.triton.values import BINARY, COMPARISONS, Access, Condition, Op, Value, ancestors, compute
 
 _MAX_CALL_DEPTH = 8
@@ -29,6 +29,7 @@ class Flow:
     accesses: list[Access] = field(default_factory=list)
     functions: dict[JitFunction, None] = field(default_factory=dict)
     asserts: list[Value] = field(default_factory=list)
+    while_tests: list[Value] = field(default_factory=list)
     gated: set[Value] = field(default_factory=set)
     """Computed only when the project's own flag says that 32 bits are enough."""
     max_values: float = math.inf
@@ -37,8 +38,9 @@ class Flow:
     def users(self) -> dict[Value, list[Value]]:
         users: dict[Value, list[Value]] = {value: [] for value in self.values}
         for value in self.values:
-            for arg in dict.fromkeys(value.args):
-                users[arg].append(value)
+            for arg in value.args:
+                if not (found := users[arg]) or found[-1] is not value:
+                    found.append(value)
         return users
 
     def aliases(self, value: Value, through: Container[Op] = (Op.SAME,)) -> list[Value]:
@@ -66,13 +68,15 @@ class Tracer:
     def __init__(self, project: Project, flow: Flow, function: JitFunction, guard: tuple[Condition, ...], depth: int):
         self.project, self.flow, self.function, self.guard, self.depth = project, flow, function, guard, depth
         self.names: dict[str, Value] = {}
+        self._globals: dict[str, Value] = {}
         self.returned: list[tuple[tuple[Condition, ...], Value]] = []
 
     def make(self, op: Op, *args: Value, data: object = None, constexpr: bool | None = None) -> Value:
-        if constexpr is None:
-            constexpr = op not in _ALWAYS_RUNTIME and all(arg.constexpr for arg in args)
-        vector = op is Op.ARANGE or any(arg.vector for arg in args)
-        value = Value(op, args, data, None, self.function, self.guard, "", constexpr, vector)
+        folds, vector = op not in _ALWAYS_RUNTIME, op is Op.ARANGE
+        for arg in args:
+            folds, vector = folds and arg.constexpr, vector or arg.vector
+        folds = folds if constexpr is None else constexpr
+        value = Value(op, args, data, None, self.function, self.guard, "", folds, vector)
         self.flow.values.append(value)
         return value
 
@@ -80,7 +84,7 @@ class Tracer:
         return self.make(Op.CONST, data=data)
 
     def arithmetic(self, op: Op, *args: Value) -> Value:
-        folded = compute(op, *args) if all(arg.constexpr for arg in args) else None
+        folded = compute(op, *args) if args[0].constexpr and args[-1].constexpr else None
         return self.constant(folded.data) if folded and folded.op is Op.CONST else self.make(op, *args)
 
     def enter(self, arguments: dict[str, Value]) -> Value:
@@ -161,7 +165,9 @@ class Tracer:
         test = self.value(statement.test)
         if test.constexpr and test.origin.op is Op.CONST:
             return self._block(statement.body if test.origin.data else statement.orelse)
-        wide_arm = _wide_arm(statement.test, statement.body, statement.orelse) if test.constexpr else None
+        wide_arm = (
+            _wide_arm(statement.test, statement.body, statement.orelse) if self._may_gate(test, statement) else None
+        )
         before, outside, outcomes = self.names, self.guard, []
         for block, holds in ((statement.body, True), (statement.orelse, False)):
             self.names, self.guard, start = dict(before), (*outside, (test, holds)), len(self.flow.values)
@@ -173,8 +179,22 @@ class Tracer:
         if len(outcomes) == 2:
             first, second = outcomes[0][0], outcomes[1][0]
             gate = wide_arm is not None
-            self.names = first | {name: self._merge(test, first.get(name, v), v, gate) for name, v in second.items()}
+            self.names = first | {
+                name: v if first.get(name, v) is v else self._merge(test, first[name], v, gate)
+                for name, v in second.items()
+            }
         return bool(outcomes)
+
+    def _may_gate(self, test: Value, node: ast.If | ast.IfExp) -> bool:
+        """Whether `_wide_arm` is worth its time."""
+        lines = self.function.module.source.lines[node.lineno - 1 : node.end_lineno]
+        if not test.constexpr or "int64" not in "".join(lines):
+            return False
+        if isinstance(node, ast.IfExp) or _names_a_width(node.test):
+            return True
+        # Arms that differ only in their casts bind the same names, or each name to itself.
+        first, second = ({n for s in arm for n in bound_names(s)} for arm in (node.body, node.orelse))
+        return first == second or (first ^ second) <= self.names.keys()
 
     def _merge(self, test: Value, first: Value, second: Value, gate: bool = False) -> Value:
         if first is second:
@@ -199,6 +219,7 @@ class Tracer:
         self.names |= carried
         if isinstance(loop, ast.While):
             counter = self.value(loop.test)
+            self.flow.while_tests.append(counter)
         assert counter is not None
         self.guard = (*outside, (counter, True))
         if isinstance(loop, ast.For):
@@ -225,12 +246,20 @@ class Tracer:
 
     def value(self, node: ast.expr) -> Value:
         """A value of its own for each expression, so that a cast put around one changes exactly that value."""
-        start = len(self.flow.values)
+        values = self.flow.values
+        if type(node) is ast.Name and (read := self.names.get(node.id)):
+            # Two in five of all values are made here.
+            values.append(
+                Value(Op.SAME, (read,), None, node, self.function, self.guard, "", read.constexpr, read.vector)
+            )
+            return values[-1]
+        start = len(values)
         value = self._evaluate(node)
         if (
             value.syntax is not None
             or value.function is not self.function
-            or value not in self.flow.values[start:][-1:]
+            or len(values) == start
+            or values[-1] is not value
         ):
             value = self.make(Op.SAME, value)
         value.syntax = node
@@ -238,10 +267,12 @@ class Tracer:
 
     def _evaluate(self, node: ast.expr) -> Value:
         match node:
-            case ast.Constant(value=data):
-                return self.constant(data)
-            case ast.Name(id=name) if name in self.names:
-                return self.names[name]
+            case ast.BinOp():
+                return self._binary(node.op, self.value(node.left), self.value(node.right))
+            case ast.Call():
+                return self._call(node)
+            case ast.Constant():
+                return self.constant(node.value)
             case ast.Name() | ast.Attribute() if dotted(node) and dotted(node).partition(".")[0] not in self.names:
                 return self._global(node)
             case ast.Attribute(value=owner, attr="T" | "value"):
@@ -253,8 +284,6 @@ class Tracer:
                 return self.make(
                     Op.OPAQUE, data=attribute, constexpr=attribute in ("shape", "numel") or inner.constexpr
                 )
-            case ast.BinOp(left=left, op=op, right=right):
-                return self._binary(op, self.value(left), self.value(right))
             case ast.UnaryOp(op=ast.USub(), operand=operand):
                 return self.arithmetic(Op.SUB, self.constant(0), self.value(operand))
             case ast.UnaryOp(op=ast.Not() | ast.Invert(), operand=operand):
@@ -277,17 +306,17 @@ class Tracer:
                     return whole
                 position = self.value(index).number
                 return self.make(Op.OPAQUE, whole, data="item") if position is None else self.item(whole, position)
-            case ast.Call():
-                return self._call(node)
         reads = [self.value(part) for part in ast.walk(node) if isinstance(part, ast.Name) and part.id in self.names]
         return self.make(Op.OPAQUE, *reads, data=type(node).__name__)
 
     def _global(self, node: ast.expr) -> Value:
-        found = Host(self.project).value(node, Frame(self.function.module, self.function.node, depth=1))
+        if (found := self._globals.get(name := dotted(node))) is None:
+            frame = Frame(self.function.module, self.function.node, depth=1)
+            found = self._globals[name] = Host(self.project).value(node, frame)
         if found.op in (Op.CONST, Op.DTYPE, Op.FUNCTION):
             return self.make(found.op, data=found.data)
         value = self.make(Op.OPAQUE, data="global")
-        value.name = dotted(node).rpartition(".")[2]
+        value.name = name.rpartition(".")[2]
         return value
 
     def _binary(self, op: ast.operator, left: Value, right: Value) -> Value:
@@ -310,7 +339,7 @@ class Tracer:
 
     def _choice(self, node: ast.IfExp) -> Value:
         test, outside, arms = self.value(node.test), self.guard, []
-        wide_arm = _wide_arm(node.test, [node.body], [node.orelse]) if test.constexpr else None
+        wide_arm = _wide_arm(node.test, [node.body], [node.orelse]) if self._may_gate(test, node) else None
         for arm, holds in ((node.body, True), (node.orelse, False)):
             self.guard, start = (*outside, (test, holds)), len(self.flow.values)
             arms.append(self.value(arm))
@@ -360,9 +389,11 @@ def _wide_arm(test: ast.expr, first: Sequence[ast.AST], second: Sequence[ast.AST
     texts = ["\n".join(map(ast.unparse, arm)) for arm in (first, second)]
     if ("int64" in texts[0]) == ("int64" in texts[1]):
         return None
-    flags = [node.id for node in ast.walk(test) if isinstance(node, ast.Name)]
     bare = [
         [line for line in _CASTS.sub("", text).splitlines() if not re.fullmatch(r"(.+) = \1", line)] for text in texts
     ]
-    named = any(names.flag_means_wide(flag) is not None for flag in flags)
-    return "int64" in texts[0] if named or bare[0] == bare[1] else None
+    return "int64" in texts[0] if _names_a_width(test) or bare[0] == bare[1] else None
+
+
+def _names_a_width(test: ast.expr) -> bool:
+    return any(isinstance(node, ast.Name) and names.flag_means_wide(node.id) is not None for node in walk(test))

@@ -72,9 +72,8 @@ class Loop:
         statements = list(scope_statements(self.kernel.node))
         returns = any(isinstance(statement, ast.Return) for statement in statements)
         reassigns = any(name in self.kernel.parameters for s in statements for name in bound_names(s))
-        nodes = (node for statement in self.body for node in ast.walk(statement))
-        long_strings = any(isinstance(n, ast.Constant) and n.lineno != n.end_lineno for n in nodes)
-        return not (returns or reassigns or long_strings)
+        texts = (n for n in self.kernel.nodes if isinstance(n, ast.Constant) and n.lineno >= self.body[0].lineno)
+        return not (returns or reassigns or any(text.lineno != text.end_lineno for text in texts))
 
     @property
     def allows_helper(self) -> bool:
@@ -136,9 +135,7 @@ class Loop:
     def through_helper(self, only_if_needed: bool) -> list[Edit]:
         """The kernel keeps its header and gets a new body. Its old body follows, under a header of its own."""
         kernel, tl = self.kernel, self.kernel.language
-        nodes = (node for statement in self.body for node in ast.walk(statement))
-        read = {node.id for node in nodes if isinstance(node, ast.Name)}
-        passed = [name for name in kernel.parameters if name in read]
+        passed = [name for name in kernel.parameters if name in kernel.mentions]
         before, after = self._around()
         lines = [*before, *self._listed(self.block, [*passed, *self.used], "", len(self.axes)), *after]
         if only_if_needed:

@@ -28,9 +28,7 @@ class Redirect:
     def visit(self, function: JitFunction, is_kernel: bool) -> list[str]:
         """The variables that `function` comes to read."""
         used: list[str] = []
-        for call in (
-            node for statement in function.node.body for node in ast.walk(statement) if isinstance(node, ast.Call)
-        ):
+        for call in (node for node in function.nodes if isinstance(node, ast.Call)):
             kind, wrapper = self._kind(function, call)
             if kind:
                 if (name := self.names.get((kind, _axis(call)))) is None:
@@ -60,8 +58,9 @@ class Redirect:
     def _kind(self, function: JitFunction, call: ast.Call) -> tuple[str | None, str]:
         """Which read a call is, directly or through a helper that only returns one, and the cast around it."""
         name = dotted(call.func)
-        if name.rpartition(".")[2] in _READS and is_language(function.module, name.rpartition(".")[0]):
-            return name.rpartition(".")[2], "{}"
+        owner, _, last = name.rpartition(".")
+        if is_language(function.module, owner):
+            return last if last in _READS else None, "{}"
         match functions_named(self.project, function.module, call.func, function.node):
             case [helper] if len(helper.parameters) == 1:
                 match helper.node.body[bool(ast.get_docstring(helper.node)) :]:

@@ -58,14 +58,10 @@ def run(project: Project, kernels: Sequence[Kernel], request: Request) -> Iterat
             yield Patch(RULE, tuple(_findings(kernel, found, str(reason))), (kernel.function.id,), ())
     for group in sharing_code(kernels, {kernel: rewrite.functions for kernel, rewrite in rewrites.items()}):
         own = [rewrites[kernel] for kernel in group if kernel in rewrites]
-        candidates = tuple(_candidates(project, own, kernels, request)) if request.fixes else ()
+        candidates = request.wanted(_candidates(project, own, kernels, request))
         listed = tuple(finding for kernel in group for finding in findings.get(kernel, ()))
-        helpers = {function for rewrite in own for function in rewrite.kernel.flow.functions}
-        # One other caller is enough to show that a helper is shared, and so may not take this patch's casts.
-        callers = {f: k.function.id for k in kernels if k not in group for f in k.flow.functions if f in helpers}
-        yield Patch(
-            RULE, listed, tuple(k.function.id for k in group), candidates, tuple(dict.fromkeys(callers.values()))
-        )
+        changes = frozenset(function.id for rewrite in own for function in rewrite.functions)
+        yield Patch(RULE, listed, tuple(k.function.id for k in group), candidates, changes=changes)
 
 
 def _is_wanted(kernel: Kernel, site: Site, request: Request) -> bool:
@@ -170,5 +166,5 @@ def _exposed(looped: Project, kernel: Kernel, kernels: Sequence[Kernel], request
     """Casts for the offsets that only wrap now that the grid's limit no longer holds them down."""
     patched = kernel_named(looped, kernel.function.id)
     assert patched is not None
-    shared = {function.id for other in kernels if other is not kernel for function in other.flow.functions}
+    shared = request.shared.union(f.id for other in kernels if other is not kernel for f in other.flow.functions)
     return int64_offsets.casts_within(patched, {f for f in patched.flow.functions if f.id not in shared}, request)

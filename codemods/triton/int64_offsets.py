@@ -29,17 +29,23 @@ RULE = "int64-offsets"
 def run(project: Project, kernels: Sequence[Kernel], request: Request) -> Iterator[Patch]:
     everything = {kernel: find_overflows(kernel, request.model, request.possible) for kernel in kernels}
     overflows = {kernel: _heeded(found, request) for kernel, found in everything.items()}
-    for sharing in sharing_code(kernels, {k: _edited(found) for k, found in overflows.items() if found.risks}):
+    alone = {kernel: _Planned([found], request) for kernel, found in overflows.items() if found.risks}
+    edited = {kernel: _edited(planned) for kernel, planned in alone.items()}
+    for sharing in sharing_code(kernels, edited):
         group = [overflows[kernel] for kernel in sharing]
-        planner = Planner(group, request.paths.__contains__)
-        plan = planner.plan(shared=True)
-        findings = _findings(group, plan, request)
-        if findings:
-            candidates = (
-                tuple(dict.fromkeys(_candidates(planner, plan, request))) if request.fixes and plan.casts else ()
-            )
+        planned = alone[sharing[0]] if len(sharing) == 1 else _Planned(group, request)
+        if findings := _findings(group, planned.plan, request):
+            changed = {function for kernel in sharing for function in edited.get(kernel, ())}
+            candidates = request.wanted(_candidates(planned, changed, request))
             partial = any(overflows[kernel] is not everything[kernel] for kernel in sharing)
-            yield Patch(RULE, findings, tuple(kernel.function.id for kernel in sharing), candidates, partial=partial)
+            names, changes = tuple(k.function.id for k in sharing), frozenset(function.id for function in changed)
+            yield Patch(RULE, findings, names, candidates, partial=partial, changes=changes)
+
+
+class _Planned:
+    def __init__(self, group: Sequence[Overflows], request: Request) -> None:
+        self.group, self.planner = group, Planner(group, request.paths.__contains__)
+        self.plan = self.planner.plan(shared=True)
 
 
 def _heeded(overflows: Overflows, request: Request) -> Overflows:
@@ -53,23 +59,36 @@ def _heeded(overflows: Overflows, request: Request) -> Overflows:
     return overflows.without(ignored) if ignored else overflows
 
 
-def _edited(overflows: Overflows) -> set[JitFunction]:
-    alone = Planner([overflows], lambda path: True)
-    return {cast.function for shared in (True, False) for cast in alone.plan(shared).casts}
+def _edited(alone: _Planned) -> set[JitFunction]:
+    """The functions that a kernel's casts lie in, or would if its helpers were inside the given paths."""
+    [overflows] = alone.group
+    own = overflows.kernel.function
+    casts = list(alone.plan.casts)
+    if alone.plan.unfixed or any(value.function is not own for value in overflows.risks):
+        anywhere = Planner([overflows], lambda path: True)
+        casts += (cast for shared in (True, False) for cast in anywhere.plan(shared).casts)
+    return {cast.function for cast in casts}
 
 
 def casts_within(kernel: Kernel, functions: Collection[JitFunction], request: Request) -> list[Edit]:
     """The fewest casts for one kernel, for a rule whose own patch exposes offsets. None if one lies elsewhere."""
     found = _heeded(find_overflows(kernel, request.model, request.possible), request)
+    if not found.risks:
+        return []
     planner = Planner([found], request.paths.__contains__)
     casts = planner.plan(shared=True).casts
     return spell(planner, casts) if all(cast.function in functions for cast in casts) else []
 
 
-def _candidates(planner: Planner, plan: Plan, request: Request) -> Iterator[Candidate]:
+def _candidates(planned: _Planned, changed: set[JitFunction], request: Request) -> Iterator[Candidate]:
+    """The callers of `changed` are all in the group, so no other function may take a cast."""
+    planner, plan = planned.planner, planned.plan
+    if not plan.casts:
+        return
     yield Candidate(_count(plan.casts), tuple(spell(planner, plan.casts)))
-    local = planner.plan(shared=False)
-    if local.unfixed.keys() == plan.unfixed.keys() and set(local.casts) != set(plan.casts):
+    local, allowed = planner.plan(shared=False), changed.union(cast.function for cast in plan.casts)
+    differs = local.unfixed.keys() == plan.unfixed.keys() and set(local.casts) != set(plan.casts)
+    if differs and all(cast.function in allowed for cast in local.casts):
         yield Candidate(f"{_count(local.casts)} at the multiply", tuple(spell(planner, local.casts)))
     if edits := gated_edits(planner, plan.casts, request):
         yield Candidate(f"{_count(plan.casts)}, with the width chosen at launch", tuple(edits))

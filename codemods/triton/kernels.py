@@ -3,10 +3,9 @@
 import ast
 from dataclasses import dataclass
 from functools import cached_property
-from weakref import WeakKeyDictionary
 
 from codemods.patches import KernelId
-from codemods.triton.modules import Definition, Module, Project, dotted
+from codemods.triton.modules import Definition, Module, Project, dotted, once_per_module, walk
 
 _LANGUAGE_CALLS = frozenset({"program_id", "load", "store", "arange", "make_block_ptr", "atomic_add", "constexpr"})
 
@@ -23,7 +22,7 @@ class JitFunction:
     def name(self) -> str:
         return self.node.name
 
-    @property
+    @cached_property
     def id(self) -> KernelId:
         return KernelId(self.module.path, self.name, self.ordinal)
 
@@ -37,31 +36,46 @@ class JitFunction:
         return defaults(self.node.args)
 
     @cached_property
+    def nodes(self) -> list[ast.AST]:
+        """All of its body."""
+        return [node for statement in self.node.body for node in walk(statement)]
+
+    @cached_property
     def mentions(self) -> dict[str, list[ast.Name]]:
         """Where its body reads or binds each name."""
         found: dict[str, list[ast.Name]] = {}
-        for node in (node for statement in self.node.body for node in ast.walk(statement)):
+        for node in self.nodes:
             if isinstance(node, ast.Name):
                 found.setdefault(node.id, []).append(node)
         return found
 
     def annotation(self, parameter: str) -> str:
         node = self.parameters[parameter].annotation
-        return ast.unparse(node).strip("'") if node else ""
+        return dotted(node) or ast.unparse(node).strip("'") if node else ""
 
     @cached_property
     def language(self) -> str | None:
         """How this code spells `triton.language`: by its own calls, or else by its module's calls or imports."""
+        if only := _only_language(self.module):
+            return only
         for scope in (self.node, self.module.tree):
             owners = [
                 owner
-                for node in ast.walk(scope)
+                for node in walk(scope)
                 if isinstance(node, ast.Attribute) and node.attr in _LANGUAGE_CALLS and (owner := dotted(node.value))
                 if is_language(self.module, owner)
             ]
             if owners:
                 return max(owners, key=owners.count)
         return next((name for name in self.module.bindings(self.module.tree) if is_language(self.module, name)), None)
+
+
+@once_per_module
+def _only_language(module: Module) -> str | None:
+    """Most files import it under one name and use no other, and then no tree has to be walked."""
+    imported = [name for name in module.bindings(module.tree) if is_language(module, name)]
+    others = {"tl", "gl", "ttgl", "triton.language"}.difference(imported)
+    return imported[0] if len(imported) == 1 and not any(f"{name}." in module.source.text for name in others) else None
 
 
 def defaults(signature: ast.arguments) -> dict[str, ast.expr]:
@@ -94,22 +108,17 @@ def is_jit(module: Module, wrapper: ast.expr) -> bool:
     return last == "jit" and owner in ("triton", "gluon")
 
 
-_FOUND: WeakKeyDictionary[Module, dict[ast.stmt, JitFunction]] = WeakKeyDictionary()
-
-
+@once_per_module
 def jit_functions(module: Module) -> dict[ast.stmt, JitFunction]:
     """The module's jit functions in source order, by their `def`."""
-    if module not in _FOUND:
-        found = _FOUND[module] = {}
-        nodes = (
-            [node for node in module.scopes if isinstance(node, ast.FunctionDef)] if "jit" in module.source.text else []
-        )
-        for node in sorted(nodes, key=lambda node: node.lineno):
-            wrappers = (*node.decorator_list, *_later_wrappers(module, node))
-            if any(is_jit(module, wrapper) for wrapper in wrappers):
-                ordinal = sum(other.name == node.name for other in found.values())
-                found[node] = JitFunction(module, node, wrappers, ordinal)
-    return _FOUND[module]
+    found: dict[ast.stmt, JitFunction] = {}
+    nodes = [node for node in module.scopes if isinstance(node, ast.FunctionDef)] if "jit" in module.source.text else []
+    for node in sorted(nodes, key=lambda node: node.lineno):
+        wrappers = (*node.decorator_list, *_later_wrappers(module, node))
+        if any(is_jit(module, wrapper) for wrapper in wrappers):
+            ordinal = sum(other.name == node.name for other in found.values())
+            found[node] = JitFunction(module, node, wrappers, ordinal)
+    return found
 
 
 def _later_wrappers(module: Module, node: ast.FunctionDef) -> list[ast.expr]:

@@ -2,18 +2,20 @@
 
 import ast
 import re
+import sys
+from bisect import bisect_left
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from codemods.triton import tensors
 from codemods.triton.folding import entries, give_name, is_spread, mapping
 from codemods.triton.host import Arguments, Closure, Frame, Host
 from codemods.triton.kernels import JitFunction, functions_named
-from codemods.triton.modules import Module, Project, dotted
+from codemods.triton.modules import Module, Project, dotted, once_per_module
 from codemods.triton.values import Condition, Op, Value, const
 
-_SUBSCRIPT_CALL = re.compile(rb"\]\(|\.run\(")
-_NAME = re.compile(rb"[A-Za-z_]\w*")
+LAUNCH = re.compile(rb"\]\(|\.run\(")
 _MAX_CALLERS = 4
 
 
@@ -47,52 +49,58 @@ class Launch:
     """The names in scope at the site."""
 
 
-def mentioning(project: Project, pattern: re.Pattern[bytes], names: Collection[str]) -> Iterator[Module]:
-    """The modules that match `pattern` and hold one of `names`; the rest are never parsed."""
-    wanted = {name.encode() for name in names}
-    for path in project.matching(pattern):
-        data = project.files[path]
-        found = any(name in data for name in wanted) if len(wanted) < 32 else not wanted.isdisjoint(_NAME.findall(data))
-        if found and (module := project.module(path)):
-            yield module
+def mentioning(project: Project, pattern: re.Pattern[bytes], functions: Collection[JitFunction]) -> list[Path]:
+    """The files that match `pattern` and may mean one of `functions`. A copy of a package means its own."""
+    by_package: dict[Path | None, set[str]] = {}
+    for function in functions:
+        by_package.setdefault(project.package_of(function.module.path), set()).add(function.name)
+    return sorted(
+        {
+            path
+            for home, names in by_package.items()
+            for path in project.mentioning(pattern, names)
+            if not (home and (other := project.package_of(path)) and other.name == home.name and other != home)
+        }
+    )
 
 
 def find_sites(project: Project, kernels: Collection[JitFunction]) -> dict[JitFunction, list[Site]]:
     sites: dict[JitFunction, list[Site]] = {kernel: [] for kernel in kernels}
-    for module in mentioning(project, _SUBSCRIPT_CALL, {kernel.name for kernel in kernels}):
-        for site in _sites_in(project, module):
-            for kernel in site.kernels:
-                if kernel in sites:
-                    sites[kernel].append(site)
+    for module in filter(None, map(project.module, mentioning(project, LAUNCH, kernels))):
+        for call, scope, target, grid in _launch_calls(module):
+            launched = tuple(functions_named(project, module, target, scope))
+            site = Site(module, scope, call, grid, launched)
+            for kernel in filter(sites.__contains__, launched):
+                sites[kernel].append(site)
     return sites
 
 
 def _calls(module: Module, *hints: str) -> Iterator[tuple[ast.Call, ast.AST]]:
-    """Each call with its scope, passing over the functions whose text holds none of `hints`."""
+    """Each call that spans a line with one of `hints`, with its scope."""
+    marked = [number for hint in hints for number, line in enumerate(module.source.lines, 1) if hint in line]
+    marked = [*sorted(marked), sys.maxsize]
     pending: list[tuple[ast.AST, ast.AST]] = [(module.tree, module.tree)]
     while pending:
         node, scope = pending.pop()
-        if isinstance(node, ast.FunctionDef) and not any(map(module.source.segment(node).__contains__, hints)):
-            continue
         if isinstance(node, ast.Call):
             yield node, scope
         inner = node if isinstance(node, ast.FunctionDef) else scope
-        pending += [(child, inner) for child in reversed(list(ast.iter_child_nodes(node)))]
+        for child in reversed(list(ast.iter_child_nodes(node))):
+            if marked[bisect_left(marked, getattr(child, "lineno", 0))] <= getattr(child, "end_lineno", sys.maxsize):
+                pending.append((child, inner))
 
 
-def _sites_in(project: Project, module: Module) -> Iterator[Site]:
+@once_per_module
+def _launch_calls(module: Module) -> list[tuple[ast.Call, ast.AST, ast.expr, ast.expr]]:
+    """What looks like a launch, with its scope, its kernel and its grid."""
+    found = []
     for call, scope in _calls(module, "](", ".run("):
         match call.func:
             case ast.Subscript(value=target, slice=grid):
-                pass
-            case ast.Attribute(value=target, attr="run") if grids := [
-                k.value for k in call.keywords if k.arg == "grid"
-            ]:
-                grid = grids[0]
-            case _:
-                continue
-        if kernels := functions_named(project, module, target, scope):
-            yield Site(module, scope, call, grid, tuple(kernels))
+                found.append((call, scope, target, grid))
+            case ast.Attribute(value=target, attr="run"):
+                found += [(call, scope, target, keyword.value) for keyword in call.keywords if keyword.arg == "grid"]
+    return found
 
 
 def read_launches(project: Project, kernel: JitFunction, sites: Iterable[Site]) -> list[Launch]:

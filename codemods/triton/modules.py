@@ -2,13 +2,14 @@
 
 import ast
 import copy
+import os
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property, wraps
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from codemods.findings import Skipped
 from codemods.patches import Edit, apply_edits
@@ -16,8 +17,27 @@ from codemods.source import Source
 
 _BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_LEAVES = frozenset({ast.Name, ast.Constant})
+_SIMPLE = frozenset({ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Return, ast.ImportFrom, ast.Import})
 _Project = TypeVar("_Project", bound="Project")
+_Reading = TypeVar("_Reading")
+_DEFINED = re.compile(rb"def[ \t]+([\w\x80-\xff]+)")
+_ONLY_WORDS = re.sub(rb"[^\w\x80-\xff]", b" ", bytes(range(256)))
 _NEVER_LOCAL = ("triton", "torch")
+
+
+def walk(root: ast.AST) -> list[ast.AST]:
+    """As `ast.walk`, less the contexts and operators, in a third of the time."""
+    nodes = [root]
+    for node in nodes:
+        if type(node) not in _LEAVES:
+            for name in node._fields:
+                child = getattr(node, name, None)
+                if type(child) is list:
+                    nodes += [item for item in child if isinstance(item, ast.AST)]
+                elif isinstance(child, ast.AST) and name not in ("ctx", "op"):
+                    nodes.append(child)
+    return nodes
 
 
 def children(statement: ast.AST) -> Iterator[ast.stmt]:
@@ -34,11 +54,13 @@ def scope_statements(scope: ast.AST) -> Iterator[ast.stmt]:
     """Every statement of one scope, at any depth of `if`, `try` or loop."""
     for statement in children(scope):
         yield statement
-        if not isinstance(statement, _SCOPES):
+        if type(statement) not in _SIMPLE and not isinstance(statement, _SCOPES):
             yield from scope_statements(statement)
 
 
 def bound_names(statement: ast.stmt) -> list[str]:
+    if type(statement) is ast.Assign and len(statement.targets) == 1 and type(only := statement.targets[0]) is ast.Name:
+        return [only.id]
     match statement:
         case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
             return [name]
@@ -50,24 +72,23 @@ def bound_names(statement: ast.stmt) -> list[str]:
             targets = [target]
         case _:
             return []
-    nodes = (node for target in targets for node in ast.walk(target))
+    nodes = (node for target in targets for node in walk(target))
     return [node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
 
 
 def dotted(node: ast.expr) -> str:
     """`a.b.c` for a chain of attributes on a name, and "" for anything else."""
-    match node:
-        case ast.Name(id=name):
-            return name
-        case ast.Attribute(value=value, attr=attribute) if owner := dotted(value):
-            return f"{owner}.{attribute}"
-    return ""
+    if type(node) is ast.Name:
+        return node.id
+    return f"{owner}.{node.attr}" if type(node) is ast.Attribute and (owner := dotted(node.value)) else ""
 
 
 @dataclass(eq=False)
 class Module:
     source: Source
     tree: ast.Module
+    readings: dict[object, Any] = field(default_factory=dict)
+    """What `once_per_module` has worked out. It goes when the module does."""
 
     @property
     def path(self) -> Path:
@@ -100,6 +121,17 @@ class Module:
         return self._bindings[scope]
 
 
+def once_per_module(read: Callable[[Module], _Reading]) -> Callable[[Module], _Reading]:
+    @wraps(read)
+    def remembered(module: Module) -> _Reading:
+        if read not in module.readings:
+            module.readings[read] = read(module)
+        reading: _Reading = module.readings[read]
+        return reading
+
+    return remembered
+
+
 @dataclass(frozen=True)
 class Definition:
     """A `def`, `class` or assignment in the project."""
@@ -122,6 +154,11 @@ class Project:
         self._modules: dict[Path, Module | None] = {}
         self._edited: dict[Path, Module] = {}
         self._matches: dict[re.Pattern[bytes], list[Path]] = {}
+        self._words: dict[re.Pattern[bytes], dict[bytes, list[Path]]] = {}
+        self._packages: dict[Path, Path | None] = {}
+        self._by_ending: dict[tuple[str, ...], list[Path]] = {}
+        self._imports: dict[tuple[Path, str, int], Path | None] = {}
+        self._resolved: dict[tuple[Module, str, ast.AST | None], list[Referent]] = {}
 
     def source(self, path: Path) -> Source:
         return self._edited[path].source if path in self._edited else Source.decode(path, self.files[path])
@@ -139,7 +176,7 @@ class Project:
 
     def replaced(self: "_Project", sources: Iterable[Source]) -> "_Project":
         project = copy.copy(self)
-        project._by_stem = self._by_stem
+        project._resolved = {}
         project._edited = {**self._edited, **{source.path: _parse(source) for source in sources}}
         return project
 
@@ -167,42 +204,74 @@ class Project:
             self._matches[pattern] = [p for p, data in self.files.items() if p.suffix == ".py" and pattern.search(data)]
         return self._matches[pattern]
 
-    @cached_property
-    def _by_stem(self) -> dict[str, list[Path]]:
-        index: dict[str, list[Path]] = {}
-        for path in (path for path in self.files if path.suffix == ".py"):
-            index.setdefault(path.parent.name if path.stem == "__init__" else path.stem, []).append(path)
-        return index
+    def mentioning(self, pattern: re.Pattern[bytes], names: Collection[str]) -> list[Path]:
+        """The files that match `pattern` and hold one of the names of functions, found without parsing."""
+        wanted = {name.encode() for name in names}
+        if pattern in self._words:
+            return sorted({path for name in wanted for path in self._words[pattern].get(name, ())})
+        holding = (path for path in self.matching(pattern) if any(map(self.files[path].__contains__, wanted)))
+        return [path for path in holding if not wanted.isdisjoint(self.files[path].translate(_ONLY_WORDS).split())]
+
+    def index(self, pattern: re.Pattern[bytes], defining: re.Pattern[bytes]) -> None:
+        """Make `mentioning` quick for the functions of the files that match `defining`."""
+        names = {name for path in self.matching(defining) for name in _DEFINED.findall(self.files[path])}
+        found = self._words[pattern] = {}
+        for path in self.matching(pattern):
+            for name in names.intersection(self.files[path].translate(_ONLY_WORDS).split()):
+                found.setdefault(name, []).append(path)
+        self._index_imports()
+
+    def package_of(self, path: Path) -> Path | None:
+        """The outermost one that holds a file."""
+        folder = path.parent
+        if folder not in self._packages:
+            is_package = folder / "__init__.py" in self.files
+            self._packages[folder] = (self.package_of(folder) or folder) if is_package else None
+        return self._packages[folder]
+
+    def _index_imports(self) -> None:
+        for path in () if self._by_ending else (path for path in self.files if path.suffix == ".py"):
+            for length in (1, 2):
+                self._by_ending.setdefault(_import_path(path)[-length:], []).append(path)
 
     def imported(self, importer: Module, name: str, level: int = 0) -> Module | None:
         """The project's module that `import name` means in `importer`."""
+        key = (importer.path, name, level)
+        if key not in self._imports:
+            self._imports[key] = self._find_import(*key)
+        return self.module(path) if (path := self._imports[key]) else None
+
+    def _find_import(self, importer: Path, name: str, level: int) -> Path | None:
         parts = tuple(filter(None, name.split(".")))
         if level:
-            folders = importer.path.parents
-            wanted = folders[min(level, len(folders)) - 1].joinpath(*parts)
-            found = [path for path in self._by_stem.get(wanted.name, ()) if _import_path(path) == wanted]
-        elif parts[0] in _NEVER_LOCAL:
+            wanted = importer.parents[min(level, len(importer.parents)) - 1].joinpath(*parts)
+            nearby = (wanted / "__init__.py", wanted.parent / f"{wanted.name}.py")
+            return next((path for path in nearby if path in self.files), None)
+        if parts[0] in _NEVER_LOCAL:
             return None
-        else:
-            found = [path for path in self._by_stem.get(parts[-1], ()) if self._importable_as(path, parts, importer)]
-            found.sort(key=lambda path: -len(set(path.parents) & set(importer.path.parents)))
-        return self.module(found[0]) if found else None
+        self._index_imports()
+        found = (path for path in self._by_ending.get(parts[-2:], ()) if self._importable_as(path, parts, importer))
+        return max(found, key=lambda path: len(os.path.commonpath([path.parent, importer])), default=None)
 
-    def _importable_as(self, path: Path, parts: tuple[str, ...], importer: Module) -> bool:
+    def _importable_as(self, path: Path, parts: tuple[str, ...], importer: Path) -> bool:
         location = _import_path(path)
-        if location.parts[-len(parts) :] != parts:
+        if location[-len(parts) :] != parts:
             return False
-        root = location.parents[len(parts) - 1]
-        return root / "__init__.py" not in self.files and (len(parts) > 1 or root in importer.path.parents)
+        root = Path(*location[: -len(parts)])
+        return root / "__init__.py" not in self.files and (len(parts) > 1 or importer.is_relative_to(root))
 
     def resolve(self, module: Module, name: str, scope: ast.AST | None = None, depth: int = 0) -> list[Referent]:
         """All that a dotted name may mean; more than one thing where it is bound under `if` or `try`."""
         if not name or depth > 12:
             return []
+        if not depth and (module, name, scope) in self._resolved:
+            return self._resolved[module, name, scope]
         first, _, rest = name.partition(".")
         found = self._lookup(module, first, scope, depth)
         for attribute in filter(None, rest.split(".")):
             found = [member for owner in found for member in self._member(owner, attribute, depth + 1)]
+        if not depth:
+            self._resolved[module, name, scope] = found
         return found
 
     def _lookup(self, module: Module, name: str, scope: ast.AST | None, depth: int) -> list[Referent]:
@@ -254,8 +323,8 @@ def _renames(aliases: list[ast.alias], name: str) -> bool:
     return any(alias.asname == name for alias in aliases)
 
 
-def _import_path(path: Path) -> Path:
-    return path.parent if path.stem == "__init__" else path.with_suffix("")
+def _import_path(path: Path) -> tuple[str, ...]:
+    return path.parts[:-1] if path.stem == "__init__" else (*path.parts[:-1], path.stem)
 
 
 def _parse(source: Source) -> Module:

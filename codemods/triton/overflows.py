@@ -1,9 +1,9 @@
 """The 32-bit arithmetic in a kernel's addresses that the size model lets wrap."""
 
 import ast
-from collections.abc import Collection, Container, Iterable
+from collections.abc import Callable, Collection, Container, Iterable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 from codemods import names
 from codemods.findings import Confidence
@@ -34,9 +34,9 @@ class Overflows:
     wide: set[Value]
     risks: dict[Value, Risk] = field(default_factory=dict)
     """Every value that can wrap, in the order they are computed."""
-    floats: set[Value] = field(default_factory=set)
     pointers: dict[Value, Value] = field(default_factory=dict)
     """For each value at risk, an address that depends on it."""
+    floats: Callable[[], set[Value]] = set
 
     @cached_property
     def _order(self) -> dict[Value, int]:
@@ -86,13 +86,14 @@ def _updates(carried: Value, risks: Container[Value]) -> list[Value]:
 def find_overflows(kernel: Kernel, model: SizeModel, possible: bool) -> Overflows:
     tiers = [(Confidence.LIKELY, model), *([(Confidence.POSSIBLE, model.stretched())] if possible else [])]
     found: dict[Value, Risk] = {}
-    floats, pointers = float_values(kernel.addresses), dict(kernel.addresses.offsets)
-    harmless = floats | tile_numbers(kernel.flow)
+    addresses, pointers = kernel.addresses, dict(kernel.addresses.offsets)
+    floats = cache(lambda: float_values(addresses))
+    harmless = cache(lambda: floats() | tile_numbers(kernel.flow))
+    offsets = [value for value in kernel.flow.values if value.op in _GROWING and value in pointers]
     for confidence, sizes in tiers:
         likely = confidence is Confidence.LIKELY
-        wide = wide_values(kernel.addresses, trust_names=likely)
-        offsets = (value for value in kernel.flow.values if value in kernel.addresses.offsets)
-        suspects = [value for value in offsets if _may_wrap(kernel, value, wide) and value not in harmless]
+        wide = wide_values(addresses, trust_names=likely)
+        suspects = [value for value in offsets if _may_wrap(kernel, value, wide) and value not in harmless()]
         if not likely:
             positions = block_positions(kernel.flow)
             suspects = [value for value in suspects if value not in positions]
@@ -101,11 +102,13 @@ def find_overflows(kernel: Kernel, model: SizeModel, possible: bool) -> Overflow
             bounds = Bounds(kernel.addresses, launch, wide, sizes)
             _examine(suspects, bounds, confidence, found)
             # A 64-bit offset is no use beside a mask's limit, or a divisor, that has wrapped.
-            limits = _limits(kernel, found)
+            limits = _limits(kernel, found) if found else {}
             pointers |= {value: pointers[limited] for value, limited in limits.items() if value not in pointers}
-            _examine([v for v in limits if _may_wrap(kernel, v, wide) and v not in harmless], bounds, confidence, found)
+            _examine(
+                [v for v in limits if _may_wrap(kernel, v, wide) and v not in harmless()], bounds, confidence, found
+            )
     risks = {v: found[v] for v in kernel.flow.values if v in found and (v.op is not Op.CARRIED or _updates(v, found))}
-    return Overflows(kernel, wide_values(kernel.addresses, trust_names=not possible), risks, floats, pointers)
+    return Overflows(kernel, wide, risks, pointers, floats)
 
 
 def _examine(suspects: Iterable[Value], bounds: Bounds, confidence: Confidence, found: dict[Value, Risk]) -> None:

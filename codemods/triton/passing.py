@@ -5,6 +5,7 @@ import itertools
 import re
 
 from codemods.triton.launches import Launch, Site
+from codemods.triton.modules import scope_statements, walk
 
 
 def argument_nodes(launch: Launch) -> dict[str, ast.expr]:
@@ -24,10 +25,10 @@ def grid_definitions(site: Site) -> list[ast.AST]:
     holder = next(s for s in body if s.lineno <= site.call.lineno <= (s.end_lineno or 0))
     earlier = [s for s in site.module.bindings(site.scope).get(name, []) if s.lineno <= (holder.end_lineno or 0)]
     # An assignment replaces all before it if it stands in a block around the site. A loop can bring back later ones.
-    in_loop = any(isinstance(node, ast.For | ast.While) for node in ast.walk(holder))
+    in_loop = any(isinstance(node, ast.For | ast.While) for node in walk(holder))
     blocks = [
         body,
-        *(getattr(n, part, []) for n in ast.walk(holder) if isinstance(n, ast.stmt) for part in ("body", "orelse")),
+        *(getattr(n, part, []) for n in walk(holder) if isinstance(n, ast.stmt) for part in ("body", "orelse")),
     ]
     around = [
         s
@@ -37,7 +38,7 @@ def grid_definitions(site: Site) -> list[ast.AST]:
     ]
     earlier = [s for s in earlier if in_loop or s.lineno < site.call.lineno]
     start = max((i for i, s in enumerate(earlier) if s in around and s.lineno < site.call.lineno), default=None)
-    parameters = (node.arg for node in ast.walk(getattr(site.scope, "args", holder)) if isinstance(node, ast.arg))
+    parameters = (node.arg for node in walk(getattr(site.scope, "args", holder)) if isinstance(node, ast.arg))
     if start is None and name in parameters:
         return []
     return [s.value if isinstance(s, ast.Assign) and isinstance(s.targets[0], ast.Name) else s for s in earlier[start:]]
@@ -58,5 +59,6 @@ def function_axes(grid: ast.AST) -> tuple[str | None, list[ast.expr]] | None:
 
 def keeps_compiled_kernel(site: Site) -> bool:
     """A compiled kernel that is kept gets launched again by position, just as it was compiled."""
-    discarded = any(isinstance(node, ast.Expr) and node.value is site.call for node in ast.walk(site.scope))
-    return not discarded or bool(re.search(rf"\b{site.kernels[0].name}\.warmup\b", site.module.source.text))
+    discarded = any(isinstance(s, ast.Expr) and s.value is site.call for s in scope_statements(site.scope))
+    text = site.module.source.text
+    return not discarded or (".warmup" in text and site.kernels[0].name in re.findall(r"(\w+)\.warmup\b", text))

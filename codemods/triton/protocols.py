@@ -56,9 +56,8 @@ def _data_inputs(value: Value) -> tuple[Value, ...]:
 
 def spin_waits(kernel: Kernel) -> list[Wait]:
     """Loops that read one address until another block changes it."""
-    tests = {node.test for f in kernel.flow.functions for node in ast.walk(f.node) if isinstance(node, ast.While)}
     waits = []
-    for test in (value for value in kernel.flow.values if value.syntax in tests):
+    for test in kernel.flow.while_tests:
         sources = ancestors([test], before_loads)
         changing = {value for value in kernel.flow.values if value.op is Op.CARRIED and value.data is test}
         reads: list[Access] = [value.data for value in sources if value.op is Op.LOAD]
@@ -93,6 +92,8 @@ def option(access: Access, name: str) -> ast.expr | None:
 
 def protocol_steps(kernel: Kernel, awaited_elsewhere: Collection[str] = ()) -> list[Step]:
     """`awaited_elsewhere` names the parameters that other kernels of the module spin on."""
+    if not (awaited_elsewhere or kernel.flow.while_tests or any(a.kind == "atomic_add" for a in kernel.flow.accesses)):
+        return []
     reader = _Reader(kernel)
     steps = [*reader.waits_and_signals(awaited_elsewhere), *reader.counters()]
     # A scope of one block is a choice, and says that no other block takes part.

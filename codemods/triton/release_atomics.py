@@ -45,7 +45,8 @@ def run(project: Project, kernels: Sequence[Kernel], request: Request) -> Iterat
             k.function.id for k in kernels if k not in group and k.function.module in modules and spin_waits(k)
         )
         candidates = (Candidate(summary, tuple(edits)),) if edits and request.fixes else ()
-        yield Patch(RULE, tuple(findings), tuple(kernel.function.id for kernel in group), candidates, context)
+        own, changes = tuple(k.function.id for k in group), frozenset(_function(s).id for _, s in by_call.values())
+        yield Patch(RULE, tuple(findings), own, candidates, context, changes=changes)
 
 
 def faults(kernel: Kernel, awaited_elsewhere: Collection[str] = ()) -> list[Step]:

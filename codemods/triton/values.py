@@ -7,13 +7,13 @@ import ast
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from typing import Any
 
+from codemods.tags import Tag, auto
 from codemods.triton.kernels import JitFunction
 
 
-class Op(Enum):
+class Op(Tag):
     CONST = auto()  # data: the Python value
     DTYPE = auto()  # data: its name, such as "int64"
     PARAM = auto()  # a kernel's parameter; data: its name
@@ -198,7 +198,9 @@ def without_conditions(value: Value) -> tuple[Value, ...]:
     return value.args[1:] if value.op is Op.MERGE else value.args
 
 
-def ancestors(values: Iterable[Value], inputs: Callable[[Value], Iterable[Value]] = lambda v: v.args) -> list[Value]:
+def ancestors(
+    values: Iterable[Value], inputs: Callable[[Value], Iterable[Value]] = operator.attrgetter("args")
+) -> list[Value]:
     """`values` and all that they are computed from."""
     found = dict.fromkeys(values)
     pending = list(found)

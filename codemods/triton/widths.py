@@ -12,6 +12,8 @@ _PROMOTING = frozenset(
     {Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.CDIV, Op.MOD, Op.MIN, Op.MAX, Op.SHL, Op.SHR, Op.AND, Op.OR, Op.NOT}
     | {Op.SAME, Op.SUM, Op.COUNTER, Op.CARRIED}
 )
+_MAY_START_WIDE = frozenset({Op.PARAM, Op.CAST, Op.BLOCK_INDEX, Op.LOAD})
+_MAY_START_FLOAT = frozenset({Op.PARAM, Op.LOAD, Op.CONST, Op.OPAQUE})
 _KEEP_TYPE = frozenset(
     {"bits", "item", "gather", "split", "join", "cat", "interleave", "broadcast", "clamp", "reduce", "associative_scan"}
 )
@@ -19,9 +21,9 @@ _KEEP_TYPE = frozenset(
 
 def width_inputs(value: Value) -> tuple[Value, ...]:
     """The operands that `value` takes its type from."""
-    if value.op in (Op.MERGE, Op.WHERE):
-        return value.args[1:]
-    return value.args if value.op in _PROMOTING else ()
+    if value.op in _PROMOTING:
+        return value.args
+    return value.args[1:] if value.op in (Op.MERGE, Op.WHERE) else ()
 
 
 def must_agree(value: Value) -> bool:
@@ -48,7 +50,11 @@ def wide_values(addresses: Addresses, trust_names: bool) -> set[Value]:
     """The values that are wide in every launch. A loaded index is narrow unless its tensor is known not to be."""
     flow, wide = addresses.flow, set[Value]()
     for value in flow.values:
+        if value.op not in _MAY_START_WIDE and wide.isdisjoint(value.args):
+            continue
         match value.op:
+            case Op.SAME | Op.ADD | Op.MUL:
+                found = True
             case Op.PARAM:
                 found = "int64" in flow.kernel.annotation(value.data) or flow.kernel.annotation(value.data) == "i64"
             case Op.CAST:
@@ -72,6 +78,8 @@ def float_values(addresses: Addresses) -> set[Value]:
     """The values that are known to be floats on some path."""
     floats = set[Value]()
     for value in addresses.flow.values:
+        if value.op not in _MAY_START_FLOAT and floats.isdisjoint(value.args):
+            continue
         match value.op:
             case Op.PARAM:
                 arguments = (launch.arguments[value.data] for launch in addresses.launches)
@@ -81,7 +89,7 @@ def float_values(addresses: Addresses) -> set[Value]:
                 dtypes = (dtype_of(launch.arguments[name]) for name in bases for launch in addresses.launches)
                 found = bool(bases) and all("float" in (dtype or "") for dtype in dtypes)
             case _:
-                found = _is_plain_float(value) or any(arg in floats for arg in width_inputs(value))
+                found = not floats.isdisjoint(width_inputs(value)) or _is_plain_float(value)
         if found:
             floats.add(value)
     return floats

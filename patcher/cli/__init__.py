@@ -3,38 +3,46 @@
 import os
 import signal
 import sys
-from importlib.metadata import version
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
-from patcher.cli.apply import apply
-from patcher.cli.check import check
-from patcher.cli.diagnose import diagnose
-from patcher.cli.explain import explain
-from patcher.cli.pr import pr
-from patcher.cli.verify import verify
 from patcher.errors import KpatchError
-from patcher.report.text import printable
 
-app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-for command in (check, apply, verify, pr, diagnose, explain):
-    app.command()(command)
+COMMANDS = ("check", "apply", "verify", "pr", "diagnose", "explain")
 
 
 def _show_version(wanted: bool) -> None:
     if wanted:
+        from importlib.metadata import version
+
         print(f"kpatch {version('kpatch')}")
         raise typer.Exit
 
 
-@app.callback()
 def kpatch(
     _: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
     """Find wrapping offsets, oversized grids and unordered atomics in GPU kernels, fix them, and check each fix."""
+
+
+def _application(arguments: list[str]) -> typer.Typer:
+    """Only the command that is named is imported, which halves the start of a commit hook."""
+    app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+    app.callback()(kpatch)
+    for name in [name for name in arguments[:1] if name in COMMANDS] or COMMANDS:
+        app.command()(getattr(import_module(f"{__name__}.{name}"), name))
+    return app
+
+
+def __getattr__(name: str) -> typer.Typer:
+    """`app` has every command."""
+    if name != "app":
+        raise AttributeError(name)
+    return _application([])
 
 
 def main() -> None:
@@ -44,10 +52,10 @@ def main() -> None:
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         try:
-            sys.exit(app(standalone_mode=False, prog_name="kpatch"))
+            sys.exit(_application(sys.argv[1:])(standalone_mode=False, prog_name="kpatch"))
         finally:
             _flush()
-    except typer.Abort:
+    except (typer.Abort, KeyboardInterrupt):
         sys.exit(130)
     except BrokenPipeError:
         # As typer and rich end when they are the first to notice.
@@ -55,6 +63,8 @@ def main() -> None:
     except Exception as error:
         if os.environ.get("KPATCH_DEBUG"):
             raise
+        from patcher.report.text import printable
+
         print(f"kpatch: {printable(_describe(error))}", file=sys.stderr)
         sys.exit(2)
 

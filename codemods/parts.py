@@ -1,0 +1,158 @@
+"""Reading a large project in parts, so that each can have a core to itself and its memory can go when it ends.
+
+A part knows only its own files' kernels. That gives the right patch unless the patch changes code that a kernel of
+another part runs. The few kernels for which it does are read again, together.
+"""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from codemods.cuda import analysis as cuda
+from codemods.findings import Skipped
+from codemods.patches import KernelId, Patch
+from codemods.project import Project, is_cpp
+from codemods.request import Request
+from codemods.rules import patches_for
+from codemods.triton import analysis as triton
+
+PART_BYTES = 500_000
+"""Of files with kernels. Reading them takes about 200 times that in memory."""
+_DEVICE_CODE = re.compile(rb"__global__|blockIdx")
+
+
+@dataclass(frozen=True)
+class Reading:
+    patches: list[Patch]
+    runs: dict[KernelId, frozenset[object]]
+    """For each kernel, its functions and the C++ macros in them, as `Patch.changes` names those."""
+    files: dict[KernelId, frozenset[Path]]
+    """Where its code and its launches are."""
+    unlaunched: frozenset[KernelId]
+    """These may be the helpers of another part."""
+    skipped: list[Skipped]
+
+
+RunAll = Callable[[Sequence[Callable[[], Reading]]], list[Reading]]
+
+
+def split(project: Project, paths: Iterable[Path], cores: int) -> list[list[Path]]:
+    """Neighbours stay together, since they share helpers and headers."""
+    holding = [
+        p for p in sorted(paths, key=lambda p: (is_cpp(p), p)) if _may_hold_kernels(p, project.files.get(p, b""))
+    ]
+    total = sum(len(project.files[path]) for path in holding)
+    count = max(math.ceil(total / PART_BYTES), min(cores, 4 * total // PART_BYTES), 1)
+    parts: dict[int, list[Path]] = {}
+    before = 0
+    for path in holding:
+        parts.setdefault(before * count // total, []).append(path)
+        before += len(project.files[path])
+    return list(parts.values())
+
+
+def _may_hold_kernels(path: Path, data: bytes) -> bool:
+    return bool(_DEVICE_CODE.search(data)) if is_cpp(path) else triton.may_hold_kernels(data)
+
+
+def read_parts(
+    project: Project, request: Request, rules: Collection[str], parts: Sequence[Sequence[Path]], run_all: RunAll
+) -> Reading:
+    """With more than one part, patches have no candidates, and get them from `replanned`."""
+    if len(parts) <= 1:
+        return _read_files(project, request, rules, parts[0] if parts else ())
+    triton.prepare_for_many(project)
+    request = replace(request, fixes=False)
+    readings = run_all([partial(_read_files, project, request, rules, part) for part in parts])
+    runs = {kernel: code for reading in readings for kernel, code in reading.runs.items()}
+    helpers = _helpers(readings)
+    tangles = _tangles(readings, helpers)
+    # In the order of the source, which decides whose name a finding in a shared helper bears.
+    groups = ([kernel for kernel in runs if kernel in tangle and kernel not in helpers] for tangle in tangles)
+    again = run_all([partial(_read_kernels, project, request, rules, group) for group in groups if group])
+    redone = helpers.union(*tangles)
+    patches = [patch for reading in readings for patch in reading.patches if redone.isdisjoint(patch.kernels)]
+    patches += (patch for reading in again for patch in reading.patches)
+    return Reading(
+        sorted(patches, key=lambda patch: patch.order),
+        {kernel: code for kernel, code in runs.items() if kernel not in helpers},
+        {kernel: files for reading in readings for kernel, files in reading.files.items()},
+        frozenset(),
+        list({item: None for reading in (*readings, *again) for item in reading.skipped}),
+    )
+
+
+def shared_helpers(reading: Reading) -> frozenset[KernelId]:
+    callers = Counter(function for code in reading.runs.values() for function in code)
+    return frozenset(function for function, count in callers.items() if count > 1 and isinstance(function, KernelId))
+
+
+def _read_files(project: Project, request: Request, rules: Collection[str], paths: Sequence[Path]) -> Reading:
+    kernels = triton.kernels_in(project, [path for path in paths if not is_cpp(path)], request.paths.difference(paths))
+    return _read(project, request, rules, kernels, project.cuda.kernels_in(filter(is_cpp, paths)))
+
+
+def _read_kernels(project: Project, request: Request, rules: Collection[str], names: Sequence[KernelId]) -> Reading:
+    kernels = (triton.kernel_named(project, name) for name in names if not is_cpp(name.path))
+    native = (project.cuda.named(name) for name in names if is_cpp(name.path))
+    return _read(project, request, rules, [*filter(None, kernels)], [*filter(None, native)])
+
+
+def _read(
+    project: Project,
+    request: Request,
+    rules: Collection[str],
+    kernels: Sequence[triton.Kernel],
+    native: Sequence[cuda.Kernel],
+) -> Reading:
+    patches = patches_for(project, kernels, native, request, rules)
+    runs: dict[KernelId, frozenset[object]] = {
+        k.function.id: frozenset(f.id for f in k.flow.functions) for k in kernels
+    }
+    runs |= {kernel.id: project.cuda.code_of(kernel) for kernel in native}
+    launchers = {k.function.id: {launch.site.module.path for launch in k.launches if launch.site} for k in kernels}
+    unlaunched = {name for name, paths in launchers.items() if not paths}
+    unlaunched |= {kernel.id for kernel in native if not kernel.function.is_kernel}
+    launchers |= {kernel.id: {launch.shown.file.path for launch in kernel.launches} for kernel in native}
+    files = {k: frozenset(launchers[k] | {f.path for f in runs[k] if isinstance(f, KernelId)}) for k in runs}
+    return Reading(patches, runs, files, frozenset(unlaunched), project.unread)
+
+
+def _helpers(readings: Sequence[Reading]) -> set[KernelId]:
+    """What one part took for a kernel, and another calls."""
+    called = Counter(code for r in readings for code in {c for k, own in r.runs.items() for c in own if c != k})
+    own = [{code for kernel, runs in r.runs.items() for code in runs if code != kernel} for r in readings]
+    return {k for r, inside in zip(readings, own, strict=True) for k in r.unlaunched if called[k] > (k in inside)}
+
+
+def _tangles(readings: Sequence[Reading], helpers: set[KernelId]) -> list[set[KernelId]]:
+    """Sets of kernels that span parts, and whose patches depend on each other."""
+    involved: dict[object, set[tuple[int, KernelId]]] = {}
+    ties: list[set[tuple[int, KernelId]]] = []
+    for index, reading in enumerate(readings):
+        for patch in reading.patches:
+            ties.append({(index, kernel) for kernel in (*patch.kernels, *patch.context)})
+            for code in (*patch.changes, *(finding.place for finding in patch.findings)):
+                involved.setdefault(code, set()).update(ties[-1])
+    for index, reading in enumerate(readings):
+        for kernel, runs in reading.runs.items():
+            for code in runs & involved.keys():
+                involved[code].add((index, kernel))
+    return [
+        {kernel for _, kernel in tangle}
+        for tangle in _merged([*ties, *involved.values()])
+        if len({index for index, _ in tangle}) > 1 or not helpers.isdisjoint(kernel for _, kernel in tangle)
+    ]
+
+
+def _merged(ties: Iterable[set[tuple[int, KernelId]]]) -> list[set[tuple[int, KernelId]]]:
+    """Ties that share a kernel become one."""
+    holder: dict[KernelId, set[tuple[int, KernelId]]] = {}
+    for tie in ties:
+        whole = tie.union(*(holder[kernel] for _, kernel in tie if kernel in holder))
+        holder |= dict.fromkeys((kernel for _, kernel in whole), whole)
+    return list({id(whole): whole for whole in holder.values()}.values())
