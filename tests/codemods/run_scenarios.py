@@ -2,7 +2,7 @@
 
     python tests/codemods/run_scenarios.py interpret|compile|gpu [CASE ...]
 
-Prints a JSON object with the outcome of each `<case>/before` and `<case>/after`.
+Prints a JSON object with the outcome of each `<case>/before` and `<case>/after` that it runs.
 """
 
 import json
@@ -13,6 +13,7 @@ import traceback
 from pathlib import Path
 
 FIXTURES = Path(__file__).parents[2] / "fixtures" / "triton" / "int64-offsets"
+ATOMICS = FIXTURES.with_name("release-atomics")
 
 
 class Hopper:
@@ -28,6 +29,9 @@ class Hopper:
         from triton.backends.compiler import GPUTarget
 
         return GPUTarget("cuda", 90, 32)
+
+    def get_benchmarker(self):
+        """Triton 3.2 asks for one to autotune with, even in the interpreter. With one config it is never called."""
 
 
 def compile_in_place_of_launching(binaries):
@@ -87,9 +91,12 @@ def main(mode, *cases):
     binaries = []
     if mode == "compile":
         compile_in_place_of_launching(binaries)
-    cases = cases or sorted(path.parent.name for path in FIXTURES.glob("*/scenario.py"))
-    names = [f"{case}/{stage}" for case in cases for stage in ("before", "after")]
-    print(json.dumps({name: outcome(FIXTURES / name, mode, binaries) for name in names}, indent=1))
+    folders = sorted([*FIXTURES.glob("*/after"), *FIXTURES.glob("*/before")])
+    # An unordered protocol may hang a GPU, and shows nothing elsewhere.
+    folders += [] if mode == "gpu" else sorted(ATOMICS.glob("*/after"))
+    chosen = {f"{f.parent.name}/{f.name}": f for f in folders if f.with_name("scenario.py").exists()}
+    wanted = (name for name, folder in chosen.items() if not cases or folder.parent.name in cases)
+    print(json.dumps({name: outcome(chosen[name], mode, binaries) for name in wanted}, indent=1))
 
 
 if __name__ == "__main__":

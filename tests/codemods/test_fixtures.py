@@ -14,6 +14,7 @@ from tests.codemods.snippets import findings, patched
 CASES = sorted(folder.parent for folder in run_scenarios.FIXTURES.glob("*/before"))
 PATCHED = [case for case in CASES if (case / "after").exists()]
 LEFT_ALONE = [case for case in CASES if case not in PATCHED]
+ORDERED = sorted(folder.parent for folder in run_scenarios.ATOMICS.glob("*/after"))
 
 
 def each(cases):
@@ -30,15 +31,15 @@ def outcomes(tmp_path_factory):
     environment = {**os.environ, "TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton"))}
     by_mode = {}
 
-    def of(case, mode):
+    def of(case, mode, stages=("before", "after")):
         if mode not in by_mode:
             command = [sys.executable, run_scenarios.__file__, mode]
             by_mode[mode] = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
         assert by_mode[mode].returncode == 0, by_mode[mode].stderr
-        before, after = (json.loads(by_mode[mode].stdout)[f"{case.name}/{stage}"] for stage in ("before", "after"))
-        if before.startswith("skipped: "):
-            pytest.skip(before.removeprefix("skipped: "))
-        return before, after
+        found = tuple(json.loads(by_mode[mode].stdout)[f"{case.name}/{stage}"] for stage in stages)
+        if found[0].startswith("skipped: "):
+            pytest.skip(found[0].removeprefix("skipped: "))
+        return found
 
     return of
 
@@ -74,6 +75,11 @@ def test_is_wrong_before_and_right_after_in_the_interpreter(case, outcomes):
 @each(PATCHED)
 def test_compiles_for_sm_90(case, outcomes):
     assert outcomes(case, "compile") == ("compiled", "compiled")
+
+
+@each(ORDERED)
+def test_an_ordered_protocol_is_right_in_the_interpreter_and_compiles(case, outcomes):
+    assert outcomes(case, "interpret", ["after"]) + outcomes(case, "compile", ["after"]) == ("right", "compiled")
 
 
 @pytest.mark.gpu

@@ -22,11 +22,12 @@ def read(folder):
     return {path.name: path.read_bytes() for path in folder.glob("*.py")}
 
 
-def run_all(root, device, sizes, cap=b"65535"):
+def run_all(root, device, sizes, cap=b"65535", stages=range(3)):
     """Each case as it was, and under both candidates."""
     for case in PATCHED:
         before = read(case / "before")
-        for stage, files in enumerate([{}, patched(before, **RULES), patched(before, candidate=1, **RULES)]):
+        for stage in stages:
+            files = patched(before, candidate=stage - 1, **RULES) if stage else {}
             (folder := root / f"{case.name}-{stage}").mkdir()
             for name, data in (before | files).items():
                 text = data.replace(b"65535", cap)
@@ -34,15 +35,25 @@ def run_all(root, device, sizes, cap=b"65535"):
                     text if device == "cuda" else text.replace(b"torch.library.wrap_triton", b"")
                 )
     command = [sys.executable, Path(__file__).with_name("run_grids.py"), root, device, *map(str, sizes)]
-    environment = {**os.environ, "TRITON_INTERPRET": "0" if device == "cuda" else "1"}
+    environment = {
+        **os.environ,
+        "TRITON_INTERPRET": "1" if device == "cpu" else "0",
+        "TRITON_CACHE_DIR": str(root.with_suffix(".cache")),
+    }
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
-    return lambda case: [json.loads(done.stdout)[f"{case.name}-{stage}"] for stage in range(3)]
+    return lambda case: [json.loads(done.stdout)[f"{case.name}-{stage}"] for stage in stages]
 
 
 @pytest.fixture(scope="module")
 def interpreted(tmp_path_factory):
     return run_all(tmp_path_factory.mktemp("cpu"), "cpu", [1, 3, 4, 14], cap=b"3")
+
+
+@pytest.fixture(scope="module")
+def compiled(tmp_path_factory):
+    """With the count of rows on either side of the cap, so that both arms of a launch are taken."""
+    return run_all(tmp_path_factory.mktemp("compile"), "compile", [3, 14], cap=b"3", stages=[1, 2])
 
 
 @pytest.fixture(scope="module")
@@ -66,6 +77,11 @@ def test_is_patched_to_the_expected_text_and_then_left_alone(case):
 @each(PATCHED)
 def test_is_right_over_many_trips_in_the_interpreter(case, interpreted):
     assert interpreted(case) == [["right"] * 4] * 3
+
+
+@each(PATCHED)
+def test_compiles_for_sm_90(case, compiled):
+    assert compiled(case) == [["compiled"] * 2] * 2
 
 
 @pytest.mark.gpu
