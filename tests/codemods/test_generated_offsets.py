@@ -1,8 +1,9 @@
-"""Generated index arithmetic gives the exact offset once it is patched, and compiles.
+"""Generated index arithmetic gives the same offsets once patched where it did not wrap, and exact ones where it did.
 
 The kernel runs as plain Python on a model of Triton's integers, which wraps as the GPU does.
 """
 
+import itertools
 import operator
 from types import SimpleNamespace
 
@@ -11,7 +12,9 @@ from hypothesis import strategies as st
 
 from tests.codemods.snippets import IMPORTS, findings, patched, row_kernel
 
-N_ROWS, N_COLS = 2**24 - 3, 2**17 - 5
+SMALL, LARGE = [(2, 1), (37, 300)], (2**24 - 3, 2**17 - 5)
+# On either side of where 31 bits run out.
+BORDER = [(2**shift + 1, 2**16 - 1) for shift in (12, 14, 15, 16)]
 
 
 def _lifted(function):
@@ -47,7 +50,7 @@ class Pointer:
         return Pointer(self.offset + int(other))
 
 
-def run(text, bits, flag):
+def run(code, bits, flag, n_rows, n_cols):
     """The offsets that the last program stores to, and the widths that `start` has, with `bits`-bit inputs."""
     offsets, widths = [], set()
 
@@ -59,15 +62,15 @@ def run(text, bits, flag):
         constexpr=None,
         int32=32,
         int64=64,
-        program_id=lambda axis: Integer(N_ROWS - 1, bits),
+        program_id=lambda axis: Integer(n_rows - 1, bits),
         arange=lambda start, end: Integer(end - 1, bits),
-        load=lambda pointer: Integer(N_ROWS - 2, bits),
+        load=lambda pointer: Integer(n_rows - 2, bits),
         cast=lambda value, bits: Integer(int(value), bits),
         store=store,
     )
     names = {"tl": tl, "triton": SimpleNamespace(jit=lambda function: function)}
-    exec(text.removeprefix(IMPORTS), names)
-    sizes = (Integer(size, bits) for size in (N_COLS, N_ROWS, N_COLS))
+    exec(code, names)
+    sizes = (Integer(size, bits) for size in (n_cols, n_rows, n_cols))
     names["kernel"](Pointer(), Pointer(), *sizes, 64, flag)
     return offsets, widths
 
@@ -103,14 +106,31 @@ BODIES = filled(
 )
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=300)
-@given(BODIES, st.sampled_from([0, -1]))
-def test_patched_offsets_are_exact(body, candidate):
+def sizes_mended(body, candidate):
+    """The sizes at which the original wraps. The patch must be exact at those, and the same at the others."""
     inputs = "row, slot = tl.program_id(0), tl.load(ids_ptr)\nlanes = tl.arange(0, BLOCK)"
     before = row_kernel(f"{inputs}\n{body}\ntl.store(x_ptr + start, start)", extra="flag")
     after = patched(before, candidate)["kernel.py"].decode()
-    for flag in (True, False):
-        assert run(after, 32, flag)[0] == run(before, 64, flag)[0]
+    original, widened = (compile(text.removeprefix(IMPORTS), "kernel.py", "exec") for text in (before, after))
+    wrapped = set()
+    for flag, size in itertools.product((True, False), (*SMALL, *BORDER, LARGE)):
+        exact = run(original, 64, flag, *size)[0]
+        assert run(widened, 32, flag, *size)[0] == exact
+        wrapped |= {size} if run(original, 32, flag, *size)[0] != exact else set()
     # The compiler refuses a variable whose type differs between arms or trips.
-    assert len(run(after, 32, True)[1] | run(after, 32, False)[1]) == 1
+    assert len(run(widened, 32, True, *LARGE)[1] | run(widened, 32, False, *LARGE)[1]) == 1
     assert findings(after) == []
+    return wrapped
+
+
+def test_patched_offsets_are_exact():
+    mended = []
+
+    @settings(derandomize=True, database=None, deadline=None, max_examples=300)
+    @given(BODIES, st.sampled_from([0, -1]))
+    def check(body, candidate):
+        mended.append(sizes_mended(body, candidate))
+
+    check()
+    assert sum(LARGE in sizes for sizes in mended) > 0.8 * len(mended)
+    assert all(sizes.isdisjoint(SMALL) for sizes in mended)
