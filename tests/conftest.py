@@ -15,13 +15,16 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 @functools.cache
 def has_gpu():
+    # Asking torch takes seconds. These are the devices of NVIDIA, AMD and WSL.
+    if not any(map(os.path.exists, ["/dev/nvidiactl", "/dev/kfd", "/dev/dxg"])):
+        return False
     probe = "import sys, torch; sys.exit(not torch.cuda.is_available())"
     return subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode == 0
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
-        pytest.skip("needs a GPU, and torch finds none")
+        pytest.skip("needs a GPU, and there is none")
 
 
 @pytest.fixture

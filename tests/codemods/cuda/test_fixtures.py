@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -40,6 +41,12 @@ def each(cases):
 
 def read(folder: Path):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def host_code(folder: Path):
+    """All but the bodies of kernels and device functions."""
+    body = re.compile(rb"(?ms)^((?:static )?__(?:global|device)__ (?!__host__)[^{;]*\{\n).*?^\}")
+    return {name: body.sub(rb"\1", text) for name, text in read(folder).items()}
 
 
 def targets(case: Path, usual: str):
@@ -107,12 +114,10 @@ def test_a_second_run_finds_nothing(case, apply):
 @pytest.mark.parametrize("version", VERSIONS, ids=name_of)
 def test_compiles_with_nvcc(version, tmp_path):
     case = version.parent
-    if version.name == "after":
-        # The driver includes every source of its case.
-        sources, output = [case / "main.cu"], "--compile"
-    else:
-        # This checks host code too but generates none, which halves the time.
-        sources, output = [*version.glob("*.cu"), *version.glob("*.hip")], "--cubin"
+    # The driver includes every source of its case.
+    sources = [case / "main.cu"] if version.name == "after" else [*version.glob("*.cu"), *version.glob("*.hip")]
+    # `--cubin` checks host code too but generates none, which takes a third of the time.
+    output = "--cubin" if host_code(version) == host_code(case / "before") else "--compile"
     assert sources
     for source in sources:
         for target in targets(case, "sm_90"):

@@ -1,6 +1,5 @@
 import json
 import shlex
-import shutil
 import sys
 
 import pytest
@@ -29,8 +28,10 @@ def patches(repo):
 
 
 def test_only_the_patch_that_breaks_the_command_is_held_back(kpatch, repo):
-    for name in ("copy", "unused"):
-        shutil.copy(repo / "ops/scale_rows.py", repo / f"ops/{name}.py")
+    # The command runs many times, and importing torch would take most of each.
+    text = (repo / "ops/scale_rows.py").read_text().replace("import torch\n", "")
+    for name in ("copy", "scale_rows", "unused"):
+        (repo / f"ops/{name}.py").write_text(text.replace("torch.empty_like(x)", "x.clone()"))
     (repo / "test.py").write_text(READS_SOURCE)
     done = kpatch("apply", "--run", f"{PYTHON} test.py", "--report", "report.json")
     copy, blamed, unused = (patches(repo)[f"ops/{name}.py"] for name in ("copy", "scale_rows", "unused"))
