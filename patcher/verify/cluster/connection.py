@@ -50,6 +50,7 @@ def connected(address: str) -> Iterator[None]:
         with _shielded():
             import ray
 
+            logging.getLogger("ray.util.client.logsclient").disabled = True
             stack.callback(ray.shutdown)
             try:
                 ray.init(
@@ -79,4 +80,4 @@ def _shielded() -> Iterator[None]:
 def gist(error: BaseException) -> str:
     """One line. Ray wraps a cause in the tracebacks of each process that it came through."""
     text = str(getattr(error, "cause", None) or error)
-    return " ".join(re.split(r"^[\w.]+Error: ", text, flags=re.MULTILINE)[-1].split())[:300] or type(error).__name__
+    return " ".join(re.split(r"^[\w.]+Error: ", text, flags=re.MULTILINE)[-1].split())[:600] or type(error).__name__

@@ -55,8 +55,8 @@ class Fleet:
                     if not result.broken or self._is_up(lease.node):
                         return result
                     self._drop(lease, "")
-                except (ray.exceptions.RayError, ConnectionError) as error:
-                    self._drop(lease, gist(error) if isinstance(error, ray.exceptions.RayTaskError) else "")
+                except Exception as error:  # Ray Client has no narrower class for a lost connection.
+                    self._drop(lease, "" if isinstance(error, ray.exceptions.RayActorError) else gist(error))
             finally:
                 with self._change:
                     lease.busy -= 1
@@ -109,7 +109,7 @@ def release(actors: Sequence[Any], started: bool = True) -> None:
     """A station gets a moment to remove its files. If the connection is gone, Ray frees the GPUs by itself."""
     import ray
 
-    with contextlib.suppress(ray.exceptions.RayError, ConnectionError):
+    with contextlib.suppress(Exception):
         if actors and started:
             ray.wait([actor.close.remote() for actor in actors], num_returns=len(actors), timeout=_CLOSE_SECONDS)
         for actor in actors:

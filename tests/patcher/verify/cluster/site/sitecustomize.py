@@ -6,8 +6,8 @@ import sys
 import time
 from pathlib import Path
 
-# A node has none of kpatch's dependencies. Without torch, a worker starts sooner.
-for name in ("libcst", "pathspec", "rich", "torch", "tree_sitter", "typer", "unidiff"):
+# A node has none of kpatch's dependencies. Without torch and numpy, a worker starts sooner.
+for name in ("libcst", "numpy", "pathspec", "rich", "torch", "tree_sitter", "typer", "unidiff"):
     sys.modules[name] = None
 
 
