@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
+from typing import TypeVar
 
 from codemods import ignores
 from codemods.cuda import analysis as cuda
@@ -11,11 +13,15 @@ from codemods.cuda import int64_offsets as cuda_int64_offsets
 from codemods.cuda import release_atomics as cuda_release_atomics
 from codemods.findings import Finding
 from codemods.ignores import Ignore
+from codemods.limits import TOO_LARGE
 from codemods.patches import Patch
 from codemods.project import Project, is_cpp
 from codemods.request import Request
 from codemods.triton import grid_stride, int64_offsets, modules, release_atomics
-from codemods.triton.analysis import Kernel, kernel_named, kernels_in
+from codemods.triton.analysis import Kernel, give_up_on, kernel_named, kernels_in
+
+_Code = TypeVar("_Code")
+_Kernel = TypeVar("_Kernel")
 
 # In the order they are applied. A race goes first, since the checks of the others need steady results. The loop goes
 # last, since it may move a body into a helper, which cannot choose its width at launch.
@@ -53,12 +59,36 @@ def patches_for(
     patches: list[Patch] = []
     for rule in (rule for rule in RULES if rule in rules):
         own = replace(request, fixes=request.fixes and not patches)
-        found = list(RULES[rule](project, kernels, own))
+        found = _within_limits(RULES[rule], project, kernels, own, lambda k: give_up_on(project, k.function))
         if isinstance(project, Project) and rule in CUDA_RULES:
-            found += CUDA_RULES[rule](project.cuda, native, own)
+            found += _within_limits(CUDA_RULES[rule], project.cuda, native, own, project.cuda.give_up_on)
         heeded = (_heeding_ignores(patch, project) if request.ignores else patch for patch in found)
         patches += (patch for patch in heeded if patch.findings)
     return sorted(patches, key=lambda patch: patch.order)
+
+
+def _within_limits(
+    run: Callable[[_Code, Sequence[_Kernel], Request], Iterator[Patch]],
+    code: _Code,
+    kernels: Sequence[_Kernel],
+    request: Request,
+    give_up: Callable[[_Kernel], None],
+) -> list[Patch]:
+    """A kernel that is too large for a rule is listed as skipped, and the others go on without it."""
+
+    def attempt(some: Sequence[_Kernel]) -> list[Patch] | None:
+        try:
+            return list(run(code, some, request))
+        except TOO_LARGE:
+            return None
+
+    if (patches := attempt(kernels)) is None:
+        fitting = [kernel for kernel in kernels if len(kernels) > 1 and attempt([kernel]) is not None]
+        patches = attempt(fitting)
+        for kernel in kernels:
+            if patches is None or kernel not in fitting:
+                give_up(kernel)
+    return patches or []
 
 
 def _heeding_ignores(patch: Patch, project: modules.Project) -> Patch:
@@ -105,15 +135,20 @@ def unused_ignores(
     return [i for i in written if not any(_covers(i, f, patch) for patch in patches for f in patch.findings)]
 
 
+def prepare_to_replan(patches: Sequence[Patch]) -> None:
+    """Import now what each of many forked processes would."""
+    if any(patch.rule == grid_stride.RULE and not is_cpp(patch.kernels[0].path) for patch in patches):
+        import_module("libcst")
+
+
 def replanned(patch: Patch, project: modules.Project, request: Request) -> Patch:
     """`patch` with candidates for `project`, which earlier rules may have edited."""
     names = (*patch.kernels, *patch.context)
     if isinstance(project, Project) and is_cpp(patch.kernels[0].path):
-        found = CUDA_RULES[patch.rule](project.cuda, [*filter(None, map(project.cuda.named, names))], request)
+        native = [*filter(None, map(project.cuda.named, names))]
+        found = _within_limits(CUDA_RULES[patch.rule], project.cuda, native, request, lambda _: None)
     else:
-        found = RULES[patch.rule](
-            project, [kernel for name in names if (kernel := kernel_named(project, name))], request
-        )
-    return replace(
-        patch, candidates=next((other.candidates for other in found if patch.kernels[0] in other.kernels), ())
-    )
+        kernels = [kernel for name in names if (kernel := kernel_named(project, name))]
+        found = _within_limits(RULES[patch.rule], project, kernels, request, lambda _: None)
+    own = (other.candidates for other in found if patch.kernels[0] in other.kernels)
+    return replace(patch, candidates=next(own, ()))

@@ -1,5 +1,6 @@
 """From findings to the patches that may be written."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -8,11 +9,12 @@ from functools import partial
 from codemods.patches import Candidate, KernelId, Patch
 from codemods.project import Project, is_cpp
 from codemods.request import Request
-from codemods.rules import RULES, replanned
+from codemods.rules import RULES, prepare_to_replan, replanned
 from codemods.triton import release_atomics
 from codemods.triton.analysis import kernel_named
 from codemods.triton.overflows import find_overflows
 from patcher.outcomes import DECLINED, NOT_REVIEWED, Answer, Outcome, accepted_edits, without_clashes
+from patcher.processes import cores, run_all
 from patcher.runs.gate import hold_back_failures, tested_copy
 from patcher.runs.recordings import record
 from patcher.survey import Survey
@@ -23,6 +25,8 @@ from patcher.verify.plan.planner import Change
 from patcher.verify.policy import NOT_CHECKED, Policy, shortfall
 from patcher.verify.verdicts import Evidence, Verdict, weakest
 
+_BATCH = 20
+"""How many patches one process plans."""
 Ask = Callable[[Outcome, Sequence[Outcome], int, int], Answer]
 """Takes a patch that passed, those accepted so far, and its number out of how many."""
 
@@ -55,7 +59,7 @@ def decide(found: Survey, policy: Policy, *, ask: Ask | None = None) -> list[Out
             if own and checker:
                 decided = checker.each(f"Checking {rule} patches", own, partial(stage.first_that_passes, checker))
             else:
-                decided = [stage.unchecked(patch) for patch in own]
+                decided = stage.unchecked(own)
             decided = untested = without_clashes(decided)
             if own and policy.command:
                 decided = hold_back_failures(policy.command, found.project, outcomes, decided, tree)
@@ -101,9 +105,21 @@ class _Stage:
         request = replace(self.request, alternatives=alternatives)
         return patch if patch.candidates else replanned(patch, self.project, request)
 
-    def unchecked(self, patch: Patch) -> Outcome:
-        candidates = self._planned(patch, alternatives=False).candidates
-        return Outcome(patch, candidates[0], NOT_CHECKED) if candidates else _without_candidate(patch)
+    def unchecked(self, patches: Sequence[Patch]) -> list[Outcome]:
+        def plan(batch: Sequence[Patch]) -> list[tuple[Candidate, ...]]:
+            return [self._planned(patch, alternatives=False).candidates for patch in batch]
+
+        if sum(not patch.candidates for patch in patches) < _BATCH / 2:
+            planned = plan(patches)
+        else:
+            prepare_to_replan(patches)
+            size = math.ceil(len(patches) / max(cores(), len(patches) // _BATCH))
+            batches = [partial(plan, patches[start : start + size]) for start in range(0, len(patches), size)]
+            planned = [candidates for batch in run_all(batches) for candidates in batch]
+        return [
+            Outcome(patch, candidates[0], NOT_CHECKED) if candidates else _without_candidate(patch)
+            for patch, candidates in zip(patches, planned, strict=True)
+        ]
 
     def first_that_passes(self, checker: Checker, patch: Patch) -> Outcome:
         with checker.analysis:

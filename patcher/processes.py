@@ -1,6 +1,7 @@
 """Running tasks on every core, each in a forked process that ends with it."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import signal
@@ -58,6 +59,7 @@ def _answer(task: Callable[[], object], connection: Connection, inherited: Seque
     # The parent stops it. If that is killed outright, the broken pipe does.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    gc.disable()
     for other in inherited:
         other.close()
     with contextlib.suppress(BrokenPipeError):

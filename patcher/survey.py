@@ -1,14 +1,16 @@
 """From paths to findings and candidate patches. Nothing here runs the repository's code."""
 
 import gc
+import sys
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from codemods.findings import Finding, Skipped
 from codemods.ignores import Ignore
+from codemods.limits import RECURSION
 from codemods.parts import Reading, read_parts, shared_helpers, split
-from codemods.patches import Patch
+from codemods.patches import KernelId, Patch
 from codemods.project import Project
 from codemods.request import Request
 from codemods.rules import RULES, unused_ignores
@@ -16,6 +18,7 @@ from patcher import git
 from patcher.changes import has_changed
 from patcher.discovery import open_workspace
 from patcher.errors import KpatchError
+from patcher.journal import interruptions
 from patcher.processes import cores, run_all
 from patcher.report.progress import progress
 from patcher.settings import Settings, nearest
@@ -30,6 +33,8 @@ class Survey:
     unused: list[Ignore] = field(default_factory=list)
     """The ignore comments that cover no finding."""
     settings: Settings = field(default_factory=Settings)
+    kernels: list[KernelId] = field(default_factory=list)
+    """All that were read."""
 
     @property
     def findings(self) -> list[Finding]:
@@ -58,14 +63,18 @@ def survey(
     commit = git.fork_point(root, since) if root and since is not None else None
     # Syntax trees are millions of objects that all stay alive, and scanning them for cycles doubles the time.
     gc.disable()
+    sys.setrecursionlimit(max(RECURSION, sys.getrecursionlimit()))
     try:
         with progress("Reading kernels"):
             workspace = open_workspace(paths, settings, force_exclude)
             request = Request(workspace.paths, possible, fixes, settings.model)
             found = _read(workspace.project, request, rules, settings)
-            return _changed(found, git.project_at(commit, root, found.project, True)) if root and commit else found
+            if root and commit:
+                found = _changed(found, git.project_at(commit, root, found.project, True))
+            return replace(found, skipped=[*found.skipped, *interruptions(workspace.paths)])
     finally:
         gc.freeze()
+        gc.set_threshold(200_000)
         gc.enable()
 
 
@@ -81,7 +90,8 @@ def _read(project: Project, request: Request, rules: Collection[str], settings: 
     unread = {item for item in (*reading.skipped, *project.unread) if item.path in request.paths}
     skipped = sorted(unread, key=lambda item: (item.path, item.line, item.reason))
     unused = unused_ignores(project, request, rules, near)
-    return Survey(project, replace(request, shared=shared_helpers(reading)), reading.patches, skipped, unused, settings)
+    request = replace(request, shared=shared_helpers(reading))
+    return Survey(project, request, reading.patches, skipped, unused, settings, list(reading.runs))
 
 
 def _changed(found: Survey, then: Project) -> Survey:

@@ -72,6 +72,10 @@ class Analysis:
         for match in re.finditer(r"__global__[^;{}\"]*\{", text):
             if not any(match.start() < start < match.end() for start in starts):
                 self.sources.skip(parsed.file, parsed.expansion.site(match.start()), "a kernel here does not parse")
+        for offset in parsed.expansion.abandoned:
+            self.sources.skip(parsed.file, offset, "the macros here expand to too much text")
+        if declarations.too_deep:
+            self.sources.skip(parsed.file, 0, "its declarations are too deeply nested")
         for branch in parsed.file.branches:
             unread = branch.hidden and branch.condition != "0"
             if unread and re.search(r"<<<|\batomic[A-Z]|\bblockIdx\b", parsed.file.bare[branch.start : branch.end]):
@@ -98,6 +102,10 @@ class Analysis:
             self.sources.skip(error.syntax.file, error.syntax.site, f"{function.name} is not read: {error}")
             return None
         return Kernel(function, self.id_of(function), launches, views)
+
+    def give_up_on(self, kernel: Kernel) -> None:
+        syntax = kernel.function.syntax
+        self.sources.skip(syntax.file, syntax.site, f"{kernel.id.name} is too large to follow")
 
     def id_of(self, function: Function) -> KernelId:
         path = function.syntax.file.path

@@ -163,7 +163,11 @@ class Declarations:
         self.functions: list[Function] = []
         self.names: dict[str, list[Function | Struct | Declared]] = {}
         """A `Declared` is an alias, a constant or another variable, at any level outside functions."""
-        self._read(parsed.root, (), None, None)
+        self.too_deep = False
+        try:
+            self._read(parsed.root, (), None, None)
+        except RecursionError:
+            self.too_deep = True
 
     def _add(self, name: str, item: Function | Struct | Declared) -> None:
         self.names.setdefault(name, []).append(item)

@@ -129,7 +129,7 @@ class _Limits:
                 return self.of(args[0]) + self.of(args[1])
             case Op.MUL:
                 return self.of(args[0]) * self.of(args[1])
-            case Op.SHL if args[1].number is not None:
+            case Op.SHL if args[1].number is not None and args[1].number in range(64):
                 return self.of(args[0]) * Polynomial.number(2 ** args[1].number)
             case Op.DIV:
                 divisor = self._exact(args[1])

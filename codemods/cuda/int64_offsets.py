@@ -21,6 +21,7 @@ from codemods.cuda.values import Op, Value
 from codemods.cuda.widening import Plan, Widener
 from codemods.findings import Confidence, Finding
 from codemods.ignores import ignored_in_cpp
+from codemods.limits import OVERFLOWS, TooLarge
 from codemods.patches import Candidate, Edit, NoFix, Patch
 from codemods.request import Request
 
@@ -58,17 +59,10 @@ def casts_for(analysis: Analysis, kernel: Kernel, request: Request) -> list[Edit
 
 
 def _fix(analysis: Analysis, kernel: Kernel, kernels: Sequence[Kernel], request: Request) -> _Fix:
-    try:
-        return _plan(analysis, kernel, kernels, request)
-    except RecursionError:
-        syntax = kernel.function.syntax
-        analysis.sources.skip(syntax.file, syntax.site, f"{kernel.id.name} is too large to follow")
-        return _Fix(kernel)
-
-
-def _plan(analysis: Analysis, kernel: Kernel, kernels: Sequence[Kernel], request: Request) -> _Fix:
     fix = _Fix(kernel)
     found = [overflow for view in kernel.views for overflow in find_overflows(view, request.model, request.possible)]
+    if sum(len(overflow.starts) for overflow in found) > OVERFLOWS:
+        raise TooLarge
     for overflow in found if request.ignores else ():
         for start in list(overflow.starts):
             if ignored_in_cpp(RULE, analysis.sources, kernel.id, *_syntax(start).place[:2]):

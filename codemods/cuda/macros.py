@@ -18,6 +18,7 @@ _KEYWORDS = re.compile(
     r"__(?:global|device|host|shared|forceinline|restrict|launch_bounds|align|attribute)__|__(?:sync|shfl|threadfence|ballot|ldg)\w*|(?:cuda|cublas|hip)[A-Z]\w*|min|max|int|inline"
 )
 _MAX_TOKENS = 60_000
+_MAX_NESTED_FAILURES = 4
 
 
 class _TooLong(Exception):
@@ -63,19 +64,26 @@ class Expansion:
         self._offsets: list[int] = []
         self._pieces: list[tuple[_Token | None, int]] = []
         """Each a token with the offset of the macro that it came from, or plain text with its own offset."""
+        self.abandoned: list[int] = []
         self.text = "".join(self._run())
         self.span = cache(self._span)
 
     def _run(self) -> Iterator[str]:
-        code, done, length = self.file.code, 0, 0
+        code, done, length, resume = self.file.code, 0, 0, 0
+        failed: list[int] = []
         for match in _NAME.finditer(code):
-            if match.start() < done or not self._macro(match[0], match.start()):
+            if match.start() < max(done, resume) or not self._macro(match[0], match.start()):
                 continue
             self._site, self._budget = match.start(), _MAX_TOKENS
             call = self._invocation(match)
             try:
                 tokens = self._expand(call, frozenset())
             except (_TooLong, RecursionError):
+                # It stays a call, and the macros in its arguments get their turn. `failed` holds where each ends.
+                failed = [*(end for end in failed if end > match.start()), call[-1].ends[0].offset]
+                if len(failed) > _MAX_NESTED_FAILURES:
+                    self.abandoned.append(match.start())
+                    resume = failed[0]
                 continue
             if tokens == call:
                 continue

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from codemods.cuda.analysis import View
 from codemods.cuda.bounds import Bounds, is_hash, is_high_mask
-from codemods.cuda.dependence import is_index
+from codemods.cuda.dependence import is_index, is_variable
 from codemods.cuda.expressions import CONSTANT
 from codemods.cuda.launches import Launch
 from codemods.cuda.state import orderings
@@ -48,7 +48,17 @@ class _Search:
     def wraps(self, value: Value) -> bool:
         if not value.type.is_narrow or value.type.bits < 32 or value.op in (Op.NUMBER, Op.BUILTIN, Op.LOAD, Op.CALL):
             return False
-        return self.bounds.passes(value, value.type.limit)
+        return self.bounds.passes(value, value.type.limit) or self._wraps_as_launched(value)
+
+    def _wraps_as_launched(self, value: Value) -> bool:
+        """A program that launches with literal sizes leaves nothing to the size model."""
+        if value.op is not Op.MUL or self.bounds.largest(value) <= value.type.limit:
+            return False
+        parts = list(ancestors([value]))
+        by_block = any(part.op is Op.BUILTIN and part.data[0] == "blockIdx" for part in parts)
+        # Larger numbers are hashes and markers.
+        sizes = all(abs(part.number or 0) < 2**24 for part in parts if part.op is Op.NUMBER)
+        return by_block and sizes and not is_variable(value)
 
     def _is_large(self, value: Value) -> bool:
         return self.bounds.largest(value) >= INT32_LIMIT

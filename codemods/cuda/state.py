@@ -13,8 +13,7 @@ from codemods.cuda.sources import Sources
 from codemods.cuda.syntax import Syntax, Unreadable
 from codemods.cuda.types import INT, INT64, UNKNOWN, Kind, Resolver, Type
 from codemods.cuda.values import Condition, Effect, Event, Loop, Op, Order, Symbol, Trace, Value, Variable
-
-_MAX_VALUES = 150_000
+from codemods.limits import CUDA_VALUES
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,7 @@ class State:
         self._symbols: dict[object, Value] = {}
 
     def new(self, op: Op, args: Sequence[Value], type_: Type, syntax: Syntax | None, data: Any = None) -> Value:
-        if len(self.trace.values) > _MAX_VALUES:
+        if len(self.trace.values) > CUDA_VALUES:
             raise Unreadable(self.trace.function.syntax, "it is too large to follow")
         self.trace.values.append(Value(op, tuple(args), type_, syntax, data, self.on_device))
         return self.trace.values[-1]

@@ -2,19 +2,21 @@
 
 import ast
 import re
-from collections.abc import Collection, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from codemods.findings import Skipped
+from codemods.limits import TOO_LARGE, TRITON_VALUES
 from codemods.patches import KernelId
 from codemods.triton.addresses import Addresses
-from codemods.triton.flow import Flow, TooLarge, trace
+from codemods.triton.flow import Flow, trace
 from codemods.triton.kernels import JitFunction, find_function, functions_named, is_language, jit_functions
 from codemods.triton.launches import LAUNCH, Launch, find_sites, mentioning, read_launches
 from codemods.triton.modules import Project, dotted
 
-_MAX_VALUES = 50_000
+_Reading = TypeVar("_Reading")
 _JIT = re.compile(rb"jit\b")
 
 
@@ -48,11 +50,12 @@ def kernels_in(project: Project, paths: Collection[Path], elsewhere: Container[P
         others = (f for module in nearby if module for f in jit_functions(module).values() if f not in reaching)
         fresh = {function for function in others if _names_any(project, function, fresh)}
         reaching |= dict.fromkeys(sorted(fresh, key=lambda function: function.id))
-    flows = _trace_all(project, list(reaching))
+    flows = _each(project, reaching, lambda function: trace(project, function, TRITON_VALUES))
     helpers = {helper for flow in flows.values() for helper in flow.functions if helper is not flow.kernel}
     sites = find_sites(project, reaching)
     roots = [f for f in flows if sites[f] or f not in helpers]
-    return [_kernel(flows[function], read_launches(project, function, sites[function])) for function in roots]
+    launches = _each(project, roots, lambda function: read_launches(project, function, sites[function]))
+    return [_kernel(flows[function], own) for function, own in launches.items()]
 
 
 def _names_any(project: Project, function: JitFunction, wanted: set[JitFunction]) -> bool:
@@ -91,12 +94,18 @@ def _kernel(flow: Flow, launches: list[Launch]) -> Kernel:
     return Kernel(flow, launches, Addresses(flow, launches))
 
 
-def _trace_all(project: Project, functions: list[JitFunction]) -> dict[JitFunction, Flow]:
-    flows = {}
+def _each(
+    project: Project, functions: Iterable[JitFunction], read: Callable[[JitFunction], _Reading]
+) -> dict[JitFunction, _Reading]:
+    readings = {}
     for function in functions:
         try:
-            flows[function] = trace(project, function, _MAX_VALUES)
-        except (RecursionError, TooLarge):
-            path = function.module.path
-            project.skipped[path] = Skipped(path, function.node.lineno, f"{function.name} is too large to follow")
-    return flows
+            readings[function] = read(function)
+        except TOO_LARGE:
+            give_up_on(project, function)
+    return readings
+
+
+def give_up_on(project: Project, function: JitFunction) -> None:
+    path = function.module.path
+    project.skipped[path] = Skipped(path, function.node.lineno, f"{function.name} is too large to follow")

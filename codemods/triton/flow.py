@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, reduce
 
 from codemods import names
+from codemods.limits import TooLarge
 from codemods.triton import intrinsics
 from codemods.triton.host import Frame, Host
 from codemods.triton.kernels import JitFunction, functions_named, is_language
@@ -48,10 +49,6 @@ class Flow:
         return ancestors([value], lambda v: [user for user in self.users[v] if user.op in through])
 
 
-class TooLarge(Exception):
-    """Each call of a helper is read anew, which for generated code can go on for minutes."""
-
-
 def trace(project: Project, kernel: JitFunction, max_values: float = math.inf) -> Flow:
     flow = Flow(kernel, max_values=max_values)
     tracer = Tracer(project, flow, kernel, (), 0)
@@ -88,8 +85,6 @@ class Tracer:
         return self.constant(folded.data) if folded and folded.op is Op.CONST else self.make(op, *args)
 
     def enter(self, arguments: dict[str, Value]) -> Value:
-        if len(self.flow.values) > self.flow.max_values:
-            raise TooLarge
         self.flow.functions[self.function] = None
         outside = len(self.guard)
         for name, parameter in self.function.parameters.items():
@@ -113,6 +108,9 @@ class Tracer:
         return all(self._statement(statement) for statement in statements)
 
     def _statement(self, statement: ast.stmt) -> bool:
+        # Each call of a helper is read anew, which for generated code can go on for minutes.
+        if len(self.flow.values) > self.flow.max_values:
+            raise TooLarge
         match statement:
             case ast.Assign(targets=targets, value=node):
                 value = self.value(node)

@@ -1,6 +1,7 @@
 """Finding where kernels are launched, and what each launch passes."""
 
 import ast
+import os
 import re
 import sys
 from bisect import bisect_left
@@ -17,6 +18,8 @@ from codemods.triton.values import Condition, Op, Value, const
 
 LAUNCH = re.compile(rb"\]\(|\.run\(")
 _MAX_CALLERS = 4
+_MAX_MENTIONS = 16
+"""Past this it is a name such as `kernel`, which most of those files use for something else."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,18 +53,32 @@ class Launch:
 
 
 def mentioning(project: Project, pattern: re.Pattern[bytes], functions: Collection[JitFunction]) -> list[Path]:
-    """The files that match `pattern` and may mean one of `functions`. A copy of a package means its own."""
-    by_package: dict[Path | None, set[str]] = {}
+    """The files that match `pattern` and may mean one of `functions`."""
+    holding, found = project.mentioning(pattern, {function.name for function in functions}), set[Path]()
     for function in functions:
-        by_package.setdefault(project.package_of(function.module.path), set()).add(function.name)
-    return sorted(
-        {
-            path
-            for home, names in by_package.items()
-            for path in project.mentioning(pattern, names)
-            if not (home and (other := project.package_of(path)) and other.name == home.name and other != home)
-        }
-    )
+        home, paths = function.module.path, holding[function.name]
+        if isinstance(function.module.scopes[function.node][0], ast.FunctionDef):
+            paths = [path for path in paths if path == home]
+        paths = [path for path in paths if not _in_copies(project, home, path)]
+        if len(paths) > _MAX_MENTIONS:
+            paths = [path for path in paths if _may_import(project, path, function)]
+        found.update(paths)
+    return sorted(found)
+
+
+def _in_copies(project: Project, first: Path, second: Path) -> bool:
+    """Whether two files lie in two packages of one name, each of which imports from itself."""
+    one, other = project.package_of(first), project.package_of(second)
+    return one is not None and other is not None and one.name == other.name and one != other
+
+
+def _may_import(project: Project, path: Path, function: JitFunction) -> bool:
+    """Whether a file names the function's module, or its package if that hands it on."""
+    home = function.module.path
+    handed_on = function.name.encode() in project.files.get(home.with_name("__init__.py"), b"")
+    module = re.escape(os.fsencode(home.parent.name if handed_on else home.stem))
+    naming = re.compile(rb"%s(?:\.\w+)* import|import [\w., ]*\b%s\b" % (module, module))
+    return path.parent == home.parent or naming.search(project.files[path]) is not None
 
 
 def find_sites(project: Project, kernels: Collection[JitFunction]) -> dict[JitFunction, list[Site]]:

@@ -153,8 +153,8 @@ class Project:
         self.skipped: dict[Path, Skipped] = {}
         self._modules: dict[Path, Module | None] = {}
         self._edited: dict[Path, Module] = {}
-        self._matches: dict[re.Pattern[bytes], list[Path]] = {}
         self._words: dict[re.Pattern[bytes], dict[bytes, list[Path]]] = {}
+        self._indexed: set[re.Pattern[bytes]] = set()
         self._packages: dict[Path, Path | None] = {}
         self._by_ending: dict[tuple[str, ...], list[Path]] = {}
         self._imports: dict[tuple[Path, str, int], Path | None] = {}
@@ -195,30 +195,36 @@ class Project:
                 self.skipped[path] = Skipped(
                     path, line, f"not valid {error.encoding}, and no coding line says otherwise"
                 )
-            except (ValueError, RecursionError, MemoryError) as error:
-                self.skipped[path] = Skipped(path, 1, str(error) or "too deeply nested")
+            except ValueError as error:
+                self.skipped[path] = Skipped(path, 1, str(error))
+            except (RecursionError, MemoryError):
+                self.skipped[path] = Skipped(path, 1, "it is too deeply nested for Python's parser")
         return self._modules[path]
 
-    def matching(self, pattern: re.Pattern[bytes]) -> list[Path]:
-        if pattern not in self._matches:
-            self._matches[pattern] = [p for p, data in self.files.items() if p.suffix == ".py" and pattern.search(data)]
-        return self._matches[pattern]
+    def _matching(self, pattern: re.Pattern[bytes], paths: Iterable[Path]) -> Iterator[Path]:
+        return (path for path in paths if path.suffix == ".py" and pattern.search(self.files[path]))
 
-    def mentioning(self, pattern: re.Pattern[bytes], names: Collection[str]) -> list[Path]:
-        """The files that match `pattern` and hold one of the names of functions, found without parsing."""
+    def _holding(self, names: set[bytes], paths: Iterable[Path]) -> dict[bytes, list[Path]]:
+        found: dict[bytes, list[Path]] = {}
+        for path in paths:
+            for name in names.intersection(self.files[path].translate(_ONLY_WORDS).split()):
+                found.setdefault(name, []).append(path)
+        return found
+
+    def mentioning(self, pattern: re.Pattern[bytes], names: Collection[str]) -> dict[str, list[Path]]:
+        """For the name of each function, the files that match `pattern` and hold it, found without parsing."""
         wanted = {name.encode() for name in names}
-        if pattern in self._words:
-            return sorted({path for name in wanted for path in self._words[pattern].get(name, ())})
-        holding = (path for path in self.matching(pattern) if any(map(self.files[path].__contains__, wanted)))
-        return [path for path in holding if not wanted.isdisjoint(self.files[path].translate(_ONLY_WORDS).split())]
+        found = self._words.setdefault(pattern, {})
+        if (new := wanted - found.keys()) and pattern not in self._indexed:
+            holding = (path for path, data in self.files.items() if any(map(data.__contains__, new)))
+            found |= {name: [] for name in new} | self._holding(new, self._matching(pattern, holding))
+        return {name: found.get(name.encode(), []) for name in names}
 
     def index(self, pattern: re.Pattern[bytes], defining: re.Pattern[bytes]) -> None:
         """Make `mentioning` quick for the functions of the files that match `defining`."""
-        names = {name for path in self.matching(defining) for name in _DEFINED.findall(self.files[path])}
-        found = self._words[pattern] = {}
-        for path in self.matching(pattern):
-            for name in names.intersection(self.files[path].translate(_ONLY_WORDS).split()):
-                found.setdefault(name, []).append(path)
+        names = {name for path in self._matching(defining, self.files) for name in _DEFINED.findall(self.files[path])}
+        self._words[pattern] = self._holding(names, self._matching(pattern, self.files))
+        self._indexed.add(pattern)
         self._index_imports()
 
     def package_of(self, path: Path) -> Path | None:

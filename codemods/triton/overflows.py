@@ -7,6 +7,7 @@ from functools import cache, cached_property
 
 from codemods import names
 from codemods.findings import Confidence
+from codemods.limits import OVERFLOWS, TooLarge
 from codemods.sizes import INT32_LIMIT, Role, SizeModel
 from codemods.triton.addresses import arms, magnitude_inputs
 from codemods.triton.analysis import Kernel
@@ -117,6 +118,8 @@ def _examine(suspects: Iterable[Value], bounds: Bounds, confidence: Confidence, 
             continue
         if _can_start(value, bounds.wide) or not found.keys().isdisjoint(ancestors([value], magnitude_inputs)):
             found[value] = Risk(confidence, _factors(value, bounds))
+            if len(found) > OVERFLOWS:
+                raise TooLarge
 
 
 def _limits(kernel: Kernel, risks: Container[Value]) -> dict[Value, Value]:

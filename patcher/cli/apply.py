@@ -10,6 +10,7 @@ from rich.console import Console
 
 from patcher.cli import options
 from patcher.formatting import final_files
+from patcher.journal import recover
 from patcher.outcomes import DECLINED, NOT_REVIEWED, Outcome
 from patcher.pipeline import decide
 from patcher.report import schema, text
@@ -43,6 +44,8 @@ def apply(
     policy = options.policy(nearest(paths := paths or [Path()]), require, max_slowdown, run, no_cache, dry_run, ray)
     if interactive:
         need_terminal()
+    for recovery in () if dry_run else recover(paths):
+        text.say(Console(), recovery)
     found = survey(paths, select, possible, fixes=True, force_exclude=force_exclude)
     outcomes = decide(found, policy, ask=Review(found.project, Console(stderr=True)).ask if interactive else None)
     if not dry_run:

@@ -1,0 +1,15 @@
+"""Where generated code is given up on. Hand-written kernels stay far below each of these."""
+
+RECURSION = 4000
+"""Python frames. Following one operation takes two to four."""
+TRITON_VALUES = 50_000
+CUDA_VALUES = 150_000
+OVERFLOWS = 1000
+"""Operations at risk in one kernel. Planning their casts takes time by the square."""
+
+
+class TooLarge(Exception):
+    pass
+
+
+TOO_LARGE = (TooLarge, RecursionError, OverflowError)

@@ -1,0 +1,100 @@
+"""Reading a project in parts gives what reading it whole does."""
+
+import os
+import pickle
+import signal
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from codemods import parts
+from codemods.project import Project
+from codemods.request import Request
+from codemods.rules import RULES, find_patches
+from patcher.errors import KpatchError
+from patcher.processes import run_all
+
+PID = os.getpid()
+HEAD = "import triton\nimport triton.language as tl\n"
+HELPERS = f"""{HEAD}
+@triton.jit
+def start(stride):
+    return tl.program_id(0) * stride
+
+@triton.jit
+def head():
+    return tl.program_id(1) + 0
+
+@triton.jit
+def twice(x):
+    return x + x
+"""
+KERNEL = f"""{HEAD}from helpers import head, start, twice
+
+@triton.jit
+def kernel{{0}}(x_ptr, stride, BLOCK: tl.constexpr):
+    tl.store(x_ptr + {{1}} + tl.arange(0, BLOCK), twice(1.0))
+
+def launch(x):
+    n_rows, hidden_size = x.shape
+    kernel{{0}}[{{2}}](x, x.stride(0), BLOCK=4096)
+"""
+HEADER = """
+#define START (blockIdx.x * hidden_size)
+__device__ int start(int hidden_size) { return blockIdx.x * hidden_size; }
+__device__ int head() { return blockIdx.y; }
+"""
+NATIVE = """#include "helpers.cuh"
+__global__ void kernel{0}(float* x, int hidden_size) {{ x[{1} + threadIdx.x] = 0; }}
+void launch{0}(float* x, int num_tokens, int hidden_size) {{ kernel{0}<<<dim3({2}), 64>>>(x, hidden_size); }}
+"""
+SHAPES = [
+    (".py", KERNEL, "start(stride)", "n_rows,"),
+    (".py", KERNEL, "start(stride)", "1,"),
+    (".py", KERNEL, "tl.program_id(0) * stride", "n_rows,"),
+    (".py", KERNEL, "head()", "1, n_rows"),
+    (".py", KERNEL, "head()", "1, 2"),
+    (".cu", NATIVE, "start(hidden_size)", "num_tokens"),
+    (".cu", NATIVE, "start(hidden_size)", "1"),
+    (".cu", NATIVE, "START", "num_tokens"),
+    (".cu", NATIVE, "START", "1"),
+    (".cu", NATIVE, "head()", "1, num_tokens"),
+]
+
+
+def in_turn(tasks):
+    return [pickle.loads(pickle.dumps(task())) for task in tasks]
+
+
+@settings(derandomize=True, deadline=None, max_examples=40)
+@given(st.lists(st.sampled_from(SHAPES), min_size=2, max_size=5))
+def test_parts_find_what_the_whole_does(shapes):
+    texts = {"helpers.py": HELPERS, "helpers.cuh": HEADER}
+    texts |= {f"ops{n}{suffix}": text.format(n, *rest) for n, (suffix, text, *rest) in enumerate(shapes)}
+    files = {Path("/project", name): text.encode() for name, text in texts.items()}
+    request = Request(frozenset(files), fixes=False)
+    apart = parts.read_parts(Project(files), request, RULES, [[path] for path in sorted(files)], in_turn)
+    whole = find_patches(Project(files), request)
+    assert [replace(patch, kernels=set(patch.kernels)) for patch in apart.patches] == [
+        replace(patch, kernels=set(patch.kernels)) for patch in whole
+    ]
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.integers(0, 400), max_size=30), st.integers(1, 8))
+def test_every_file_with_kernels_is_in_one_part(sizes, cores):
+    files = {Path(f"/project/{n}.cu"): b"__global__" + b" " * (size * 1000) for n, size in enumerate(sizes)}
+    split = parts.split(Project(files), files, cores)
+    assert [path for part in split for path in part] == sorted(files)
+    assert all(sum(len(files[path]) for path in part[:-1]) <= parts.PART_BYTES for part in split)
+
+
+def test_answers_come_back_in_order_and_failures_are_named():
+    assert run_all([lambda n=n: (n, os.getpid() != PID) for n in range(5)]) == [(n, True) for n in range(5)]
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        run_all([lambda: 1 / 0, signal.pause])
+    with pytest.raises(KpatchError, match="memory runs out"):
+        run_all([lambda: os.kill(os.getpid(), signal.SIGKILL)])
