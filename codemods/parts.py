@@ -14,6 +14,7 @@ from pathlib import Path
 
 from codemods.cuda import analysis as cuda
 from codemods.findings import Skipped
+from codemods.groups import grouped
 from codemods.patches import KernelId, Patch
 from codemods.project import Project, is_cpp
 from codemods.request import Request
@@ -124,9 +125,11 @@ def _read(
 
 def _helpers(readings: Sequence[Reading]) -> set[KernelId]:
     """What one part took for a kernel, and another calls."""
-    called = Counter(code for r in readings for code in {c for k, own in r.runs.items() for c in own if c != k})
-    own = [{code for kernel, runs in r.runs.items() for code in runs if code != kernel} for r in readings]
-    return {k for r, inside in zip(readings, own, strict=True) for k in r.unlaunched if called[k] > (k in inside)}
+    calls = [{code for kernel, runs in reading.runs.items() for code in runs if code != kernel} for reading in readings]
+    callers = Counter(code for own in calls for code in own)
+    return {
+        k for reading, own in zip(readings, calls, strict=True) for k in reading.unlaunched if callers[k] > (k in own)
+    }
 
 
 def _tangles(readings: Sequence[Reading], helpers: set[KernelId]) -> list[set[KernelId]]:
@@ -142,17 +145,6 @@ def _tangles(readings: Sequence[Reading], helpers: set[KernelId]) -> list[set[Ke
         for kernel, runs in reading.runs.items():
             for code in runs & involved.keys():
                 involved[code].add((index, kernel))
-    return [
-        {kernel for _, kernel in tangle}
-        for tangle in _merged([*ties, *involved.values()])
-        if len({index for index, _ in tangle}) > 1 or not helpers.isdisjoint(kernel for _, kernel in tangle)
-    ]
-
-
-def _merged(ties: Iterable[set[tuple[int, KernelId]]]) -> list[set[tuple[int, KernelId]]]:
-    """Ties that share a kernel become one."""
-    holder: dict[KernelId, set[tuple[int, KernelId]]] = {}
-    for tie in ties:
-        whole = tie.union(*(holder[kernel] for _, kernel in tie if kernel in holder))
-        holder |= dict.fromkeys((kernel for _, kernel in whole), whole)
-    return list({id(whole): whole for whole in holder.values()}.values())
+    joined = grouped([*ties, *involved.values()], lambda tie: (kernel for _, kernel in tie))
+    tangles = [({i for tie in group for i, _ in tie}, {k for tie in group for _, k in tie}) for group in joined]
+    return [kernels for parts, kernels in tangles if len(parts) > 1 or not helpers.isdisjoint(kernels)]

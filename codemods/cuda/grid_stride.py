@@ -11,17 +11,18 @@ from dataclasses import replace
 from codemods.cuda import spelling
 from codemods.cuda.analysis import Analysis, Kernel
 from codemods.cuda.declarations import Function
+from codemods.cuda.edits import checked
 from codemods.cuda.grid_caps import cap_grid
 from codemods.cuda.grid_loop import loop_edits
 from codemods.cuda.grid_reads import redirect
 from codemods.cuda.grids import oversized
-from codemods.cuda.grouping import checked, grouped
 from codemods.cuda.int64_offsets import casts_for
 from codemods.cuda.protocols import spin_waits
 from codemods.cuda.references import namesakes, require_known_launches
 from codemods.cuda.variants import with_variants
 from codemods.findings import Confidence, Finding
 from codemods.grids import AXES, grid_message
+from codemods.groups import grouped
 from codemods.ignores import ignored_in_cpp
 from codemods.patches import Candidate, Edit, NoFix, Patch, apply_edits, compose
 from codemods.request import Request

@@ -12,14 +12,15 @@ from dataclasses import dataclass, field
 from codemods.cuda import spelling
 from codemods.cuda.analysis import Analysis, Kernel
 from codemods.cuda.bounds import Bounds
+from codemods.cuda.edits import checked
 from codemods.cuda.gate import gated_edits
-from codemods.cuda.grouping import checked, grouped
 from codemods.cuda.overflows import Overflow, find_overflows
 from codemods.cuda.repairs import Repairs
 from codemods.cuda.syntax import Syntax
 from codemods.cuda.values import Op, Value
 from codemods.cuda.widening import Plan, Widener
 from codemods.findings import Confidence, Finding
+from codemods.groups import grouped
 from codemods.ignores import ignored_in_cpp
 from codemods.limits import OVERFLOWS, TooLarge
 from codemods.patches import Candidate, Edit, NoFix, Patch

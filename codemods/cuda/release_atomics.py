@@ -13,7 +13,7 @@ from dataclasses import replace
 from codemods.cuda import spelling
 from codemods.cuda.analysis import Analysis, Kernel
 from codemods.cuda.dependence import thread_axes
-from codemods.cuda.grouping import checked, grouped
+from codemods.cuda.edits import checked
 from codemods.cuda.macros import Span
 from codemods.cuda.protocols import Protocol, Step, find_protocols
 from codemods.cuda.sources import Sources
@@ -21,6 +21,7 @@ from codemods.cuda.spelling import span_of
 from codemods.cuda.syntax import Syntax
 from codemods.cuda.values import Effect
 from codemods.findings import Confidence, Finding
+from codemods.groups import grouped
 from codemods.patches import Candidate, Edit, NoFix, Patch
 from codemods.request import Request
 

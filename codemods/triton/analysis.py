@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import TypeVar
 
 from codemods.findings import Skipped
+from codemods.groups import grouped
 from codemods.limits import TOO_LARGE, TRITON_VALUES
 from codemods.patches import KernelId
 from codemods.triton.addresses import Addresses
 from codemods.triton.flow import Flow, trace
 from codemods.triton.kernels import JitFunction, find_function, functions_named, is_language, jit_functions
 from codemods.triton.launches import LAUNCH, Launch, find_sites, mentioning, read_launches
-from codemods.triton.modules import Project, dotted
+from codemods.triton.modules import Project
+from codemods.triton.syntax import dotted
 
 _Reading = TypeVar("_Reading")
 _JIT = re.compile(rb"jit\b")
@@ -37,7 +39,7 @@ def may_hold_kernels(data: bytes) -> bool:
 
 def prepare_for_many(project: Project) -> None:
     for pattern in (_JIT, LAUNCH):
-        project.index(pattern, _JIT)
+        project.index.prepare(pattern, _JIT)
 
 
 def kernels_in(project: Project, paths: Collection[Path], elsewhere: Container[Path] = ()) -> list[Kernel]:
@@ -82,12 +84,11 @@ def kernel_named(project: Project, kernel: KernelId) -> Kernel | None:
 
 def sharing_code(kernels: Sequence[Kernel], edited: Mapping[Kernel, set[JitFunction]]) -> list[list[Kernel]]:
     """The keys of `edited`, each grouped with every kernel that calls a function whose text its fix changes."""
-    groups: list[list[Kernel]] = []
-    for kernel, functions in edited.items():
-        callers = {other for other in kernels if other is kernel or not functions.isdisjoint(other.flow.functions)}
-        joined = callers.union(*(group for group in groups if not callers.isdisjoint(group)))
-        groups = [*(group for group in groups if callers.isdisjoint(group)), [k for k in kernels if k in joined]]
-    return groups
+    callers = [
+        {k for k in kernels if k is kernel or not own.isdisjoint(k.flow.functions)} for kernel, own in edited.items()
+    ]
+    joined = (set[Kernel]().union(*group) for group in grouped(callers, iter))
+    return [[kernel for kernel in kernels if kernel in group] for group in joined]
 
 
 def _kernel(flow: Flow, launches: list[Launch]) -> Kernel:

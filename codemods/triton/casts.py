@@ -9,9 +9,9 @@ from codemods import names
 from codemods.patches import NoFix
 from codemods.triton.addresses import arms
 from codemods.triton.effects import Cast, Effects
-from codemods.triton.modules import bound_names
 from codemods.triton.overflows import Overflows
 from codemods.triton.repairs import Repairs
+from codemods.triton.syntax import bound_names
 from codemods.triton.values import Op, Value, ancestors
 from codemods.triton.widths import is_tensor, must_agree, width_inputs
 

@@ -13,7 +13,8 @@ from codemods.limits import TooLarge
 from codemods.triton import intrinsics
 from codemods.triton.host import Frame, Host
 from codemods.triton.kernels import JitFunction, functions_named, is_language
-from codemods.triton.modules import Project, bound_names, dotted, scope_statements, walk
+from codemods.triton.modules import Project
+from codemods.triton.syntax import bound_names, dotted, scope_statements, walk
 from codemods.triton.values import BINARY, COMPARISONS, Access, Condition, Op, Value, ancestors, compute
 
 _MAX_CALL_DEPTH = 8

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from codemods.polynomial import Polynomial
 from codemods.triton.launches import Launch
-from codemods.triton.modules import dotted
 from codemods.triton.passing import argument_nodes, function_axes, grid_definitions
 from codemods.triton.strides import stride_source
+from codemods.triton.syntax import dotted
 from codemods.triton.values import Op, ancestors, without_conditions
 
 # Configs can be built in ways that are not read, so a tuned size is taken to be at least this large.

@@ -9,8 +9,8 @@ from codemods.patches import Edit, NoFix
 from codemods.sizes import GRID_YZ_LIMIT
 from codemods.triton.gate_terms import Unbounded, term
 from codemods.triton.launches import Launch, Site
-from codemods.triton.modules import dotted
 from codemods.triton.passing import argument_nodes, function_axes, grid_definitions
+from codemods.triton.syntax import dotted
 from codemods.triton.values import Op, ancestors, without_conditions
 
 HOLE = "_count_"

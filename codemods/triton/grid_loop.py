@@ -14,7 +14,7 @@ from codemods.grids import AXES
 from codemods.patches import Edit, NoFix
 from codemods.triton.grid_caps import HOLE
 from codemods.triton.kernels import JitFunction, is_jit
-from codemods.triton.modules import bound_names, dotted, scope_statements
+from codemods.triton.syntax import bound_names, dotted, scope_statements
 
 _WIDTH = 100
 _SHORT_BODY = 16

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 
 from codemods.patches import Edit, NoFix
 from codemods.triton.kernels import JitFunction, functions_named, is_language
-from codemods.triton.modules import Project, dotted
+from codemods.triton.modules import Project
 from codemods.triton.signatures import add_arguments, add_parameters
+from codemods.triton.syntax import dotted
 
 Read = tuple[str, int]
 """`program_id` or `num_programs`, and the axis."""

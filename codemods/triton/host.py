@@ -22,7 +22,8 @@ from codemods.triton.folding import (
     unknown_items,
 )
 from codemods.triton.kernels import defaults, jit_functions
-from codemods.triton.modules import Definition, Module, Project, bound_names, dotted, scope_statements
+from codemods.triton.modules import Definition, Module, Project
+from codemods.triton.syntax import bound_names, dotted, scope_statements
 from codemods.triton.tensors import sequence, symbol_of
 from codemods.triton.values import BINARY, Condition, Op, Symbol, Value, compute, const
 

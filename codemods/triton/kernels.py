@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from codemods.patches import KernelId
-from codemods.triton.modules import Definition, Module, Project, dotted, once_per_module, walk
+from codemods.triton.modules import Definition, Module, Project, once_per_module
+from codemods.triton.syntax import dotted, walk
 
 _LANGUAGE_CALLS = frozenset({"program_id", "load", "store", "arange", "make_block_ptr", "atomic_add", "constexpr"})
 

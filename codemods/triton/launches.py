@@ -13,7 +13,8 @@ from codemods.triton import tensors
 from codemods.triton.folding import entries, give_name, is_spread, mapping
 from codemods.triton.host import Arguments, Closure, Frame, Host
 from codemods.triton.kernels import JitFunction, functions_named
-from codemods.triton.modules import Module, Project, dotted, once_per_module
+from codemods.triton.modules import Module, Project, once_per_module
+from codemods.triton.syntax import dotted
 from codemods.triton.values import Condition, Op, Value, const
 
 LAUNCH = re.compile(rb"\]\(|\.run\(")
@@ -54,7 +55,7 @@ class Launch:
 
 def mentioning(project: Project, pattern: re.Pattern[bytes], functions: Collection[JitFunction]) -> list[Path]:
     """The files that match `pattern` and may mean one of `functions`."""
-    holding, found = project.mentioning(pattern, {function.name for function in functions}), set[Path]()
+    holding, found = project.index.mentioning(pattern, {function.name for function in functions}), set[Path]()
     for function in functions:
         home, paths = function.module.path, holding[function.name]
         if isinstance(function.module.scopes[function.node][0], ast.FunctionDef):
@@ -68,7 +69,7 @@ def mentioning(project: Project, pattern: re.Pattern[bytes], functions: Collecti
 
 def _in_copies(project: Project, first: Path, second: Path) -> bool:
     """Whether two files lie in two packages of one name, each of which imports from itself."""
-    one, other = project.package_of(first), project.package_of(second)
+    one, other = project.index.package_of(first), project.index.package_of(second)
     return one is not None and other is not None and one.name == other.name and one != other
 
 

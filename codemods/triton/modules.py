@@ -2,10 +2,8 @@
 
 import ast
 import copy
-import os
-import re
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, wraps
 from pathlib import Path
@@ -14,73 +12,11 @@ from typing import Any, TypeVar
 from codemods.findings import Skipped
 from codemods.patches import Edit, apply_edits
 from codemods.source import Source
+from codemods.triton.file_index import FileIndex
+from codemods.triton.syntax import SCOPES, bound_names, dotted, scope_statements
 
-_BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-_LEAVES = frozenset({ast.Name, ast.Constant})
-_SIMPLE = frozenset({ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Return, ast.ImportFrom, ast.Import})
 _Project = TypeVar("_Project", bound="Project")
 _Reading = TypeVar("_Reading")
-_DEFINED = re.compile(rb"def[ \t]+([\w\x80-\xff]+)")
-_ONLY_WORDS = re.sub(rb"[^\w\x80-\xff]", b" ", bytes(range(256)))
-_NEVER_LOCAL = ("triton", "torch")
-
-
-def walk(root: ast.AST) -> list[ast.AST]:
-    """As `ast.walk`, less the contexts and operators, in a third of the time."""
-    nodes = [root]
-    for node in nodes:
-        if type(node) not in _LEAVES:
-            for name in node._fields:
-                child = getattr(node, name, None)
-                if type(child) is list:
-                    nodes += [item for item in child if isinstance(item, ast.AST)]
-                elif isinstance(child, ast.AST) and name not in ("ctx", "op"):
-                    nodes.append(child)
-    return nodes
-
-
-def children(statement: ast.AST) -> Iterator[ast.stmt]:
-    """The statements directly inside a compound statement."""
-    for block in _BLOCKS:
-        for child in getattr(statement, block, ()):
-            if isinstance(child, ast.stmt):
-                yield child
-            else:
-                yield from child.body
-
-
-def scope_statements(scope: ast.AST) -> Iterator[ast.stmt]:
-    """Every statement of one scope, at any depth of `if`, `try` or loop."""
-    for statement in children(scope):
-        yield statement
-        if type(statement) not in _SIMPLE and not isinstance(statement, _SCOPES):
-            yield from scope_statements(statement)
-
-
-def bound_names(statement: ast.stmt) -> list[str]:
-    if type(statement) is ast.Assign and len(statement.targets) == 1 and type(only := statement.targets[0]) is ast.Name:
-        return [only.id]
-    match statement:
-        case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
-            return [name]
-        case ast.Import(names=aliases) | ast.ImportFrom(names=aliases):
-            return [alias.asname or alias.name.partition(".")[0] for alias in aliases]
-        case ast.Assign(targets=targets):
-            pass
-        case ast.AnnAssign(target=target) | ast.AugAssign(target=target) | ast.For(target=target):
-            targets = [target]
-        case _:
-            return []
-    nodes = (node for target in targets for node in walk(target))
-    return [node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
-
-
-def dotted(node: ast.expr) -> str:
-    """`a.b.c` for a chain of attributes on a name, and "" for anything else."""
-    if type(node) is ast.Name:
-        return node.id
-    return f"{owner}.{node.attr}" if type(node) is ast.Attribute and (owner := dotted(node.value)) else ""
 
 
 @dataclass(eq=False)
@@ -102,7 +38,7 @@ class Module:
         while pending:
             scope = pending.pop()
             for statement in scope_statements(scope):
-                if isinstance(statement, _SCOPES):
+                if isinstance(statement, SCOPES):
                     found[statement] = (scope, *found[scope])
                     pending.append(statement)
         return found
@@ -153,11 +89,7 @@ class Project:
         self.skipped: dict[Path, Skipped] = {}
         self._modules: dict[Path, Module | None] = {}
         self._edited: dict[Path, Module] = {}
-        self._words: dict[re.Pattern[bytes], dict[bytes, list[Path]]] = {}
-        self._indexed: set[re.Pattern[bytes]] = set()
-        self._packages: dict[Path, Path | None] = {}
-        self._by_ending: dict[tuple[str, ...], list[Path]] = {}
-        self._imports: dict[tuple[Path, str, int], Path | None] = {}
+        self.index = FileIndex(files)
         self._resolved: dict[tuple[Module, str, ast.AST | None], list[Referent]] = {}
 
     def source(self, path: Path) -> Source:
@@ -201,70 +133,9 @@ class Project:
                 self.skipped[path] = Skipped(path, 1, "it is too deeply nested for Python's parser")
         return self._modules[path]
 
-    def _matching(self, pattern: re.Pattern[bytes], paths: Iterable[Path]) -> Iterator[Path]:
-        return (path for path in paths if path.suffix == ".py" and pattern.search(self.files[path]))
-
-    def _holding(self, names: set[bytes], paths: Iterable[Path]) -> dict[bytes, list[Path]]:
-        found: dict[bytes, list[Path]] = {}
-        for path in paths:
-            for name in names.intersection(self.files[path].translate(_ONLY_WORDS).split()):
-                found.setdefault(name, []).append(path)
-        return found
-
-    def mentioning(self, pattern: re.Pattern[bytes], names: Collection[str]) -> dict[str, list[Path]]:
-        """For the name of each function, the files that match `pattern` and hold it, found without parsing."""
-        wanted = {name.encode() for name in names}
-        found = self._words.setdefault(pattern, {})
-        if (new := wanted - found.keys()) and pattern not in self._indexed:
-            holding = (path for path, data in self.files.items() if any(map(data.__contains__, new)))
-            found |= {name: [] for name in new} | self._holding(new, self._matching(pattern, holding))
-        return {name: found.get(name.encode(), []) for name in names}
-
-    def index(self, pattern: re.Pattern[bytes], defining: re.Pattern[bytes]) -> None:
-        """Make `mentioning` quick for the functions of the files that match `defining`."""
-        names = {name for path in self._matching(defining, self.files) for name in _DEFINED.findall(self.files[path])}
-        self._words[pattern] = self._holding(names, self._matching(pattern, self.files))
-        self._indexed.add(pattern)
-        self._index_imports()
-
-    def package_of(self, path: Path) -> Path | None:
-        """The outermost one that holds a file."""
-        folder = path.parent
-        if folder not in self._packages:
-            is_package = folder / "__init__.py" in self.files
-            self._packages[folder] = (self.package_of(folder) or folder) if is_package else None
-        return self._packages[folder]
-
-    def _index_imports(self) -> None:
-        for path in () if self._by_ending else (path for path in self.files if path.suffix == ".py"):
-            for length in (1, 2):
-                self._by_ending.setdefault(_import_path(path)[-length:], []).append(path)
-
     def imported(self, importer: Module, name: str, level: int = 0) -> Module | None:
         """The project's module that `import name` means in `importer`."""
-        key = (importer.path, name, level)
-        if key not in self._imports:
-            self._imports[key] = self._find_import(*key)
-        return self.module(path) if (path := self._imports[key]) else None
-
-    def _find_import(self, importer: Path, name: str, level: int) -> Path | None:
-        parts = tuple(filter(None, name.split(".")))
-        if level:
-            wanted = importer.parents[min(level, len(importer.parents)) - 1].joinpath(*parts)
-            nearby = (wanted / "__init__.py", wanted.parent / f"{wanted.name}.py")
-            return next((path for path in nearby if path in self.files), None)
-        if parts[0] in _NEVER_LOCAL:
-            return None
-        self._index_imports()
-        found = (path for path in self._by_ending.get(parts[-2:], ()) if self._importable_as(path, parts, importer))
-        return max(found, key=lambda path: len(os.path.commonpath([path.parent, importer])), default=None)
-
-    def _importable_as(self, path: Path, parts: tuple[str, ...], importer: Path) -> bool:
-        location = _import_path(path)
-        if location[-len(parts) :] != parts:
-            return False
-        root = Path(*location[: -len(parts)])
-        return root / "__init__.py" not in self.files and (len(parts) > 1 or importer.is_relative_to(root))
+        return self.module(path) if (path := self.index.imported(importer.path, name, level)) else None
 
     def resolve(self, module: Module, name: str, scope: ast.AST | None = None, depth: int = 0) -> list[Referent]:
         """All that a dotted name may mean; more than one thing where it is bound under `if` or `try`."""
@@ -327,10 +198,6 @@ class Project:
 
 def _renames(aliases: list[ast.alias], name: str) -> bool:
     return any(alias.asname == name for alias in aliases)
-
-
-def _import_path(path: Path) -> tuple[str, ...]:
-    return path.parts[:-1] if path.stem == "__init__" else (*path.parts[:-1], path.stem)
 
 
 def _parse(source: Source) -> Module:

@@ -5,7 +5,7 @@ import itertools
 import re
 
 from codemods.triton.launches import Launch, Site
-from codemods.triton.modules import scope_statements, walk
+from codemods.triton.syntax import scope_statements, walk
 
 
 def argument_nodes(launch: Launch) -> dict[str, ast.expr]:

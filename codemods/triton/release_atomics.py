@@ -11,8 +11,9 @@ from codemods.patches import Candidate, Edit, NoFix, Patch
 from codemods.request import Request
 from codemods.triton.analysis import Kernel, sharing_code
 from codemods.triton.kernels import JitFunction
-from codemods.triton.modules import Module, Project, scope_statements
+from codemods.triton.modules import Module, Project
 from codemods.triton.protocols import Step, call_of, option, protocol_steps, spin_waits
+from codemods.triton.syntax import scope_statements
 
 RULE = "release-atomics"
 _PLAIN = ("load", "store")

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from codemods.patches import Edit
 from codemods.source import Source
 from codemods.triton.casts import Cast, Planner, is_tensor
-from codemods.triton.modules import scope_statements
+from codemods.triton.syntax import scope_statements
 from codemods.triton.values import Op, Value
 from codemods.triton.widths import cast_target
 

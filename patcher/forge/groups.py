@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from codemods.groups import grouped
 from codemods.project import is_cpp
 from patcher.outcomes import Outcome
 
@@ -12,13 +13,7 @@ Group = list[Outcome]
 
 def inseparable(outcomes: Sequence[Outcome]) -> list[Group]:
     """Patches that share a file or a kernel were made and checked on top of each other."""
-    parts: list[tuple[set[object], list[int]]] = []
-    for index, outcome in enumerate(outcomes):
-        touched: set[object] = {*outcome.candidate.paths, *outcome.patch.kernels}
-        joined = [part for part in parts if part[0] & touched]
-        parts = [part for part in parts if not part[0] & touched]
-        parts.append((touched.union(*(p[0] for p in joined)), sorted([index, *(i for p in joined for i in p[1])])))
-    return sorted(([outcomes[index] for index in indices] for _, indices in parts), key=_first_path)
+    return sorted(grouped(outcomes, lambda o: (*o.candidate.paths, *o.patch.kernels)), key=_first_path)
 
 
 def bundled(parts: Sequence[Group]) -> list[Group]:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence, Set
 from dataclasses import replace
 
 from codemods.source import Source
-from codemods.triton.modules import children
+from codemods.triton.syntax import children
 from patcher.formatting.lines import Rewrap, plain, rewrapped
 
 _SWITCH = re.compile(r"#\s*(?:fmt|yapf):")

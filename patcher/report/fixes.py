@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from codemods.patches import KernelId, Patch
+from codemods.groups import grouped
 from patcher.formatting import final_files
 from patcher.outcomes import Outcome
 from patcher.pipeline import decide
@@ -22,18 +22,7 @@ class Fix:
 
 def fixes(found: Survey) -> Iterator[Fix]:
     """A later rule is planned on the text that earlier ones leave, so patches that meet in a kernel are one fix."""
-    for patches in _meeting([patch for patch in found.patches if patch.fixable]):
+    for patches in grouped([patch for patch in found.patches if patch.fixable], lambda patch: patch.kernels):
         decided = decide(replace(found, patches=patches), Policy(Verdict.UNCHECKED))
         if outcomes := [outcome for outcome in decided if not outcome.held_back]:
             yield Fix(outcomes, final_files(found.project, outcomes))
-
-
-def _meeting(patches: Sequence[Patch]) -> list[list[Patch]]:
-    groups: list[tuple[set[KernelId], list[int]]] = []
-    for index, patch in enumerate(patches):
-        kernels, members = set(patch.kernels), [index]
-        for group in [group for group in groups if not group[0].isdisjoint(patch.kernels)]:
-            groups.remove(group)
-            kernels, members = kernels | group[0], members + group[1]
-        groups.append((kernels, members))
-    return [[patches[index] for index in sorted(members)] for _, members in groups]

@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from codemods.triton.kernels import JitFunction, is_language, jit_functions
-from codemods.triton.modules import Module, Project, bound_names, children, dotted, scope_statements
+from codemods.triton.modules import Module, Project
+from codemods.triton.syntax import bound_names, children, dotted, scope_statements
 from patcher.verify.jobs import Lifted
 
 # Past this, a constant depends on so much of the project that importing the real module is the better bet.

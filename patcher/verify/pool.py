@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Protocol
 
 from patcher.errors import KpatchError
+from patcher.processes import cores
 from patcher.verify.messages import AnyJob, Machine, Result, Stage, at_first
 
 _START_SECONDS = 300
@@ -101,8 +102,7 @@ class Pool:
         self._workers: list[_Worker] = []
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
         self._closed = False
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self.size = max(min(wanted, cores, 16), 1)
+        self.size = max(min(wanted, cores(), 16), 1)
 
     def __enter__(self) -> "Pool":
         try:

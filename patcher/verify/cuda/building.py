@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from patcher.errors import KpatchError
+from patcher.processes import cores
 from patcher.report.paths import shown
 from patcher.settings import nearest
 from patcher.verify.cuda.flags import ProjectFlags, default_standard
@@ -67,8 +68,7 @@ class Builder:
     """`build` may be called from any number of threads. Closing stops the compilers, and wakes those who wait."""
 
     def __init__(self) -> None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self._threads = ThreadPoolExecutor(cores)
+        self._threads = ThreadPoolExecutor(cores())
         self._lock = threading.Lock()
         self._builds: dict[tuple[Unit, _Replaced, str], Future[tuple[Built, set[Path]]]] = {}
         self._running: set[subprocess.Popen[str]] = set()

@@ -12,10 +12,11 @@ from codemods.triton.analysis import Kernel
 from codemods.triton.grids import oversized
 from codemods.triton.host import Frame, Host
 from codemods.triton.launches import Launch
-from codemods.triton.modules import Project, dotted
+from codemods.triton.modules import Project
 from codemods.triton.passing import argument_nodes
 from codemods.triton.roles import Roles
 from codemods.triton.strides import stride_source
+from codemods.triton.syntax import dotted
 from codemods.triton.values import Op, Symbol, ancestors
 from patcher.verify.jobs import Call, Column, HostCode, Scalar, Trial
 from patcher.verify.plan.ranges import Inputs, Ranges, Span
