@@ -150,5 +150,5 @@ def replanned(patch: Patch, project: modules.Project, request: Request) -> Patch
     else:
         kernels = [kernel for name in names if (kernel := kernel_named(project, name))]
         found = _within_limits(RULES[patch.rule], project, kernels, request, lambda _: None)
-    own = (other.candidates for other in found if patch.kernels[0] in other.kernels)
+    own = (other.candidates for other in found if patch.kernels[0] in other.kernels and other.fixable)
     return replace(patch, candidates=next(own, ()))

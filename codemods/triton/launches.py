@@ -1,7 +1,6 @@
 """Finding where kernels are launched, and what each launch passes."""
 
 import ast
-import os
 import re
 import sys
 from bisect import bisect_left
@@ -19,8 +18,7 @@ from codemods.triton.values import Condition, Op, Value, const
 
 LAUNCH = re.compile(rb"\]\(|\.run\(")
 _MAX_CALLERS = 4
-_MAX_MENTIONS = 16
-"""Past this it is a name such as `kernel`, which most of those files use for something else."""
+_IMPORTED = re.compile(rb" import\b[ \t]*(\((?:#[^\r\n]*|[^)#])*\)|(?:\\\s*|[^\r\n])*)")
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,13 +55,11 @@ def mentioning(project: Project, pattern: re.Pattern[bytes], functions: Collecti
     """The files that match `pattern` and may mean one of `functions`."""
     holding, found = project.index.mentioning(pattern, {function.name for function in functions}), set[Path]()
     for function in functions:
-        home, paths = function.module.path, holding[function.name]
-        if isinstance(function.module.scopes[function.node][0], ast.FunctionDef):
-            paths = [path for path in paths if path == home]
-        paths = [path for path in paths if not _in_copies(project, home, path)]
-        if len(paths) > _MAX_MENTIONS:
-            paths = [path for path in paths if _may_import(project, path, function)]
-        found.update(paths)
+        home, is_local = function.module.path, isinstance(function.module.scopes[function.node][0], ast.FunctionDef)
+        for path in (path for path in holding[function.name] if path not in found):
+            may_see = path != home and not is_local and not _in_copies(project, home, path)
+            if path == home or (may_see and _may_import(project.files[path], function.name)):
+                found.add(path)
     return sorted(found)
 
 
@@ -73,13 +69,12 @@ def _in_copies(project: Project, first: Path, second: Path) -> bool:
     return one is not None and other is not None and one.name == other.name and one != other
 
 
-def _may_import(project: Project, path: Path, function: JitFunction) -> bool:
-    """Whether a file names the function's module, or its package if that hands it on."""
-    home = function.module.path
-    handed_on = function.name.encode() in project.files.get(home.with_name("__init__.py"), b"")
-    module = re.escape(os.fsencode(home.parent.name if handed_on else home.stem))
-    naming = re.compile(rb"%s(?:\.\w+)* import|import [\w., ]*\b%s\b" % (module, module))
-    return path.parent == home.parent or naming.search(project.files[path]) is not None
+def _may_import(data: bytes, name: str) -> bool:
+    """Hundreds of files use a name such as `kernel` for something of their own, and need not be parsed."""
+    word = re.escape(name.encode())
+    member = re.compile(rb"\.(?<!\bself\.)(?<!\bcls\.)%s\b(?! import|\.(?!run|fn))" % word)
+    listed = re.compile(rb"\*|\b%s\b" % word)
+    return any(map(listed.search, _IMPORTED.findall(data))) or member.search(data) is not None
 
 
 def find_sites(project: Project, kernels: Collection[JitFunction]) -> dict[JitFunction, list[Site]]:

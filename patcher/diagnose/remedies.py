@@ -6,6 +6,7 @@ from pathlib import Path
 
 from codemods.findings import Finding
 from codemods.patches import Patch
+from codemods.rules import replanned
 from patcher.diagnose.results import Remedy
 from patcher.errors import KpatchError
 from patcher.report.paths import shown
@@ -28,7 +29,9 @@ def remedy(
             return Remedy(no_fix=str(error))
         for patch in found.patches:
             findings = list(filter(concerns, patch.findings))
-            if patch.candidates and any(finding.fixable for finding in findings) and cures(found, patch):
+            fixable = any(finding.fixable for finding in findings)
+            planned = replanned(patch, found.project, found.request) if fixable and not patch.candidates else patch
+            if fixable and planned.candidates and cures(found, planned):
                 names = ("./" * name.startswith("-") + name for name in map(shown, files))
                 return Remedy(shlex.join(["kpatch", "apply", "--select", rule, *["--possible"] * possible, *names]))
             if findings:

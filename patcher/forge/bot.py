@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from codemods.project import is_cpp
 from patcher.forge import markers
 from patcher.forge.api import Refused
 from patcher.forge.branches import Branches, Overtaken, branch_for
@@ -16,6 +17,7 @@ from patcher.forge.markers import Marker, Subject
 from patcher.forge.proposals import Proposer
 from patcher.report.text import counted
 from patcher.survey import Survey
+from patcher.verify.verdicts import Verdict
 
 _CLAIMS = {State.OPEN: "already in", State.CLOSED: "turned down in", State.MERGED: "merged and then undone, from"}
 
@@ -48,13 +50,22 @@ class Bot:
 
     @cached_property
     def _history(self) -> History:
-        return read_history(self.forge.pull_requests(), self.base, self.scope.root, self._hands_off)
+        return read_history(self.forge.pull_requests(), self.base, self._following_moves, self._hands_off)
+
+    def _following_moves(self, marker: Marker) -> Marker:
+        """A kernel whose file is gone has moved if one of its name has the very same faults."""
+        homes = {(subject.rule, subject.kernel, faults): subject for subject, faults in self._faulty.items()}
+        moved = {
+            old if (self.scope.root / old.path).exists() else homes.get((old.rule, old.kernel, faults), old): faults
+            for old, faults in marker.subjects.items()
+        }
+        return replace(marker, subjects=moved)
 
     def _hands_off(self, request: PullRequest, marker: Marker) -> str | None:
         if marker.withdrawn:
             return "a person has reopened it"
         if self.branches.is_taken_over(request.branch):
-            return "a person has changed its branch"
+            return "a person has changed its branch" + ", as far as this shallow clone shows" * self.branches.is_shallow
         paths = {self.scope.root / subject.path for subject in marker.subjects}
         if (
             not all(path.is_relative_to(self.scope.path) for path in paths)
@@ -62,14 +73,20 @@ class Bot:
             or marker.possible > self.found.request.possible
         ):
             return "it has patches that this run does not look for"
-        unread = {item.path for item in self.found.skipped}
-        if any(self.scope.root / s.path in unread for s in marker.subjects.keys() - self._faulty):
+        if any(map(self._is_unread, marker.subjects.keys() - self._faulty.keys())):
             return "one of its files could not be read"
         return None
 
+    def _is_unread(self, subject: Subject) -> bool:
+        """C++ is skipped piece by piece, and one unread `#if` says nothing of the rest of its file."""
+        path = self.scope.root / subject.path
+        reasons = [item.reason for item in self.found.skipped if item.path == path]
+        was_read = is_cpp(path) and any(kernel.name == subject.kernel for kernel in self.found.kernels)
+        return any("is not read" in reason or subject.kernel in reason or not was_read for reason in reasons)
+
     @cached_property
-    def _faulty(self) -> set[Subject]:
-        return {subject for patch in self.found.patches for subject in markers.subjects(patch, self.scope.root)}
+    def _faulty(self) -> dict[Subject, str]:
+        return {s: d for patch in self.found.patches for s, d in markers.subjects(patch, self.scope.root).items()}
 
     def unclaimed(self) -> Survey:
         """The patches that are the bot's to propose. The rest go before any check, so that nothing builds on them."""
@@ -82,6 +99,13 @@ class Bot:
 
     def act(self, proposer: Proposer) -> None:
         parts = inseparable([outcome for outcome in proposer.outcomes if not outcome.held_back])
+        # One noisy timing, or a runner with no GPU, is no reason to take a patch out.
+        doubted = [
+            o
+            for o in proposer.outcomes
+            if o.held_back and (o.evidence.verdict is not Verdict.REJECTED or o.evidence.too_slow)
+        ]
+        in_doubt = set(proposer.subjects(doubted))
         # Checks take minutes, in which people close, merge and edit.
         now = {request.number: request for request in self.forge.pull_requests()} if self._history.kept else {}
         still_open = len(self._history.frozen)
@@ -93,13 +117,15 @@ class Bot:
             request = now.get(request.number, request)
             if request.state is not State.OPEN:
                 continue
-            if own:
+            if own and in_doubt.isdisjoint(marker.subjects):
                 self._update(request, marker, [outcome for part in own for outcome in part], proposer)
-            elif self._faulty.isdisjoint(marker.subjects):
+            elif self._faulty.keys().isdisjoint(marker.subjects):
                 self._withdraw(request, marker, proposer.base)
                 continue
             else:
-                self.tell(f"Left alone, since its faults remain and this run has no patch for it: {request.url}")
+                self.tell(
+                    f"Left alone, since its faults remain and not all of its patches passed this time: {request.url}"
+                )
             still_open += 1
         waiting = 0
         for group in bundled(parts):
@@ -112,6 +138,8 @@ class Bot:
 
     def _open(self, group: Group, proposer: Proposer) -> bool:
         branch = branch_for(self.base, proposer.subjects(group))
+        while branch in self._history.merged:
+            branch += "-again"
         if earlier := self._history.branches.get(branch):
             self.tell(f"Leaving out {counted(len(group), 'patch')} {_CLAIMS[earlier.state]} {earlier.url}")
             return False

@@ -76,6 +76,10 @@ class Branches:
             commit = self._read(commit.parents[0])
         return not commit.is_sealed
 
+    @property
+    def is_shallow(self) -> bool:
+        return self._tree.git("rev-parse", "--is-shallow-repository") == "true"
+
     def _only_merges_base(self, commit: _Commit) -> bool:
         if len(commit.parents) == 2:
             with contextlib.suppress(KpatchError):
@@ -111,12 +115,9 @@ class Branches:
         """Built in the worktree's own index, so whatever the --run command has left on disk stays out."""
         self._tree.git("read-tree", self._base)
         for path, data in files.items():
-            name = shown(path, self._tree.root)
-            mode = self._tree.git("ls-files", "--stage", "--", f":(literal){name}").partition(" ")[0]
-            if not mode:
-                raise KpatchError(f"{name} is not a file of this repository, so no pull request can change it")
-            blob = self._tree.git("hash-object", "-w", "--stdin", f"--path={name}", stdin=data)
-            self._tree.git("update-index", "--cacheinfo", f"{mode},{blob},{name}")
+            # Git converts line ends as it would for a person, which depends on the file's last version too.
+            path.write_bytes(data)
+            self._tree.git("update-index", "--", shown(path, self._tree.root))
         return self._tree.git("write-tree")
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from patcher.forge import markers
 from patcher.forge.branches import PREFIX
@@ -12,41 +11,37 @@ from patcher.forge.markers import Marker, Subject
 
 @dataclass
 class History:
-    root: Path
     kept: list[tuple[PullRequest, Marker]] = field(default_factory=list)
     """The open ones that this run updates or closes, oldest first."""
     frozen: list[tuple[PullRequest, str]] = field(default_factory=list)
     """The other open ones, each with the reason to leave it alone."""
-    claims: dict[tuple[str, str], list[tuple[Subject, str | None, PullRequest]]] = field(default_factory=dict)
-    """What must not be proposed again, by rule and kernel. With a digest, that holds only for those very faults."""
+    claims: dict[tuple[Subject, str | None], PullRequest] = field(default_factory=dict)
+    """What must not be proposed again. With a digest, that holds only for those very faults."""
+    merged: set[str] = field(default_factory=set)
+    """Branches that may still hold what people added before the merge."""
     branches: dict[str, PullRequest] = field(default_factory=dict)
     """Where no new pull request may come from."""
 
     def claim_on(self, subjects: Mapping[Subject, str]) -> PullRequest | None:
-        for subject, faults in subjects.items():
-            for old, old_faults, request in self.claims.get((subject.rule, subject.kernel), ()):
-                moved = not (self.root / old.path).exists()
-                if (old == subject or moved) and old_faults in (None, faults):
-                    return request
-        return None
-
-    def claim(self, request: PullRequest, marker: Marker | None) -> None:
-        for subject, faults in marker.subjects.items() if marker else ():
-            # The same faults after a merge mean a revert. New ones in that kernel are worth a new pull request.
-            claim = subject, faults if request.state is State.MERGED else None, request
-            self.claims.setdefault((subject.rule, subject.kernel), []).append(claim)
+        keys = ((subject, digest) for subject, faults in subjects.items() for digest in (None, faults))
+        return next(filter(None, map(self.claims.get, keys)), None)
 
 
 def read_history(
-    requests: Iterable[PullRequest], base: str, root: Path, hands_off: Callable[[PullRequest, Marker], str | None]
+    requests: Iterable[PullRequest],
+    base: str,
+    updated: Callable[[Marker], Marker],
+    hands_off: Callable[[PullRequest, Marker], str | None],
 ) -> History:
-    history = History(root)
+    history = History()
     own = {request.number: request for request in requests if request.branch.startswith(PREFIX)}
     for _, request in sorted(own.items()):
-        marker = markers.read(request.body)
+        marker = updated(stored) if (stored := markers.read(request.body)) else None
         if request.state is State.CLOSED and marker and marker.withdrawn:
             continue
-        if request.state is not State.MERGED:
+        if request.state is State.MERGED:
+            history.merged.add(request.branch)
+        else:
             history.branches[request.branch] = request
         if request.base != base:
             continue
@@ -56,5 +51,7 @@ def read_history(
                 history.kept.append((request, marker))
                 continue
             history.frozen.append((request, reason or ""))
-        history.claim(request, marker)
+        for subject, faults in marker.subjects.items() if marker else ():
+            # The same faults after a merge mean a revert. New ones in that kernel are worth a new pull request.
+            history.claims[subject, faults if request.state is State.MERGED else None] = request
     return history

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from codemods.patches import Patch
+from codemods.patches import KernelId, Patch
 from patcher.errors import KpatchError
 from patcher.report.paths import shown
 
@@ -34,6 +34,10 @@ def subjects(patch: Patch, root: Path) -> dict[Subject, str]:
     for finding in patch.findings:
         subject = Subject(finding.rule, shown(finding.path, root), finding.kernel)
         messages.setdefault(subject, []).append(finding.message)
+    # A fault in a helper bears the name of its first caller, and that can change.
+    paths, everything = {finding.path for finding in patch.findings}, [finding.message for finding in patch.findings]
+    for function in sorted(code for code in patch.changes if isinstance(code, KernelId) and code.path in paths):
+        messages.setdefault(Subject(patch.rule, shown(function.path, root), function.name), everything)
     return {subject: digest(sorted(own))[:6] for subject, own in messages.items()}
 
 

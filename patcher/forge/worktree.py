@@ -12,7 +12,8 @@ from patcher.git import git
 
 # These refs belong to one worktree, and go with it.
 _PRIVATE = "refs/worktree/kpatch/"
-_NO_HOOKS = ("-c", f"core.hooksPath={os.devnull}", "-c", "gc.auto=0", "-c", "maintenance.auto=false")
+_SETTINGS = (f"core.hooksPath={os.devnull}", "core.sparseCheckout=false", "gc.auto=0", "maintenance.auto=false")
+_OPTIONS = tuple(word for setting in _SETTINGS for word in ("-c", setting))
 
 
 class Worktree:
@@ -20,7 +21,7 @@ class Worktree:
         self.checkout, self.root = checkout, root
 
     def git(self, *arguments: str, stdin: bytes = b"", **variables: str) -> str:
-        output = git(self.root, *arguments, options=_NO_HOOKS, stdin=stdin, variables=variables)
+        output = git(self.root, *arguments, options=_OPTIONS, stdin=stdin, variables=variables)
         return os.fsdecode(output).removesuffix("\n")
 
     def talk(self, remote: Remote, token: Token, *arguments: str) -> str:
@@ -74,7 +75,7 @@ def temporary_worktree(checkout: Path) -> Iterator[Worktree]:
         raise KpatchError("kpatch pr works on commits, and this repository has none") from None
     with tempfile.TemporaryDirectory(prefix="kpatch-", ignore_cleanup_errors=True) as folder:
         root = Path(folder).resolve() / (checkout.name or "root")
-        git(checkout, "worktree", "add", "--quiet", "--detach", "--no-checkout", str(root), "HEAD", options=_NO_HOOKS)
+        git(checkout, "worktree", "add", "--quiet", "--detach", "--no-checkout", str(root), "HEAD", options=_OPTIONS)
         try:
             yield Worktree(checkout, root)
         finally:

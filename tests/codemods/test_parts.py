@@ -92,6 +92,24 @@ def test_every_file_with_kernels_is_in_one_part(sizes, cores):
     assert all(sum(len(files[path]) for path in part[:-1]) <= parts.PART_BYTES for part in split)
 
 
+@pytest.mark.parametrize(
+    ("statement", "name"),
+    [
+        ("from ..ops import kernel0", "kernel0"),
+        ("from pkg import (  # (sorted)\n    kernel0,\n)", "kernel0"),
+        ("from pkg import *", "kernel0"),
+        ("from pkg import launch, \\\n    kernel0 as other", "other"),
+        ("import pkg.ops", "pkg.ops.kernel0"),
+    ],
+)
+def test_a_launch_is_found_however_its_kernel_is_imported(statement, name):
+    texts = {"pkg/__init__.py": "from .ops import *", "pkg/ops.py": KERNEL.format(0, "tl.program_id(1)", "1,")}
+    texts["pkg/sub/user.py"] = f"{statement}\ndef run(x, n_rows):\n    {name}[1, n_rows](x, 1, BLOCK=64)\n"
+    files = {Path("/project", name): text.encode() for name, text in texts.items()}
+    [patch] = find_patches(Project(files), Request(frozenset(files)))
+    assert patch.findings[0].path.name == "user.py"
+
+
 def test_answers_come_back_in_order_and_failures_are_named():
     assert run_all([lambda n=n: (n, os.getpid() != PID) for n in range(5)]) == [(n, True) for n in range(5)]
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):

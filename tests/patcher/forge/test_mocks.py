@@ -2,12 +2,14 @@
 
 import json
 import time
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
 from patcher.forge.bot import Bot
+from patcher.verify.verdicts import Evidence, Verdict
 from tests.patcher.forge.servers import GitHub, GitLab
 
 both = pytest.mark.parametrize("site", [GitHub, GitLab], indirect=True)
@@ -68,6 +70,7 @@ def test_a_fork_and_a_marker_copied_by_a_stranger(site):
 @both
 def test_a_reverted_patch_is_not_proposed_again_but_a_new_fault_is(site, example):
     site.run()
+    site.person.land({"notes": "added before the merge"}, site.seen()[0]["branch"])
     site.mock.merged(site.mock.items[0])
     assert "merged and then undone" in site.run()
     site.person.land({"ops/scale.py": example("scale_rows").replace("x_stride", "x_pitch")})
@@ -119,6 +122,59 @@ def test_what_people_do_while_the_checks_run_stands(site, monkeypatch):
     monkeypatch.setattr(Bot, "act", lambda *given: site.person.land({"mine": ""}, branch) or act(*given))
     assert "a person has changed its branch" in site.run()
     assert site.person.git("log", "-1", "--format=%s", site.person.tip(branch)) == "Edit\n"
+
+
+def test_crlf_stays_and_a_sparse_checkout_hides_nothing(site, example):
+    site.person.land({"ops/scale.py": example("scale_rows").replace("\n", "\r\n"), "docs/a": ""})
+    site.person.land({".gitattributes": "* text=auto\n"})
+    site.checkout.git("sparse-checkout", "set", "docs")
+    site.run()
+    tip = site.person.tip(site.seen()[0]["branch"])
+    assert site.person.git("diff", "--numstat", f"{tip}^", tip) == "1\t1\tops/scale.py\n"
+
+
+def test_a_moved_kernel_keeps_its_pull_request_and_a_namesake_does_not_inherit_a_no(site, example):
+    site.run()
+    site.person.git("mv", "ops/scale.py", "ops/moved.py")
+    site.person.commit({})
+    site.person.git("push", "origin", "HEAD:main")
+    assert "Updated" in site.run()
+    [request] = site.seen()
+    assert request["is_open"] and "ops/moved.py" in request["body"]
+    site.mock.items[0]["state"] = "closed"
+    site.person.git("rm", "ops/moved.py")
+    site.person.commit({"other.py": example("scale_rows").replace("x_stride", "x_pitch")})
+    site.person.git("push", "origin", "HEAD:main")
+    assert "Opened" in site.run()
+
+
+def test_a_no_to_a_helper_holds_for_a_new_caller(site, example):
+    text = example("scale_rows").replace("x_ptr + row * x_stride", "x_ptr + start(x_stride)")
+    text = text.replace("out_ptr + row * out_stride", "out_ptr").replace("import torch", "from helper import start")
+    helper = (
+        "import triton\nimport triton.language as tl\n@triton.jit\ndef start(s):\n    return tl.program_id(0) * s\n"
+    )
+    site.person.land({"ops/scale.py": text, "ops/helper.py": helper})
+    assert "Opened" in site.run()
+    site.mock.items[0]["state"] = "closed"
+    site.person.land({"ops/earlier.py": text.replace("scale_rows", "earlier")})
+    assert "turned down" in site.run()
+    assert len(site.seen()) == 1
+
+
+def test_one_slow_timing_takes_no_patch_out(site, example, monkeypatch):
+    site.person.land({"ops/bias.py": example("bias_add")})
+    site.run()
+    site.mock.log.clear()
+    act, slow = Bot.act, {"evidence": Evidence(Verdict.REJECTED, too_slow=True), "held_back": "3% slower"}
+
+    def with_one_slow(bot, proposer):
+        first, *rest = proposer.outcomes
+        act(bot, replace(proposer, outcomes=[replace(first, **slow), *rest]))
+
+    monkeypatch.setattr(Bot, "act", with_one_slow)
+    assert "Left alone" in site.run()
+    assert not writes(site.mock)
 
 
 def test_the_limit_on_open_pull_requests(site, example):
