@@ -22,6 +22,12 @@ def has_gpu():
     return subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode == 0
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files start first, so that none is left to run alone at the end."""
+    longest = ("test_loopback.py", "test_gitea.py", "test_fixtures.py", "test_cli_cuda.py", "test_cli.py")
+    items.sort(key=lambda item: item.path.name not in longest)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs a GPU, and there is none")

@@ -34,7 +34,7 @@ class Kernel:
 
 
 def may_hold_kernels(data: bytes) -> bool:
-    return b"jit" in data and (b"triton" in data or b"tl." in data)
+    return b"triton" in data or b"tl." in data
 
 
 def prepare_for_many(project: Project) -> None:

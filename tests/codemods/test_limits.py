@@ -34,7 +34,7 @@ CASES = {
     "long chain": (".py", "o = o + 1; " * 4000 + "tl.store(x_ptr + o * stride, 0)", ""),
     "squaring": (".py", "o = o * o; " * 40 + "tl.store(x_ptr + o, 0)", ""),
     "many overflows": (".py", f"{STORE}; " * 1001, ""),
-    "long grid": (".py", "pass", " + 1" * 2500),
+    "long grid": (".py", "pass", " + 1" * 6000),
     "squaring in C++": (".cu", "o = o * o; " * 40 + "x[o] = 0;", ""),
     "brackets in C++": (".cu", f"x[{'(' * 5000}o{')' * 5000}] = 0;", ""),
 }

@@ -87,6 +87,7 @@ def test_a_missing_header_is_unchecked_until_its_folder_is_set(apply, write, rep
 
 
 @needs_hipcc
+@pytest.mark.slow
 def test_hip_stops_at_compiled(apply, write):
     text = tall_kernel(above="#include <hip/hip_runtime.h>")
     file = write({"rows.hip": text}) / "rows.hip"
@@ -135,6 +136,7 @@ def test_apply_compiles_and_writes_python_and_a_header_s_template(kpatch, write,
 
 
 @needs_nvcc
+@pytest.mark.slow
 def test_run_passes_one_patch_rejects_another_and_notes_what_it_does_not_build(apply, write):
     # The preprocessor stands in for a build, and grep for a test that one patch breaks.
     command = "g++ -E -x c++ csrc/built.cu csrc/pinned.cu > built.txt && ! grep -q int64_t csrc/pinned.cu"
@@ -165,6 +167,7 @@ atomicAdd(flag, 1);
 
 
 @needs_nvcc
+@pytest.mark.slow
 def test_the_ptx_of_each_branch_shows_the_order(apply, write):
     file = write({"flag.cu": flag_kernel(SIGNAL, "while (*(volatile int*)flag == 0) {}")}) / "flag.cu"
     status, (patch,) = apply()

@@ -140,7 +140,7 @@ def test_a_formatted_statement_stays_formatted(final):
 def test_its_other_lines_move_if_they_were_formatted(final):
     text = "y = load(\n    pointer_to_it + an_offset + stride\n) + other(ROW)\n"
     result = final(RUFF, text, new="a_name_that_is_far_too_long_for_it")
-    command = ["ruff", "format", "--isolated", "--line-length=40", "-"]
+    command = [sys.executable, "-m", "ruff", "format", "--isolated", "--line-length=40", "-"]
     assert subprocess.run(command, input=result, capture_output=True, check=True).stdout == result
 
 

@@ -82,6 +82,7 @@ def gpus(nodes):
     nodes.ready()
 
 
+@pytest.mark.slow
 def test_ctrl_c_frees_the_gpus(cluster, gpus, laptop, repo):
     file = repo / "ops/scale_rows.py"
     source = file.read_text()
@@ -172,6 +173,7 @@ def test_recorded_launches_travel_with_their_job(cluster, checker, patch, tmp_pa
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+@pytest.mark.slow
 def test_cuda_is_compiled_here_for_each_model(cluster, command, repo):
     source = "__global__ void fill(float* x, int n) { x[blockIdx.x * n + threadIdx.x] = 1; }\n"
     (repo / "fill.cu").write_text(source + "void run(float* x, int rows, int n) { fill<<<rows, 128>>>(x, n); }\n")

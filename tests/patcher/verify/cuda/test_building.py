@@ -103,6 +103,7 @@ def test_a_missing_header_says_what_to_set(builder, root, arch):
 
 
 @needs_nvcc
+@pytest.mark.slow
 def test_a_made_up_file_with_an_instruction_of_sm_90a(builder, root):
     text = '__global__ void k() {\n  asm volatile("wgmma.fence.sync.aligned;");\n}\n'
     unit = Unit(root / "nowhere/made.cpp", root, (), (), False, text)
@@ -111,6 +112,7 @@ def test_a_made_up_file_with_an_instruction_of_sm_90a(builder, root):
 
 
 @needs_nvcc
+@pytest.mark.slow
 def test_a_header_that_only_a_flag_brings_in_is_replaced(builder, root):
     (root / "kpatch.toml").write_text('compiler-flags = ["-include", "include/scale.h"]')
     unit = Unit(root / "made.cu", root, (), (), False, "__global__ void k(int* x) { *x = scale(*x); }")
