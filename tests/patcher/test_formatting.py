@@ -1,6 +1,7 @@
 import ast
 import os
 import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 
