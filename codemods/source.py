@@ -37,7 +37,8 @@ class Source:
         return [0, *(match.end() for match in re.finditer(r"\r\n|\r|\n", self.text))]
 
     def column(self, line: int, utf8_offset: int) -> int:
-        return len(self.lines[line - 1].encode()[:utf8_offset].decode())
+        text = self.lines[line - 1]
+        return utf8_offset if text.isascii() else len(text.encode()[:utf8_offset].decode())
 
     def place(self, node: Located) -> tuple[Path, int, int]:
         """Where a finding on `node` is reported, counting from 1."""

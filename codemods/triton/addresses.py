@@ -88,9 +88,12 @@ class Addresses:
                 score[value] = best
         return score
 
+    @cached_property
+    def _integers(self) -> set[Value]:
+        return {arg.origin for value in self.flow.values if value.op in _INTEGERS_ONLY for arg in value.args}
+
     def _parameter_likelihood(self, parameter: Value) -> int:
-        aliases = self.flow.aliases(parameter)
-        if parameter.constexpr or any(user.op in _INTEGERS_ONLY for v in aliases for user in self.flow.users[v]):
+        if parameter.constexpr or parameter in self._integers:
             return 0
         symbols = [symbol_of(launch.arguments[parameter.data]) for launch in self.launches]
         if "ptr" in parameter.data.lower() or any(symbol and symbol.tensor for symbol in symbols):
@@ -101,7 +104,8 @@ class Addresses:
         if value.op is Op.SAME:
             return value.args
         if value.op is Op.ADD:
-            return (max(value.args, key=self._likelihood.__getitem__),)
+            left, right = value.args
+            return (left,) if self._likelihood[left] >= self._likelihood[right] else (right,)
         if value.op is Op.CAST:
             return value.args[:1] if self._likelihood[value.args[0]] else ()
         return value.args[:1] if value.op in (Op.SUB, Op.BLOCK) else arms(value)

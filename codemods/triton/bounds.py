@@ -15,7 +15,7 @@ from codemods.triton.addresses import Addresses, arms, steps
 from codemods.triton.launches import Launch
 from codemods.triton.roles import Roles
 from codemods.triton.strides import stride_order, stride_source
-from codemods.triton.tiles import tile_starts
+from codemods.triton.tiles import splits_tiles, tile_starts
 from codemods.triton.values import Condition, Op, Symbol, Value, ancestors, comparisons, is_uniform
 from codemods.triton.widths import cast_target
 
@@ -41,7 +41,7 @@ class Bounds:
             for name in launch.arguments
             if (numbers := [n for config in launch.configs if name in config and (n := config[name].number)])
         }
-        self._lay_out_strides()
+        self._laid_out = False
 
     def largest(self, value: Value) -> float:
         return self._size(self.of(value))
@@ -51,10 +51,16 @@ class Bounds:
 
     def of(self, value: Value) -> Magnitude:
         if value not in self._known:
+            # The sizes of a grid are host values, and need nothing of the kernel's addresses.
+            if value.function and not self._laid_out:
+                self._laid_out = True
+                self._lay_out_strides()
             # A value that a loop computes from itself is as large as it starts, until that is worked out.
             self._known[value] = ZERO
-            magnitude = self._prune(self._compute(value))
-            if value in self._tile_starts and self._size(magnitude) > self.model.limits[Role.ROWS]:
+            magnitude = self._compute(value)
+            # What a name holds has been pruned already.
+            magnitude = magnitude if value.op is Op.SAME else self._prune(magnitude)
+            if value.function and value in self._tile_starts and self._size(magnitude) > self.model.limits[Role.ROWS]:
                 magnitude = self._along_one_axis(value, magnitude)
             if value in self._stated and value.op is not Op.SYMBOL:
                 magnitude = self._smaller(magnitude, Polynomial.number(self._stated[value]))
@@ -185,6 +191,8 @@ class Bounds:
 
     @cached_property
     def _tile_starts(self) -> dict[Value, Value | None]:
+        if not splits_tiles(self.addresses.flow):
+            return {}
         return tile_starts(self.addresses.flow, [(small, limits[0]) for small, limits in self._limits.items()])
 
     def _along_one_axis(self, value: Value, magnitude: Magnitude) -> Magnitude:

@@ -142,9 +142,10 @@ class Tracer:
 
     def _assign(self, target: ast.expr, value: Value, constexpr: bool = False) -> None:
         match target:
-            case ast.Name(id=name):
+            case ast.Name():
+                name, origin = target.id, value.origin
                 # Assignment turns a constexpr number into a tensor, unless it is annotated.
-                is_type = value.origin.op in (Op.DTYPE, Op.FUNCTION) or value.origin.data == "dtype"
+                is_type = origin.op in (Op.DTYPE, Op.FUNCTION) or origin.data == "dtype"
                 self.names[name] = self.make(Op.SAME, value, constexpr=constexpr or is_type)
                 self.names[name].name = name
                 value.name = value.name or name
@@ -272,7 +273,7 @@ class Tracer:
                 return self._call(node)
             case ast.Constant():
                 return self.constant(node.value)
-            case ast.Name() | ast.Attribute() if dotted(node) and dotted(node).partition(".")[0] not in self.names:
+            case ast.Name() | ast.Attribute() if (name := dotted(node)) and name.partition(".")[0] not in self.names:
                 return self._global(node)
             case ast.Attribute(value=owner, attr="T" | "value"):
                 return self.value(owner)

@@ -1,7 +1,6 @@
 """Reads the Python around a launch into values, without running it."""
 
 import ast
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -57,12 +56,12 @@ class Host:
     def __init__(self, project: Project, watch: Callable[[ast.Call, Frame], bool] = lambda call, frame: False) -> None:
         self.project = project
         self._watch = watch
-        self._keys: Counter[str] = Counter()
+        self._keys: dict[str, int] = {}
         self._known: dict[tuple[object, str], Value] = {}
 
     def symbol(self, key: str, *names: str) -> Value:
-        self._keys[key] += 1
-        return Value(Op.SYMBOL, data=Symbol(f"{key}#{self._keys[key]}", list(names)))
+        count = self._keys[key] = self._keys.get(key, 0) + 1
+        return Value(Op.SYMBOL, (), Symbol(f"{key}#{count}", list(names)))
 
     def enter(self, module: Module, scope: ast.AST, given: Arguments | None = None) -> Frame:
         """A frame for `scope`. Parameters that are not `given` become symbols."""
@@ -82,12 +81,13 @@ class Host:
             value = bound.get(name) or (default if given else None)
             if value is None:
                 value = self.symbol(name)
-                annotation = ast.unparse(parameter.annotation) if parameter.annotation else ""
+                annotation = frame.module.source.segment(parameter.annotation) if parameter.annotation else ""
                 absent = default is not None and default.op is Op.CONST and default.data is None
                 value.data.default = None if absent else default
                 value.data.optional = absent or "Optional" in annotation or "None" in annotation
                 value.data.tensor = "Tensor" in annotation
-            self._assign(ast.Name(name), value, frame)
+            frame.names[name] = value
+            give_name(value, name)
 
     # Statements
 
@@ -150,7 +150,7 @@ class Host:
                 outcomes.append((frame.names, frame.conditions))
         if len(outcomes) == 2:
             first, second = outcomes[0][0], outcomes[1][0]
-            merged = {name: merge(test, first.get(name, value), value) for name, value in second.items()}
+            merged = {n: v if first.get(n, v) is v else merge(test, first[n], v) for n, v in second.items()}
             frame.names, frame.conditions = first | merged, known
         else:
             frame.names, frame.conditions = outcomes[0] if outcomes else (before, known)
@@ -195,11 +195,13 @@ class Host:
     # Expressions
 
     def value(self, node: ast.expr, frame: Frame) -> Value:
+        if type(node) is ast.Name:
+            return frame.names.get(node.id) or self._global(node.id, frame)
         match node:
-            case ast.Constant(value=data):
-                return const(data)
-            case ast.Name(id=name):
-                return frame.names.get(name) or self._global(name, frame)
+            case ast.Constant():
+                return const(node.value)
+            case ast.Call():
+                return const(None) if self._watch(node, frame) else self._call(node, frame)
             case ast.Attribute():
                 return frame.names.get(dotted(node)) or self._attribute(node, frame)
             case ast.BinOp(left=left, op=op, right=right):
@@ -233,8 +235,6 @@ class Host:
             case ast.NamedExpr(target=target, value=inner):
                 self._assign(target, self.value(inner, frame), frame)
                 return frame.names[target.id]
-            case ast.Call():
-                return const(None) if self._watch(node, frame) else self._call(node, frame)
         return self.symbol("value")
 
     def _global(self, name: str, frame: Frame) -> Value:
@@ -387,8 +387,8 @@ class Host:
 
     def _call(self, node: ast.Call, frame: Frame) -> Value:
         positional, keywords = self.arguments(node, frame)
-        name = node.func.attr if isinstance(node.func, ast.Attribute) else dotted(node.func)
-        root = dotted(node.func).partition(".")[0]
+        whole = dotted(node.func)
+        name, root = node.func.attr if isinstance(node.func, ast.Attribute) else whole, whole.partition(".")[0]
         if (
             isinstance(node.func, ast.Attribute)
             and (not root or root in frame.names)
@@ -400,10 +400,10 @@ class Host:
         result = self.symbol(name)
         if root == "torch":
             tensors.made_by(name, None, positional, keywords, result.data)
-            result.data.tensor = dotted(node.func).count(".") == 1
+            result.data.tensor = whole.count(".") == 1
             return result
         function = frame.names.get(root) if root == name else None
-        function = function or (self._global(dotted(node.func), frame) if root else None)
+        function = function or (self._global(whole, frame) if root else None)
         if function and isinstance(function.data, Closure):
             bound = [frame.names["self"]] if root == "self" and "self" in frame.names else []
             if value := self.call(function.data, ([*bound, *positional], keywords), frame):

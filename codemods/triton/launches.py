@@ -58,7 +58,10 @@ def mentioning(project: Project, pattern: re.Pattern[bytes], functions: Collecti
         home, is_local = function.module.path, isinstance(function.module.scopes[function.node][0], ast.FunctionDef)
         for path in (path for path in holding[function.name] if path not in found):
             may_see = path != home and not is_local and not _in_copies(project, home, path)
-            if path == home or (may_see and _may_import(project.files[path], function.name)):
+            data, name = project.files[path], re.escape(function.name.encode())
+            if path == home or (
+                may_see and _may_import(data, name) and (pattern is not LAUNCH or _may_launch(data, name))
+            ):
                 found.add(path)
     return sorted(found)
 
@@ -69,12 +72,17 @@ def _in_copies(project: Project, first: Path, second: Path) -> bool:
     return one is not None and other is not None and one.name == other.name and one != other
 
 
-def _may_import(data: bytes, name: str) -> bool:
+def _may_import(data: bytes, word: bytes) -> bool:
     """Hundreds of files use a name such as `kernel` for something of their own, and need not be parsed."""
-    word = re.escape(name.encode())
     member = re.compile(rb"\.(?<!\bself\.)(?<!\bcls\.)%s\b(?! import|\.(?!run|fn))" % word)
     listed = re.compile(rb"\*|\b%s\b" % word)
     return any(map(listed.search, _IMPORTED.findall(data))) or member.search(data) is not None
+
+
+def _may_launch(data: bytes, word: bytes) -> bool:
+    """A helper such as `exp` is imported everywhere, and only ever called."""
+    renamed = re.search(rb"%s\s+as\b" % word, data)
+    return bool(renamed or re.search(rb"%s\b(?<!\w%s)(?!\()" % (word, word), _IMPORTED.sub(b"", data)))
 
 
 def find_sites(project: Project, kernels: Collection[JitFunction]) -> dict[JitFunction, list[Site]]:

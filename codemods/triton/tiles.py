@@ -11,10 +11,20 @@ from codemods.triton.addresses import arms, magnitude_inputs
 from codemods.triton.flow import Flow
 from codemods.triton.values import Op, Value, ancestors, is_uniform
 
+_DIVISIONS = (Op.DIV, Op.MOD)
+
 
 def tile_numbers(flow: Flow) -> set[Value]:
     """What is split into a tile's coordinates, and all that adds up to it. No memory holds 2^31 such tiles."""
-    return set(ancestors((value.args[0] for value in flow.values if _splits(value)), magnitude_inputs))
+    return set(
+        ancestors(
+            (value.args[0] for value in flow.values if value.op in _DIVISIONS and _splits(value)), magnitude_inputs
+        )
+    )
+
+
+def splits_tiles(flow: Flow) -> bool:
+    return any(_splits(value) for value in flow.values if value.op in _DIVISIONS)
 
 
 def tile_starts(flow: Flow, limits: Iterable[tuple[Value, Value]]) -> dict[Value, Value | None]:
@@ -36,7 +46,7 @@ def block_positions(flow: Flow) -> set[Value]:
 
 def _splits(value: Value) -> bool:
     """Whether this divides a program id, or a persistent kernel's tile number, by a count of tiles."""
-    if value.op not in (Op.DIV, Op.MOD) or value.vector:
+    if value.op not in _DIVISIONS or value.vector:
         return False
     index, count = ({v.op for v in ancestors([arg])} for arg in value.args)
     return Op.PID in index and Op.CDIV in count

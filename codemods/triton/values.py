@@ -104,7 +104,7 @@ class Access:
         return self.kind != "load"
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Shape:
     """What is known of a tensor's dimensions. Tensors made by `empty_like` share one."""
 
@@ -117,7 +117,7 @@ class Shape:
     """An axis other than the last whose stride is asserted to be 1."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Symbol:
     """A size, flag or tensor that reaches the host code from outside, or a tensor made there."""
 
@@ -174,7 +174,7 @@ ARITHMETIC: dict[Op, Callable[..., Any]] = {
 
 
 def const(data: object) -> Value:
-    return Value(Op.CONST, data=data, constexpr=True)
+    return Value(Op.CONST, (), data, None, None, (), "", True)
 
 
 def compute(op: Op, *args: Value) -> Value:
