@@ -151,7 +151,9 @@ class Analysis:
         """The host functions that use a name, which they may do through a macro from another file."""
         sources, word = self.sources, re.compile(rf"\b{re.escape(name)}\b")
         macros = (m for path in paths for found in sources.file(path).macros.values() for m in found)
-        users = [p for m in macros if word.search(m.file.bare, m.start, m.end) for p in sources.mentioning(m.name)]
+        naming = [macro for macro in macros if word.search(macro.file.bare, macro.start, macro.end)]
+        # An unrelated file may have a macro of the same name, and a kernel too.
+        users = [p for m in naming for p in sources.mentioning(m.name) if sources.are_joined(p, m.file.path)]
         functions = (f for path in dict.fromkeys((*paths, *users)) for f in sources.declarations(path).functions)
         using = (f for f in functions if f.body and "__global__" not in f.header and word.search(f.body.text))
         return [trace for function in using if (trace := self.host(function))]

@@ -97,6 +97,10 @@ class Sources:
             self._closures[path] = found
         return self._closures[path]
 
+    def are_joined(self, first: Path, second: Path) -> bool:
+        """Whether either includes the other."""
+        return first in self.closure(second) or second in self.closure(first)
+
     def macro_names(self, path: Path) -> set[str]:
         if path not in self._macro_names:
             self._macro_names[path] = {name for header in self.closure(path) for name in self.file(header).macros}
@@ -157,7 +161,7 @@ class Sources:
     def _reach(self, home: Path, name: str, local: bool) -> list[Path]:
         found, rivals, unsure = list[Path](), list[Path](), list[Path]()
         for path in self.mentioning(name):
-            if home in self.closure(path) or path in self.closure(home):
+            if self.are_joined(home, path):
                 found.append(path)
             elif not local and self.file(path).mentions(name) and (seen := self.functions(path, name)):
                 (rivals if any(other.body for other in seen) else unsure).append(path)

@@ -1,7 +1,12 @@
 """grid-stride: what is left alone, what changes, and what has no automatic fix."""
 
+from pathlib import Path
+
 import pytest
 
+from codemods.project import Project
+from codemods.request import Request
+from codemods.rules import find_patches
 from tests.codemods.cuda.snippets import GRIDS, candidates, changed_lines, findings, reasons, tall_kernel, texts
 
 GIVEN = "x, num_tokens, hidden_size"
@@ -232,3 +237,14 @@ def test_its_barrier_is_only_in_the_arm_that_loops():
     looped, chosen = texts(tall_kernel("__shared__ float s;\ns = 1;\n__syncthreads();\nx[blockIdx.y] = s;"), GRIDS)
     assert looped.count("__syncthreads();") == 2
     assert chosen.count("if (strided) __syncthreads();") == 1
+
+
+def test_a_launch_macro_of_another_file_is_not_this_kernel_s():
+    text = """
+        __global__ void kernel(float* x) { x[blockIdx.y] = 0; }
+        #define LAUNCH kernel<<<dim3(1, num_tokens), 1>>>(x)
+        void launch(float* x, int num_tokens) { LAUNCH; }
+    """
+    files = {Path(f"/project/{name}.cu"): f"namespace {name} {{{text}}}".encode() for name in ("one", "two")}
+    patches = find_patches(Project(files), Request(frozenset(files)))
+    assert [patch.candidates[0].paths for patch in patches] == [(path,) for path in files]
