@@ -38,6 +38,7 @@ def measure(tree: Path, copy: Path, given: argparse.Namespace) -> None:
     unfixed = sum(not finding.fixable for finding in found.findings)
     print(f"{tree.name}: {len(found.kernels) - native} Triton and {native} C++ kernels", flush=True)
     print(f"  {len(found.findings)} findings, {unfixed} with no fix; {len(found.skipped)} skipped", flush=True)
+    print(f"  {sum(patch.fixable for patch in found.patches)} patches", flush=True)
     outcomes = checked(found, given.sample, given.language)
     verdicts = Counter(str(outcome.evidence.verdict) for outcome in outcomes)
     proved = sum(o.evidence.verdict is Verdict.PROVED and o.patch.rule == "int64-offsets" for o in outcomes)

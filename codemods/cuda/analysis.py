@@ -158,6 +158,16 @@ class Analysis:
         using = (f for f in functions if f.body and "__global__" not in f.header and word.search(f.body.text))
         return [trace for function in using if (trace := self.host(function))]
 
+    def launched_at(self, site: Span) -> set[str]:
+        """The kernels of a launch in the body of a macro, which may be handed a different one at each use."""
+        sources, macros = self.sources, self.sources.file(site.path).macros.values()
+        names = [macro.name for found in macros for macro in found if macro.start <= site.start < macro.end]
+        paths = {path for name in names for path in sources.mentioning(name) if sources.are_joined(path, site.path)}
+        functions = (function for path in sorted(paths) for function in sources.declarations(path).functions)
+        launching = (f for f in functions if f.body and not f.is_kernel and re.search("<<<|[lL]aunch", f.body.text))
+        launches = (launch for trace in filter(None, map(self.host, launching)) for launch in self._launches(trace))
+        return {launch.callee.name for launch in launches if launch.spelled == site}
+
     def traces_holding(self, pieces: Iterable[Syntax]) -> list[Trace]:
         owners = (
             f for piece in pieces for f in self.sources.declarations(piece.file.path).functions if f.syntax.holds(piece)

@@ -38,7 +38,10 @@ def run(analysis: Analysis, kernels: Sequence[Kernel], request: Request) -> Iter
         helpers = (f for f in kernel.views[0].trace.functions if "blockIdx" in f.syntax.text)
         return [*namesakes(analysis, kernel.function), *helpers]
 
-    for group in grouped(list(found), shared):
+    def sites(kernel: Kernel) -> list[object]:
+        return [launch.spelled for launch in kernel.launches if launch.spelled]
+
+    for group in grouped(list(found), lambda kernel: (*shared(kernel), *sites(kernel))):
         listed = {finding.place: finding for kernel in reversed(group) for finding in found[kernel]}
         findings, candidates = tuple(listed[place] for place in sorted(listed)), tuple[Candidate, ...]()
         # Once a launch is patched, an axis that is only possibly too long costs little more.
@@ -49,7 +52,7 @@ def run(analysis: Analysis, kernels: Sequence[Kernel], request: Request) -> Iter
             candidates = request.wanted(_candidates(analysis, group, axes, edits, request))
         except NoFix as reason:
             findings = tuple(replace(finding, no_fix=str(reason)) for finding in findings)
-        changes = frozenset(analysis.id_of(function) for kernel in group for function in shared(kernel))
+        changes = frozenset(code for kernel in group for code in (*map(analysis.id_of, shared(kernel)), *sites(kernel)))
         yield Patch(RULE, findings, tuple(kernel.id for kernel in group), candidates, changes=changes)
 
 
@@ -92,7 +95,7 @@ def _edits(analysis: Analysis, group: list[Kernel], axes: list[int], flag: str |
             named = all(parameter.name for parameter in other.parameters[:1])
             added = (f"const unsigned {names['gridDim', axis]}" if named or other.body else "unsigned" for axis in axes)
             edits.append(spelling.append_to(sources, other.parameter_list, added))
-        launches = require_known_launches(analysis, kernel.function)
+        launches = require_known_launches(analysis, kernel.function, [other.function.name for other in group])
         caps = {launch: cap_grid(sources, launch, axes, launches) for launch in launches}
         by_site = {(launch.site.span, cap.counts) for launch, cap in caps.items()}
         if len(by_site) > len({site for site, _ in by_site}):

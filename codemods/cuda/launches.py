@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from codemods.cuda.declarations import Function
+from codemods.cuda.macros import Span
 from codemods.cuda.state import field_of
 from codemods.cuda.syntax import Syntax
 from codemods.cuda.types import INT
@@ -45,6 +46,11 @@ class Launch:
         """The call in the function that names the kernel, which may be a call of a wrapper."""
         own = self.trace.function.syntax
         return [call for call in (*self.call.calls, self.call.syntax) if own.holds(call)][-1]
+
+    @property
+    def spelled(self) -> Span | None:
+        """Where the site's arguments are written. In the body of a macro, that serves many launches."""
+        return (self.site.get("arguments") or self.site).span
 
     @property
     def shown(self) -> Syntax:

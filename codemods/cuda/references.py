@@ -1,6 +1,7 @@
 """Whether a function's signature can change: every use of its name has to be one that is understood."""
 
 import re
+from collections.abc import Collection
 
 from codemods.cuda.analysis import Analysis
 from codemods.cuda.declarations import Function
@@ -27,9 +28,12 @@ def require_only_calls(analysis: Analysis, function: Function) -> None:
                 raise NoFix(f"{function.name} is also used as a pointer, at {path.name}:{file.line(offset)}")
 
 
-def require_known_launches(analysis: Analysis, kernel: Function) -> list[Launch]:
-    """All the launches of a kernel and its overloads."""
+def require_known_launches(analysis: Analysis, kernel: Function, together: Collection[str] = ()) -> list[Launch]:
+    """All the launches of a kernel and its overloads. `together` names the kernels that change in the same way."""
     launches, sources = analysis.launches_of(kernel), analysis.sources
+    for site in {launch.spelled for launch in launches}:
+        if others := sorted(analysis.launched_at(site) - {kernel.name, *together}) if site else []:
+            raise NoFix(f"it is launched by a macro that launches {others[0]} too")
     paths = sources.reach(kernel)
     calls = (call for trace in analysis.traces_naming(kernel.name, paths) for call in trace.calls)
     asked = (v for call in calls if _QUERIES.search(call.syntax.text[:80]) for v in ancestors(call.arguments))

@@ -242,9 +242,24 @@ def test_its_barrier_is_only_in_the_arm_that_loops():
 def test_a_launch_macro_of_another_file_is_not_this_kernel_s():
     text = """
         __global__ void kernel(float* x) { x[blockIdx.y] = 0; }
-        #define LAUNCH kernel<<<dim3(1, num_tokens), 1>>>(x)
-        void launch(float* x, int num_tokens) { LAUNCH; }
+        #define LAUNCH kernel<<<grid, 1>>>(x)
+        void launch(float* x, int num_tokens) { dim3 grid(1, num_tokens); LAUNCH; }
     """
     files = {Path(f"/project/{name}.cu"): f"namespace {name} {{{text}}}".encode() for name in ("one", "two")}
     patches = find_patches(Project(files), Request(frozenset(files)))
     assert [patch.candidates[0].paths for patch in patches] == [(path,) for path in files]
+
+
+@pytest.mark.parametrize(("rows", "patched"), [("num_tokens", ["first", "second"]), ("2", [])])
+def test_kernels_that_one_macro_launches_change_together_or_not_at_all(rows, patched):
+    text = f"""
+        __global__ void first(float* x) {{ x[blockIdx.y] = 0; }}
+        __global__ void second(float* x) {{ x[blockIdx.y] = 1; }}
+        #define LAUNCH(kernel) kernel<<<grid, 1>>>(x)
+        void one(float* x, int num_tokens) {{ dim3 grid(1, num_tokens); LAUNCH(first); }}
+        void two(float* x, int num_tokens) {{ dim3 grid(1, {rows}); LAUNCH(second); }}
+    """
+    files = {Path("/project/ops.cu"): text.encode()}
+    [patch] = find_patches(Project(files), Request(frozenset(files)))
+    assert [kernel.name for kernel in patch.kernels if patch.candidates] == patched
+    assert patched or "launches second too" in patch.findings[0].no_fix
