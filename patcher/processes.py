@@ -20,7 +20,7 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def run_all(tasks: Sequence[Callable[[], Answer]]) -> list[Answer]:
+def run_all(tasks: Sequence[Callable[[], Answer]], done: Callable[[], None] = lambda: None) -> list[Answer]:
     """A pool would keep the memory of every task, and would need their arguments to be pickled."""
     context, waiting = multiprocessing.get_context("fork"), list(enumerate(tasks))[::-1]
     running: dict[Any, tuple[int, BaseProcess]] = {}
@@ -37,6 +37,7 @@ def run_all(tasks: Sequence[Callable[[], Answer]]) -> list[Answer]:
             for connection in wait(running):
                 answers[running[connection][0]] = _received(connection)
                 running.pop(connection)[1].join()
+                done()
     finally:
         for _, unfinished in running.values():
             unfinished.kill()

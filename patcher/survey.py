@@ -2,9 +2,13 @@
 
 import gc
 import sys
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+
+from rich.console import Console
 
 from codemods.findings import Finding, Skipped
 from codemods.ignores import Ignore
@@ -20,8 +24,13 @@ from patcher.discovery import open_workspace
 from patcher.errors import KpatchError
 from patcher.journal import interruptions
 from patcher.processes import cores, run_all
+from patcher.report.paths import shown
 from patcher.report.progress import progress
+from patcher.report.text import say
 from patcher.settings import Settings, nearest
+
+_FEW_PARTS = 16
+_MANY_PARTS = 100
 
 
 @dataclass(frozen=True)
@@ -65,13 +74,12 @@ def survey(
     gc.disable()
     sys.setrecursionlimit(max(RECURSION, sys.getrecursionlimit()))
     try:
-        with progress("Reading kernels"):
-            workspace = open_workspace(paths, settings, force_exclude)
-            request = Request(workspace.paths, possible, fixes, settings.model)
-            found = _read(workspace.project, request, rules, settings)
-            if root and commit:
-                found = _changed(found, git.project_at(commit, root, found.project, True))
-            return replace(found, skipped=[*found.skipped, *interruptions(workspace.paths)])
+        workspace = open_workspace(paths, settings, force_exclude)
+        request = Request(workspace.paths, possible, fixes, settings.model)
+        found = _read(workspace.project, request, rules, settings)
+        if root and commit:
+            found = _changed(found, git.project_at(commit, root, found.project, True))
+        return replace(found, skipped=[*found.skipped, *interruptions(workspace.paths)])
     finally:
         gc.freeze()
         gc.set_threshold(200_000)
@@ -80,7 +88,11 @@ def survey(
 
 def _read(project: Project, request: Request, rules: Collection[str], settings: Settings) -> Survey:
     def read(request: Request, rules: Collection[str], paths: Iterable[Path]) -> Reading:
-        return read_parts(project, request, rules, split(project, paths, cores()), run_all)
+        parts = split(project, paths, cores())
+        if len(parts) > _MANY_PARTS:
+            _warn_of_size(project, [path for part in parts for path in part])
+        with progress("Reading kernels", len(parts) if len(parts) > _FEW_PARTS else None) as advance:
+            return read_parts(project, request, rules, parts, partial(run_all, done=advance))
 
     def near(request: Request, rules: Collection[str], paths: Collection[Path]) -> list[Patch]:
         homes = {kernel.path for kernel, files in reading.files.items() if not files.isdisjoint(paths)}
@@ -92,6 +104,15 @@ def _read(project: Project, request: Request, rules: Collection[str], settings: 
     unused = unused_ignores(project, request, rules, near)
     request = replace(request, shared=shared_helpers(reading))
     return Survey(project, request, reading.patches, skipped, unused, settings, list(reading.runs))
+
+
+def _warn_of_size(project: Project, paths: Sequence[Path]) -> None:
+    sizes: Counter[Path] = Counter()
+    for path in paths:
+        sizes[path.parent] += len(project.files[path])
+    largest = ", ".join(f"{shown(folder)} ({size >> 20} MiB)" for folder, size in sizes.most_common(3))
+    advice = "If they are generated, leave them out with the `exclude` setting."
+    say(Console(stderr=True), f"{sizes.total() >> 20} MiB of kernels can take hours. Most are in {largest}. {advice}")
 
 
 def _changed(found: Survey, then: Project) -> Survey:

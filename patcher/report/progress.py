@@ -18,14 +18,14 @@ def progress(label: str, total: int | None = None) -> Iterator[Callable[[], None
         columns = (*Progress.get_default_columns()[:2], *([MofNCompleteColumn()] if total else []))
         with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
             task = bar.add_task(label, total=total)
-            yield lambda: bar.advance(task)
+            yield lambda: None if bar.finished else bar.advance(task)
         return
     done, last = 0, time.monotonic()
 
     def advance() -> None:
         nonlocal done, last
         done += 1
-        if time.monotonic() - last > _SECONDS_BETWEEN_LINES:
+        if total and done <= total and time.monotonic() - last > _SECONDS_BETWEEN_LINES:
             last = time.monotonic()
             console.print(f"{label}: {done}/{total}")
 

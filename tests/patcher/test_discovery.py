@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+from codemods import parts
+from patcher import survey
 from patcher.discovery import MAX_FILE_BYTES, open_workspace
 from patcher.errors import KpatchError
 
@@ -63,3 +65,14 @@ def test_a_pipe_is_not_read(tmp_path):
 def test_a_line_that_git_cannot_use_does_not_stop_the_others(found, repo):
     (repo / ".gitignore").write_text("!\nbuild\\\n[z-a]\nout/\ngen_*.py\n")
     assert found(".") == ["ops/gen_keep.py", "ops/scale_rows.py", "top.py"]
+
+
+def test_a_huge_tree_gets_a_warning_and_the_same_findings(repo, monkeypatch, capfd):
+    (repo / "ops/copy.py").write_bytes((repo / "ops/scale_rows.py").read_bytes())
+    monkeypatch.chdir(repo)
+    whole = survey.survey([repo], None, False, False).findings
+    assert not capfd.readouterr().err
+    monkeypatch.setattr(parts, "PART_BYTES", 500)
+    monkeypatch.setattr(survey, "_MANY_PARTS", 1)
+    assert survey.survey([repo], None, False, False).findings == whole
+    assert "Most are in ops (0 MiB)" in capfd.readouterr().err
