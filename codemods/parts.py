@@ -23,7 +23,7 @@ from codemods.triton import analysis as triton
 
 PART_BYTES = 500_000
 """Of files with kernels. Reading them takes about 200 times that in memory."""
-_DEVICE_CODE = re.compile(rb"__global__|blockIdx")
+_DEVICE_CODE = re.compile(cuda.DEVICE_CODE.pattern.encode())
 
 
 @dataclass(frozen=True)

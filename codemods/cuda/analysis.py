@@ -18,7 +18,7 @@ from codemods.patches import KernelId, NoFix
 _VALUES = 6000
 """A kernel is read for further launches until it has this many."""
 _MAX_CALLING_FILES = 6
-_DEVICE_CODE = re.compile(r"__global__|blockIdx")
+DEVICE_CODE = re.compile(r"__global__|blockIdx")
 
 
 @dataclass(eq=False)
@@ -51,7 +51,7 @@ class Analysis:
         self._passed = cache(self._arguments_for)
 
     def kernels_in(self, paths: Iterable[Path]) -> list[Kernel]:
-        files = [path for path in paths if _DEVICE_CODE.search(self.sources.file(path).source.text)]
+        files = [path for path in paths if DEVICE_CODE.search(self.sources.file(path).source.text)]
         files = [path for path in files if re.search("__global__|__device__|_DEVICE", self.sources.file(path).bare)]
         # Ascend's kernels are `__global__` too.
         files = [path for path in files if "__aicore__" not in self.sources.file(path).bare]
@@ -125,8 +125,7 @@ class Analysis:
         """`spans`, and the functions and macros that hold them."""
         found: set[object] = set()
         for span in spans:
-            macros = (m for all_ in self.sources.file(span.path).macros.values() for m in all_)
-            found |= {span, *(macro.name for macro in macros if macro.start <= span.start < macro.end)}
+            found |= {span, *self.sources.file(span.path).macros_at(span.start)}
             for function in self.sources.declarations(span.path).functions:
                 if function.body and (where := self._spelled(function)[0]) and where.holds(span):
                     found.add(self.id_of(function))
@@ -160,8 +159,7 @@ class Analysis:
 
     def launched_at(self, site: Span) -> set[str]:
         """The kernels of a launch in the body of a macro, which may be handed a different one at each use."""
-        sources, macros = self.sources, self.sources.file(site.path).macros.values()
-        names = [macro.name for found in macros for macro in found if macro.start <= site.start < macro.end]
+        sources, names = self.sources, self.sources.file(site.path).macros_at(site.start)
         paths = {path for name in names for path in sources.mentioning(name) if sources.are_joined(path, site.path)}
         functions = (function for path in sorted(paths) for function in sources.declarations(path).functions)
         launching = (f for f in functions if f.body and not f.is_kernel and re.search("<<<|[lL]aunch", f.body.text))
@@ -178,8 +176,7 @@ class Analysis:
         """The kernels that reach the helpers or macros in which `spans` lie."""
         found: dict[Kernel, None] = {}
         for span in spans:
-            file = self.sources.file(span.path)
-            macros = [m.name for all_ in file.macros.values() for m in all_ if m.start <= span.start < m.end]
+            macros = self.sources.file(span.path).macros_at(span.start)
             for name in macros:
                 seeing = (path for path in self.sources.mentioning(name) if span.path in self.sources.closure(path))
                 if outside := [path for path in seeing if path not in paths]:

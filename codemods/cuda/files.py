@@ -123,6 +123,10 @@ class File:
         """What is parsed: no directives, and no hidden branches."""
         return _without(self._undirected, 0, len(self.bare), self.branches)
 
+    def macros_at(self, offset: int) -> list[str]:
+        """The names of the macros in whose body an offset lies."""
+        return [macro.name for found in self.macros.values() for macro in found if macro.start <= offset < macro.end]
+
     def branches_at(self, offset: int) -> tuple[Branch, ...]:
         return tuple(branch for branch in self.branches if branch.start <= offset < branch.end)
 

@@ -4,7 +4,7 @@ import ast
 import re
 import sys
 from bisect import bisect_left
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -51,17 +51,20 @@ class Launch:
     """The names in scope at the site."""
 
 
-def mentioning(project: Project, pattern: re.Pattern[bytes], functions: Collection[JitFunction]) -> list[Path]:
-    """The files that match `pattern` and may mean one of `functions`."""
+def mentioning(
+    project: Project,
+    pattern: re.Pattern[bytes],
+    functions: Collection[JitFunction],
+    may_use: Callable[[bytes, bytes], bool] = lambda data, word: True,
+) -> list[Path]:
+    """The files that match `pattern` and may mean one of `functions`. `may_use` can rule out any but its own."""
     holding, found = project.index.mentioning(pattern, {function.name for function in functions}), set[Path]()
     for function in functions:
-        home, is_local = function.module.path, isinstance(function.module.scopes[function.node][0], ast.FunctionDef)
+        home, word = function.module.path, re.escape(function.name.encode())
+        is_local = isinstance(function.module.scopes[function.node][0], ast.FunctionDef)
         for path in (path for path in holding[function.name] if path not in found):
-            may_see = path != home and not is_local and not _in_copies(project, home, path)
-            data, name = project.files[path], re.escape(function.name.encode())
-            if path == home or (
-                may_see and _may_import(data, name) and (pattern is not LAUNCH or _may_launch(data, name))
-            ):
+            may_see, data = not is_local and not _in_copies(project, home, path), project.files[path]
+            if path == home or (may_see and _may_import(data, word) and may_use(data, word)):
                 found.add(path)
     return sorted(found)
 
@@ -87,7 +90,7 @@ def _may_launch(data: bytes, word: bytes) -> bool:
 
 def find_sites(project: Project, kernels: Collection[JitFunction]) -> dict[JitFunction, list[Site]]:
     sites: dict[JitFunction, list[Site]] = {kernel: [] for kernel in kernels}
-    for module in filter(None, map(project.module, mentioning(project, LAUNCH, kernels))):
+    for module in filter(None, map(project.module, mentioning(project, LAUNCH, kernels, _may_launch))):
         for call, scope, target, grid in _launch_calls(module):
             launched = tuple(functions_named(project, module, target, scope))
             site = Site(module, scope, call, grid, launched)

@@ -13,6 +13,7 @@ from pathlib import Path
 from codemods.source import Source
 from patcher.discovery import repository_root
 from patcher.formatting.setups import Setup
+from patcher.processes import cores
 
 _SECONDS = 120
 # PYTHONPATH could lead into the repository, and a forge's token is none of a formatter's business.
@@ -57,7 +58,7 @@ class Formatter:
             options = [f"--assume-filename={source.path}", "--sort-includes=false", *self.setup.options, *ranges]
             return self._run(options, Path(name), source.encode()).decode("utf-8", "surrogateescape") or source.text
 
-        with tempfile.TemporaryDirectory(prefix="kpatch-") as name, ThreadPoolExecutor(os.cpu_count()) as threads:
+        with tempfile.TemporaryDirectory(prefix="kpatch-") as name, ThreadPoolExecutor(cores()) as threads:
             return dict(zip((source.path for source in sources), threads.map(run, sources), strict=True))
 
     def _run(self, options: Sequence[str], folder: Path, text: bytes = b"") -> bytes:

@@ -1,14 +1,13 @@
 """The diagnosis of a command, for a person at a terminal."""
 
 import signal
-from collections.abc import Sequence
 
 from rich.console import Console
 
 from patcher.diagnose.journal import Launch
 from patcher.diagnose.results import Cause, Diagnosis, Ending, Reason, Run
 from patcher.report.paths import shown
-from patcher.report.text import counted, say
+from patcher.report.text import counted, listed, say
 
 _NAMES = {
     Reason.WRAP: "a wrapped offset",
@@ -62,15 +61,11 @@ def _show_run(console: Console, run: Run) -> None:
         _show_cause(console, cause, run)
     for label, reasons in (("Ruled out", run.ruled_out), ("Not ruled out", run.not_ruled_out)):
         for why in dict.fromkeys(reasons.values()):
-            say(console, f"{label}: {_listed([_NAMES[r] for r in reasons if reasons[r] == why])}: {why}.")
+            say(console, f"{label}: {listed([_NAMES[r] for r in reasons if reasons[r] == why], 'or')}: {why}.")
     for finding in run.leads:
         say(console, f"Lead: {shown(finding.path)}:{finding.line}: {finding.rule}: {finding.message}")
     for note in run.notes:
         say(console, (f"Note: {note}.", "dim"))
-
-
-def _listed(names: Sequence[str]) -> str:
-    return " or ".join(filter(None, (", ".join(names[:-1]), names[-1])))
 
 
 def _headline(run: Run) -> str:

@@ -13,7 +13,7 @@ from codemods.project import is_cpp
 from patcher.outcomes import Outcome
 from patcher.report.markdown import cell, code, prose
 from patcher.report.paths import shown
-from patcher.report.text import counted
+from patcher.report.text import counted, listed
 from patcher.verify.verdicts import Evidence, Verdict
 
 _FAULTS = {
@@ -73,7 +73,7 @@ def title(facts: Facts) -> str:
         where = kernels[0]
     else:
         where = counted(len(kernels), "kernel") + f" in {place}" * bool(place != "." and _PLAIN.fullmatch(place))
-    return f"Fix {_listed([name for name, _ in facts.faults], 'and')} in {where}"
+    return f"Fix {listed([name for name, _ in facts.faults], 'and')} in {where}"
 
 
 def commit_body(facts: Facts) -> str:
@@ -118,7 +118,7 @@ def _table(facts: Facts) -> Iterator[str]:
         yield f"- **{verdict!s}**: {_MEANINGS[verdict]}."
     runs = [run for item in evidence for run in item.models or [item]]
     if devices := sorted({run.device for run in runs if run.device and run.verdict >= Verdict.VERIFIED}):
-        yield f"- GPU: {_listed([prose(device) for device in devices], 'and')}. Time is patched over original."
+        yield f"- GPU: {listed([prose(device) for device in devices], 'and')}. Time is patched over original."
     if any(len(item.models) > 1 for item in evidence):
         yield "- The table gives the worst verdict and time of these GPUs. Each one's own is listed below."
     shared = _shared_reason(facts)
@@ -166,7 +166,7 @@ def _reasons(facts: Facts) -> Iterator[str]:
         for same in alike.values():
             lines = [str(line) for line in dict.fromkeys(finding.line for finding in same)]
             file = f" of {code(shown(same[0].path, facts.root))}" * (same[0].path != heading)
-            yield f"  - Line{'s' * (len(lines) > 1)} {_listed(lines, 'and')}{file}: {_fault(same)}."
+            yield f"  - Line{'s' * (len(lines) > 1)} {listed(lines, 'and')}{file}: {_fault(same)}."
         evidence = outcome.evidence
         yield from (f"  - On {prose(m.device or '')}: {m.verdict!s}, {_time(m)}." for m in evidence.models)
         remarks = [("Witness", evidence.witness), *(("Note", note) for note in evidence.notes)]
@@ -182,10 +182,6 @@ def _fault(same: Sequence[Finding]) -> str:
     offsets = [match for finding in same if (match := _OFFSET.fullmatch(finding.message))]
     if offsets:
         tensors = [name if name == "its tensor" else code(name) for name in dict.fromkeys(m[3] for m in offsets)]
-        return f"{code(offsets[0][1])} {offsets[0][2]} {_listed(tensors, 'or')} {prose(offsets[0][4])}"
+        return f"{code(offsets[0][1])} {offsets[0][2]} {listed(tensors, 'or')} {prose(offsets[0][4])}"
     atomic = _ATOMIC.fullmatch(same[0].message)
     return f"{code(atomic[1])} {prose(atomic[2])}" if atomic else prose(same[0].message)
-
-
-def _listed(items: Sequence[str], last: str) -> str:
-    return f" {last} ".join(filter(None, (", ".join(items[:-1]), items[-1])))

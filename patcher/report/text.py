@@ -32,6 +32,10 @@ def counted(number: int, noun: str) -> str:
     return f"{number} {noun}" + ("" if number == 1 else "es" if noun.endswith("ch") else "s")
 
 
+def listed(items: Sequence[str], last: str) -> str:
+    return f" {last} ".join(filter(None, (", ".join(items[:-1]), items[-1])))
+
+
 def show_findings(console: Console, project: Project, findings: Iterable[Finding]) -> None:
     for finding in findings:
         rule = finding.rule + (" (possible)" if finding.confidence is Confidence.POSSIBLE else "")
