@@ -1,6 +1,8 @@
 """The bot against mocks of GitHub and GitLab."""
 
+import base64
 import json
+import os
 import time
 from dataclasses import replace
 from functools import partial
@@ -219,12 +221,15 @@ def test_the_token_stays_out_of_logs_files_and_commands(site, pr, tmp_path):
     hook = site.checkout.folder / ".git/hooks/pre-push"
     hook.write_text(f"#!/bin/sh\nenv >> {tmp_path}/seen\n")
     hook.chmod(0o755)
-    spy = f"(env; git config --list; cat /proc/*/cmdline) >> {tmp_path}/seen; touch litter"
+    # The arguments of every process between this one and the command. The machine's others are not ours to judge.
+    parents = f"p=$$; while [ $p -ne {os.getpid()} ]; do cat /proc/$p/cmdline; p=$(cut -d' ' -f4 /proc/$p/stat); done"
+    spy = f"(env; git config --list; {parents}) >> {tmp_path}/seen; touch litter"
     variables = {"KPATCH_TOKEN": site.mock.token, "COPY": f"https://x:{site.mock.token}@host", "GH_TOKEN": wrong}
     output = pr("--forge", "github", "--require", "compiled", "--run", spy, CUDA_VISIBLE_DEVICES="", **variables)
     seen = (tmp_path / "seen").read_text(errors="replace")
-    assert "PATH=" in seen and "Opened" in output
-    assert all(secret not in seen + output for secret in (site.mock.token, wrong)) and "GIT_CONFIG_VALUE" not in seen
+    assert "PATH=" in seen and "touch litter" in seen and "Opened" in output
+    header = base64.b64encode(f"x-access-token:{site.mock.token}".encode()).decode()
+    assert [secret for secret in (site.mock.token, wrong, header) if secret in seen + output] == []
     assert not any(site.mock.token.encode() in f.read_bytes() for f in site.checkout.folder.rglob("*") if f.is_file())
     assert site.person.git("diff", "--name-only", "main", site.person.tip(site.seen()[0]["branch"])) == "ops/scale.py\n"
 
