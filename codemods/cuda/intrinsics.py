@@ -29,7 +29,7 @@ _ARITHMETIC = (
 )
 POWER_OF_TWO = re.compile(r"(?i)next_?pow(?:er)?_?(?:of)?_?(?:2|two)")
 _SYNCHRONISING = (
-    (Effect.FENCE, re.compile(r"__threadfence\w*|\w*thread_fence|__builtin_amdgcn_fence")),
+    (Effect.FENCE, re.compile(r"__threadfence\w*|\w*thread_fence|__builtin_amdgcn_(?:fence|s_waitcnt)")),
     (Effect.BARRIER, re.compile(r"__syncthreads\w*|__builtin_amdgcn_s_barrier|__barrier_sync\w*|sync|Sum|Reduce")),
     (Effect.WARP, re.compile(r"__(?:shfl|syncwarp|ballot|any|all|match|reduce)\w*|shfl\w*|reduce|mma_sync")),
 )

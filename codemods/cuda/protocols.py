@@ -9,6 +9,7 @@ from codemods.cuda.types import Kind
 from codemods.cuda.values import Condition, Effect, Event, Op, Symbol, Trace, Value, ancestors, is_global, roots
 
 _ACCESSES = (Effect.LOAD, Effect.STORE, Effect.ATOMIC)
+_COPYING = (Op.READ, Op.ASSIGN, Op.MERGE, Op.ADDRESS, Op.CAST)
 _COUNTS = re.compile(r"(?i)add|inc|sub|dec")
 
 
@@ -78,32 +79,60 @@ def _is_spun_on(trace: Trace, event: Event) -> bool:
 def _is_its_own_payload(trace: Trace, wait: Event) -> bool:
     """Data that is polled until it has arrived needs no ordering."""
     assert wait.result is not None
-    if wait.result.type.kind in (Kind.FLOAT, Kind.STRUCT) or re.search(r"\.v[24]\.", wait.syntax.text):
+    copies = {wait.result}
+    for value in trace.values:
+        is_bit_cast = value.op is Op.LOAD and value.args and value.args[0].origin.op is Op.ADDRESS
+        if (is_bit_cast or value.op in _COPYING) and not copies.isdisjoint(
+            value.args[: None if value.op is Op.MERGE else 1]
+        ):
+            copies.add(value)
+    if any(v.type.kind in (Kind.FLOAT, Kind.STRUCT) for v in copies) or re.search(r"\.v[24]\.", wait.syntax.text):
         return True
     stored = (e.result for e in trace.events if e.effect is Effect.STORE and e.result and e.order is None)
     return wait.result in ancestors(stored, lambda value: () if value.op is Op.LOAD else value.args)
 
 
-def _location(event: Event) -> tuple[set[object], set[str], tuple[object, ...] | None]:
-    """Its roots, their names, and its offset from them if that is fixed."""
+@dataclass(frozen=True)
+class _Location:
+    roots: set[object]
+    names: set[str]
+    moved_by: frozenset[Value]
+    """The parts of its offset from the roots that vary."""
+    fixed: tuple[object, ...]
+    """The others: numbers and members."""
+
+
+def _location(event: Event) -> _Location:
     assert event.value is not None
     found = [root.data for root in roots(event.value) if isinstance(root.data, Symbol)]
     path = [v for v in ancestors([event.value], lambda v: v.args[:1] if v.op is not Op.LOAD else ()) if v.on_device]
     steps = [v.data if v.op is Op.MEMBER else v.args[1].number for v in path if v.op in (Op.OFFSET, Op.MEMBER)]
+    moved_by = frozenset(v.args[1].origin for v in path if v.op is Op.OFFSET and v.args[1].number is None)
     names = {symbol.names[0] for symbol in found if symbol.names} | {v.data for v in path if v.op is Op.MEMBER}
     names |= {v.data.name for v in path[::-1] if v.op is Op.ASSIGN and v.data.function and v.data.function.is_kernel}
     loaded = (root for root in roots(event.value) if root.op is Op.LOAD)
     tables = {table.data for root in loaded for table in roots(root.args[0]) if isinstance(table.data, Symbol)}
-    return {*found, *tables}, names, None if None in steps else tuple(step for step in steps if step)
+    return _Location({*found, *tables}, names, moved_by, tuple(filter(None, steps)))
 
 
 def _same_place(wait: Step, trace: Trace, signal: Event) -> bool:
-    (held, names, offset), (other_held, other_names, other_offset) = _location(wait.event), _location(signal)
-    if offset is not None and other_offset is not None and offset != other_offset:
+    own, other = _location(wait.event), _location(signal)
+    if own.fixed != other.fixed and (own.moved_by <= other.moved_by or other.moved_by <= own.moved_by):
         return False
     if trace is wait.trace:
-        return not held.isdisjoint(other_held)
-    return trace.function.syntax.parsed is wait.trace.function.syntax.parsed and not names.isdisjoint(other_names)
+        return not own.roots.isdisjoint(other.roots)
+    in_one_file = trace.function.syntax.parsed is wait.trace.function.syntax.parsed
+    return in_one_file and not own.names.isdisjoint(other.names)
+
+
+def _without_bystanders(signals: list[Step], wait: Step) -> list[Step]:
+    """One workspace often holds flags, counters and tables. The signals that are most like the wait are its own."""
+    place, places = _location(wait.event), {signal: _location(signal.event) for signal in signals}
+    signals = [signal for signal in signals if places[signal].fixed == place.fixed] or signals
+    exact = [signal for signal in signals if places[signal].moved_by == place.moved_by]
+    # An atomic whose old value is used claims a slot or a piece of work.
+    used = {argument for value in wait.trace.values for argument in value.args} if exact else set()
+    return [signal for signal in signals if signal in exact or signal.event.result not in used]
 
 
 def find_protocols(traces: Sequence[Trace]) -> Iterator[Protocol]:
@@ -120,16 +149,21 @@ def find_protocols(traces: Sequence[Trace]) -> Iterator[Protocol]:
                     for other in others
                     for event in watched[other]
                     if event.effect is not Effect.LOAD and event not in polls and _same_place(wait, other, event)
-                    if not _is_reset(event, poll)
+                    if not _is_reset(event, poll) and not _is_peek(event)
                 ]
                 if signals:
-                    yield _judged([*signals, wait])
+                    yield _judged([*_without_bystanders(signals, wait), wait])
                     break
 
 
 def _is_reset(event: Event, poll: Event) -> bool:
     cleared = (event.result and event.result.number == 0) or re.search(r"Exch\(.*,0u?\)$", event.syntax.compact)
     return bool(cleared) and poll.effect is not Effect.ATOMIC
+
+
+def _is_peek(event: Event) -> bool:
+    """An atomic that changes nothing, as a way to load."""
+    return bool(re.search(r"CAS\w*\(.*,(\w+),\1\)$|atomic(?:Add|Or)\w*\(.*,0[uUlL]*\)$", event.syntax.compact))
 
 
 def _ticket(trace: Trace, event: Event) -> Step | None:
@@ -158,7 +192,7 @@ def _ticket(trace: Trace, event: Event) -> Step | None:
 
 def _judged(steps: list[Step]) -> Protocol:
     system = any(step.event.order and step.event.order.scope == "system" for step in steps)
-    system |= any(re.search("peer|remote", name) for step in steps for name in _location(step.event)[1])
+    system |= any(re.search("peer|remote", name) for step in steps for name in _location(step.event).names)
     overwrites = any(
         e.effect is Effect.STORE for s in steps if s.waits and not s.guarded for e in _after(s) if _is_payload(e)
     )
@@ -175,7 +209,8 @@ def _judged(steps: list[Step]) -> Protocol:
 def _reads(wait: Step, write: Event, trace: Trace) -> bool:
     """Whether a waiter may read what was written. Another kernel's names say nothing, so it is taken to."""
     loads = (event for event in wait.trace.events if event.effect is not Effect.STORE and _is_global(event))
-    return wait.trace is not trace or any(not _location(write)[0].isdisjoint(_location(load)[0]) for load in loads)
+    written = _location(write).roots
+    return wait.trace is not trace or any(written & _location(load).roots for load in loads)
 
 
 def _is_payload(event: Event) -> bool:
@@ -206,9 +241,11 @@ def _judge_signal(step: Step, system: bool, overwrites: bool) -> None:
     """`overwrites` is whether the waiter goes on to write, so that this block's reads have to be ordered too."""
     signal, events = step.event, step.trace.events
     earlier = [event for event in reversed(events[: events.index(signal)]) if _can_follow(event, signal)]
-    place = _location(signal)[0]
+    place = _location(signal).roots
     writes = (e for e in earlier if _is_payload(e) and e.effect is not Effect.LOAD)
-    last = next((e for e in writes if e.order is None or place.isdisjoint(_location(e)[0])), None)
+    # A tree of tickets clears each count for the next launch.
+    plain = {e for e in earlier if e.order is None and not (step.guarded and e.result and e.result.number == 0)}
+    last = next((e for e in writes if e in plain or place.isdisjoint(_location(e).roots)), None)
     last = last or next((event for event in earlier if overwrites and _is_payload(event)), None)
     if last is None:
         return

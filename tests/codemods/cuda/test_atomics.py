@@ -58,6 +58,31 @@ LEFT_ALONE = {
         "if (blockIdx.x == 0) atomicExch(flag, data[0]);\nint got;\n"
         "do { got = atomicAdd(flag, 0); } while (!got);\nout[blockIdx.x] = got;"
     ),
+    "a packet that is polled as an integer": kernel(
+        "float2 packet = {1, 2};\nauto* slot = (volatile long long*)flag;\ndata[0] = 1;\n"
+        "slot[threadIdx.x] = *(long long*)&packet;\n"
+        "do {\n  const long long bits = slot[blockIdx.x];\n  packet = *(const float2*)&bits;\n}\n"
+        "while (packet.x == 0);\nout[0] = data[1];"
+    ),
+    "stores that are waited for by hand": ticket("__builtin_amdgcn_s_waitcnt(0);\n", f"{FENCE}\n"),
+    "a count in the word beside the flag": kernel(
+        "int* words = flag + blockIdx.y * 2;\ndata[0] = 1;\natomicAdd(words + 1, 1);\n"
+        f"{FENCE}\natomicExch(words, 1);\nwhile (atomicAdd(words, 0) == 0) {{}}\n{FENCE}\nout[0] = data[1];"
+    ),
+    "a slot claimed elsewhere in the workspace": kernel(
+        "int* own = flag + blockIdx.y;\ndata[0] = 1;\ndata[atomicAdd(flag + gridDim.y, 1)] = 2;\n"
+        f"{FENCE}\natomicExch(own, 1);\nwhile (atomicAdd(own, 0) == 0) {{}}\n{FENCE}\nout[0] = data[1];"
+    ),
+    "a first look before the wait": kernel(
+        f"data[0] = 1;\nint seen = atomicCAS(flag, 0, 0);\n{FENCE}\n{SIGNAL}\n"
+        f"while (!seen) seen = atomicCAS(flag, 0, 0);\n{FENCE}\nout[0] = data[1];"
+    ),
+    "a count beside a row of flags": kernel(
+        "int* flags = flag + 64;\ndata[0] = 1;\natomicAdd(flag + 1, 1);\n"
+        f"{FENCE}\natomicExch(&flags[blockIdx.x], 1);\nwhile (!atomicAdd(&flags[blockIdx.x / 2], 0)) {{}}\n"
+        f"{FENCE}\nout[0] = data[1];"
+    ),
+    "a ticket after another's count is cleared": ticket(f"{FENCE}\nflag[1] = 0;\n", f"{FENCE}\n"),
     "an error flag that nothing waits for": kernel(f"out[0] = data[0];\nif (data[0] < 0) {SIGNAL}"),
 }
 
