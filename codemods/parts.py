@@ -43,9 +43,7 @@ RunAll = Callable[[Sequence[Callable[[], Reading]]], list[Reading]]
 
 def split(project: Project, paths: Iterable[Path], cores: int) -> list[list[Path]]:
     """Neighbours stay together, since they share helpers and headers."""
-    holding = [
-        p for p in sorted(paths, key=lambda p: (is_cpp(p), p)) if _may_hold_kernels(p, project.files.get(p, b""))
-    ]
+    holding = [p for p in sorted(paths, key=lambda p: (is_cpp(p), p)) if may_hold_kernels(p, project.files.get(p, b""))]
     total = sum(len(project.files[path]) for path in holding)
     count = max(math.ceil(total / PART_BYTES), min(cores, 4 * total // PART_BYTES), 1)
     parts: dict[int, list[Path]] = {}
@@ -56,7 +54,7 @@ def split(project: Project, paths: Iterable[Path], cores: int) -> list[list[Path
     return list(parts.values())
 
 
-def _may_hold_kernels(path: Path, data: bytes) -> bool:
+def may_hold_kernels(path: Path, data: bytes) -> bool:
     return bool(_DEVICE_CODE.search(data)) if is_cpp(path) else triton.may_hold_kernels(data)
 
 
@@ -66,7 +64,10 @@ def read_parts(
     """With more than one part, patches have no candidates, and get them from `replanned`."""
     if len(parts) <= 1:
         return _read_files(project, request, rules, parts[0] if parts else ())
-    triton.prepare_for_many(project)
+    if not is_cpp(parts[0][0]):
+        triton.prepare_for_many(project)
+    if is_cpp(parts[-1][-1]):
+        project.sources.prepare_for_many()
     request = replace(request, fixes=False)
     readings = run_all([partial(_read_files, project, request, rules, part) for part in parts])
     runs = {kernel: code for reading in readings for kernel, code in reading.runs.items()}

@@ -12,8 +12,10 @@ from typing import Any
 from pathspec import GitIgnoreSpec
 
 from codemods.findings import Skipped
+from codemods.parts import may_hold_kernels
 from codemods.project import Project, is_cpp
 from patcher.errors import KpatchError
+from patcher.generated import sign_of_generation, stands_alone
 from patcher.settings import Settings
 
 MAX_FILE_BYTES = 16 * 2**20
@@ -32,10 +34,11 @@ class Workspace:
     project: Project
     paths: frozenset[Path]
     """The files inside the paths that the user gave."""
+    generated: Sequence[Skipped] = ()
 
     @property
     def skipped(self) -> list[Skipped]:
-        return [item for item in self.project.unread if item.path in self.paths]
+        return [*(item for item in self.project.unread if item.path in self.paths), *self.generated]
 
 
 def repository_root(path: Path) -> Path | None:
@@ -47,7 +50,7 @@ def open_workspace(
 ) -> Workspace:
     """Symbolic links are resolved, so each file is read, reported and written once, under its real path.
 
-    Excluded files are still read, for their helpers and launches.
+    Excluded and generated files are still read, for their helpers and launches.
     """
     for argument in arguments:
         if not argument.exists():
@@ -56,19 +59,27 @@ def open_workspace(
             raise KpatchError(f"{argument}: not a Python file, nor a CUDA, HIP or C++ one")
     given = [argument.resolve() for argument in arguments]
     inside = {path: list(source_files(path)) for path in given}
-    chosen = {found for path in given for found in _unexcluded(path, inside[path], settings, force_exclude)}
+    # Each with the nearest of the given paths that holds it.
+    chosen = {found: p for p in sorted(given) for found in _unexcluded(p, inside[p], settings, force_exclude)}
     around = {found for files in inside.values() for found in files}
     for roots, wanted in ((_package_root, _is_python), (build_root, is_cpp)):
         for root in {roots(path) for path in given} - {*given} if any(map(wanted, chosen)) else ():
             around.update(filter(wanted, source_files(root)))
     files: dict[Path, bytes] = {}
-    project = Project(files)
+    project, generated = Project(files), list[Skipped]()
     for path in sorted(around):
         try:
-            files[path] = _read(path)
+            files[path] = data = _read(path)
         except (OSError, ValueError) as error:
             project.skipped[path] = Skipped(path, 1, getattr(error, "strerror", None) or str(error))
-    return Workspace(project, frozenset(chosen))
+            continue
+        is_named = chosen.get(path) == path and not force_exclude
+        if not is_named and (sign := sign_of_generation(path, data, chosen.get(path, path))):
+            if chosen.pop(path, None) and may_hold_kernels(path, data):
+                generated.append(Skipped(path, 1, f"generated, as {sign}; name the file to check it"))
+            if stands_alone(path, data):
+                del files[path]
+    return Workspace(project, frozenset(chosen), generated)
 
 
 def _read(path: Path) -> bytes:

@@ -77,6 +77,7 @@ def survey(
         workspace = open_workspace(paths, settings, force_exclude)
         request = Request(workspace.paths, possible, fixes, settings.model)
         found = _read(workspace.project, request, rules, settings)
+        found = replace(found, skipped=[*found.skipped, *workspace.generated])
         if root and commit:
             found = _changed(found, git.project_at(commit, root, found.project, True))
         return replace(found, skipped=[*found.skipped, *interruptions(workspace.paths)])

@@ -19,13 +19,14 @@ _DECLARED = re.compile(
     r"(?:struct|class|union)\s+(?:\w+\s*\([^{;]*\)\s*)?(\w+)|(\w+)\s*(?:=[^=]|;|\[\w*\];)"
     r"|(?<!return)(?<!else)(?<=[\w>*&])(?:\s+|(?<=[*&]))(?:\w+::)*(\w+)\s*(?:<[^<>;]*>\s*)?\("
 )
+_WORDS_ONLY = re.sub(rb"\W", b" ", bytes(range(256)))
 
 
 class Sources:
     """`files` may hold other languages too."""
 
     def __init__(self, files: Mapping[Path, bytes]) -> None:
-        self._data = files
+        self._data = self._words = files
         self.skipped: dict[tuple[Path, int], Skipped] = {}
         self._files: dict[Path, File] = {}
         self._edited: dict[Path, File] = {}
@@ -62,8 +63,14 @@ class Sources:
         if word not in self._mentioning:
             needle = re.escape(word.encode())
             whole, holding = re.compile(rb"%s\b(?<!\w%s)" % (needle, needle)), word.encode()
-            self._mentioning[word] = [p for p in self.paths if holding in self._data[p] and whole.search(self._data[p])]
+            texts = ((path, self._words[path]) for path in self.paths)
+            self._mentioning[word] = [path for path, text in texts if holding in text and whole.search(text)]
         return self._mentioning[word]
+
+    def prepare_for_many(self) -> None:
+        """Keep each file's words once, which costs some forty searches and makes each ten times as fast."""
+        if self._words is self._data:
+            self._words = {path: b" ".join(set(self._data[path].translate(_WORDS_ONLY).split())) for path in self.paths}
 
     @cached_property
     def _by_name(self) -> dict[str, list[Path]]:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from codemods.findings import Confidence, Finding
 from patcher.report.paths import shown
-from patcher.report.text import findings_summary, printable, unused_message
+from patcher.report.text import findings_summary, gathered, printable, unused_message
 from patcher.survey import Survey
 
 _PROPERTY = {"%": "%25", "\r": "%0D", "\n": "%0A", ":": "%3A", ",": "%2C"}
@@ -13,7 +13,7 @@ _PROPERTY = {"%": "%25", "\r": "%0D", "\n": "%0A", ":": "%3A", ",": "%2C"}
 def document(found: Survey, root: Path) -> str:
     lines = [
         *(_command(level(f), shown(f.path, root), f.line, f.column, title(f), sentence(f)) for f in found.findings),
-        *(_command("warning", shown(s.path, root), s.line, 1, "skipped", s.reason) for s in found.skipped),
+        *(_command("warning", shown(s.path, root), s.line, 1, "skipped", s.reason) for s in gathered(found.skipped)),
         *(_command("warning", shown(i.path, root), i.line, 1, "ignore", unused_message(i)) for i in found.unused),
         findings_summary(found.findings),
     ]

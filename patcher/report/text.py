@@ -1,7 +1,8 @@
 """Findings and verdicts for a person at a terminal."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from rich.console import Console
 from rich.text import Text
@@ -15,6 +16,7 @@ from patcher.report.paths import shown
 from patcher.verify.verdicts import Evidence, Verdict
 
 _COLOURS = {Verdict.REJECTED: "red", Verdict.UNCHECKED: "yellow", Verdict.COMPILED: "cyan"}
+_FEW_SKIPPED = 10
 Part = str | tuple[str, str]
 
 
@@ -46,8 +48,18 @@ def show_findings(console: Console, project: Project, findings: Iterable[Finding
             say(console, (f"       no automatic fix: {finding.no_fix}", "yellow"))
 
 
-def show_skipped(console: Console, skipped: Iterable[Skipped]) -> None:
+def gathered(skipped: Iterable[Skipped]) -> Iterator[Skipped]:
+    """Where many files are skipped for one reason, the first stands for all."""
+    by_reason: dict[str, list[Skipped]] = {}
     for item in skipped:
+        by_reason.setdefault(item.reason, []).append(item)
+    for reason, items in by_reason.items():
+        more = f"{reason} (and {len(items) - 1} more, which the JSON output lists)"
+        yield from items if len(items) <= _FEW_SKIPPED else [replace(items[0], reason=more)]
+
+
+def show_skipped(console: Console, skipped: Iterable[Skipped]) -> None:
+    for item in gathered(skipped):
         say(console, (f"{shown(item.path)}:{item.line}: skipped: {item.reason}", "yellow"))
 
 
