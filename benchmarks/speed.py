@@ -7,6 +7,7 @@ Memory is the peak, over the run, of the proportional set size of all of kpatch'
 
 import argparse
 import ast
+import compileall
 import contextlib
 import os
 import re
@@ -19,6 +20,9 @@ import time
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
+
+import codemods
+import patcher
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,9 @@ def main() -> None:
     parser.add_argument("--file", help="also check this one file of the tree")
     parser.add_argument("--no-dry-run", action="store_true")
     given = parser.parse_args()
+    # As pip leaves an installed package, whatever PYTHONDONTWRITEBYTECODE says.
+    for package in (codemods, patcher):
+        compileall.compile_dir(package.__path__[0], quiet=1)
     once = measure("check", given.tree, given.rounds, "check")
     if not given.no_dry_run:
         measure("apply --dry-run", given.tree, given.rounds, "apply", "--dry-run")

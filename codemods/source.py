@@ -2,10 +2,10 @@
 
 import ast
 import io
-import re
 import tokenize
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 
 Located = ast.expr | ast.stmt | ast.arg | ast.keyword
@@ -34,7 +34,7 @@ class Source:
 
     @cached_property
     def _starts(self) -> list[int]:
-        return [0, *(match.end() for match in re.finditer(r"\r\n|\r|\n", self.text))]
+        return [0, *accumulate(map(len, self.lines))]
 
     def column(self, line: int, utf8_offset: int) -> int:
         text = self.lines[line - 1]

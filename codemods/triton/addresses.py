@@ -1,6 +1,6 @@
 """Which values of a kernel are pointers, and which integers end up in an address."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -13,6 +13,7 @@ _INTEGERS_ONLY = frozenset(
     {Op.MUL, Op.DIV, Op.CDIV, Op.MOD, Op.MIN, Op.MAX, Op.SHL, Op.SHR, Op.COUNTER, Op.BLOCK_INDEX}
 )
 _PASSES_ALL = frozenset({Op.SAME, Op.ADD, Op.SUB, Op.MUL, Op.MIN, Op.MAX, Op.CARRIED, Op.COUNTER})
+_MAY_PASS_POINTERS = frozenset({Op.ADD, Op.SUB, Op.MERGE, Op.WHERE, Op.CARRIED})
 _PASSES_FIRST = frozenset({Op.CAST, Op.DIV, Op.CDIV, Op.SHL, Op.SHR, Op.SUM, Op.BLOCK_INDEX})
 
 
@@ -81,11 +82,13 @@ class Addresses:
                 score[value] = 3
             elif value.op is Op.OPAQUE and value.data in ("item", "bitcast"):
                 score[value] = 1
-            else:
+            elif value.op in _MAY_PASS_POINTERS:
                 best = 0
                 for arg in value.args[:1] if value.op is Op.SUB else _additive(value):
                     best = max(best, score.get(arg, 0))
                 score[value] = best
+            else:
+                score[value] = 0
         return score
 
     @cached_property
@@ -142,21 +145,30 @@ class Addresses:
         """Each integer whose size ends up in an address, with one such address."""
         found: dict[Value, Value] = {}
         for pointer, offset in (*self.additions(), *self._flat_positions()):
-            for value in ancestors([offset], lambda v: () if v in found else magnitude_inputs(v)):
-                found.setdefault(value, pointer)
+            _claim(found, offset, pointer, magnitude_inputs)
         return found
 
     def _flat_positions(self) -> Iterator[tuple[Value, Value]]:
         """Each masked position that `%` splits into an address's coordinates. Unlike a hash, it must not wrap."""
         masks = (access.mask for access in self.flow.accesses if access.mask)
         masked = {small for mask in masks for small, _, strictly in comparisons(mask) if strictly and small.vector}
-        seen = set[Value]()
-        for pointer, offset in self.additions():
-            behind = ancestors([offset], lambda v: () if v in seen else _index_inputs(v))
-            seen.update(behind)
-            yield from ((pointer, value) for value in behind if value in masked)
+        return ((pointer, value) for value, pointer in self.indices.items() if value in masked)
 
     @cached_property
-    def indices(self) -> set[Value]:
-        """Every integer that an address depends on, also through `%` and masks of bits."""
-        return set(ancestors((offset for _, offset in self.additions()), _index_inputs))
+    def indices(self) -> dict[Value, Value]:
+        """Each integer that an address depends on, also through `%` and masks of bits, with one such address."""
+        found: dict[Value, Value] = {}
+        for pointer, offset in self.additions():
+            _claim(found, offset, pointer, _index_inputs)
+        return found
+
+
+def _claim(
+    found: dict[Value, Value], offset: Value, pointer: Value, inputs: Callable[[Value], Iterable[Value]]
+) -> None:
+    """Give `pointer` all that `offset` is computed from, and no other address has yet."""
+    pending = [offset]
+    while pending:
+        if (value := pending.pop()) not in found:
+            found[value] = pointer
+            pending += value.args if value.op is Op.SAME else inputs(value)

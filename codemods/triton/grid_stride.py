@@ -4,9 +4,10 @@ The fix caps the grid and loops inside the kernel, so that it stays one launch, 
 """
 
 import ast
+import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from codemods.findings import Confidence, Finding
 from codemods.grids import AXES, grid_message
@@ -23,6 +24,7 @@ from codemods.triton.grids import Oversize, oversized
 from codemods.triton.kernels import JitFunction
 from codemods.triton.launches import Site
 from codemods.triton.modules import Project
+from codemods.triton.overflows import find_overflows
 from codemods.triton.passing import keeps_compiled_kernel
 from codemods.triton.protocols import spin_waits
 from codemods.triton.signatures import add_arguments, add_parameters
@@ -127,18 +129,21 @@ def _candidates(
     project: Project, rewrites: Sequence[_Rewrite], kernels: Sequence[Kernel], request: Request
 ) -> Iterator[Candidate]:
     axes = " and ".join(AXES[axis] for axis in sorted({a.number for rewrite in rewrites for a in rewrite.loop.axes}))
+    unlimited = replace(request.model, grid_limit=math.inf)
+    at_risk = [r.kernel for r in rewrites if find_overflows(r.kernel, unlimited, request.possible).risks]
     for only_if_needed in (False, True)[: 1 + all(rewrite.loop.allows_helper for rewrite in rewrites)]:
         # Kernels that share a helper or a grid function each ask for the same edit to it.
         edits = list(dict.fromkeys(edit for rewrite in rewrites for edit in _edits(rewrite, only_if_needed)))
         try:
-            looped = project.edited(edits)
+            sources = project.edited_sources(edits)
         except ValueError:
             return
-        casts = [edit for rewrite in rewrites for edit in _exposed(looped, rewrite.kernel, kernels, request)]
+        looped = project.replaced(sources) if at_risk else project
+        casts = [edit for kernel in at_risk for edit in _exposed(looped, kernel, kernels, request)]
         summary = (
             f"a loop over {axes}" + ", only in launches that need it" * only_if_needed + ", and casts" * bool(casts)
         )
-        texts = {edit.path: looped.source(edit.path).text for edit in (*edits, *casts)}
+        texts = {edit.path: looped.source(edit.path).text for edit in casts} | {s.path: s.text for s in sources}
         yield Candidate(summary, compose(edits, casts, texts))
 
 

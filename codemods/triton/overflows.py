@@ -94,27 +94,31 @@ def find_overflows(kernel: Kernel, model: SizeModel, possible: bool) -> Overflow
     for confidence, sizes in tiers:
         likely = confidence is Confidence.LIKELY
         wide = wide_values(addresses, trust_names=likely)
-        suspects = [value for value in offsets if _may_wrap(kernel, value, wide) and value not in harmless()]
+        suspects = [value for value in offsets if _may_wrap(kernel, value, wide)]
         if not likely:
             positions = block_positions(kernel.flow)
             suspects = [value for value in suspects if value not in positions]
         launches = [] if not suspects or (likely and any(map(_checks_size, kernel.launches))) else kernel.launches
         for launch in launches:
             bounds = Bounds(kernel.addresses, launch, wide, sizes)
-            _examine(suspects, bounds, confidence, found)
+            _examine(suspects, bounds, confidence, harmless, found)
             # A 64-bit offset is no use beside a mask's limit, or a divisor, that has wrapped.
             limits = _limits(kernel, found) if found else {}
             pointers |= {value: pointers[limited] for value, limited in limits.items() if value not in pointers}
-            _examine(
-                [v for v in limits if _may_wrap(kernel, v, wide) and v not in harmless()], bounds, confidence, found
-            )
+            _examine([v for v in limits if _may_wrap(kernel, v, wide)], bounds, confidence, harmless, found)
     risks = {v: found[v] for v in kernel.flow.values if v in found and (v.op is not Op.CARRIED or _updates(v, found))}
     return Overflows(kernel, wide, risks, pointers, floats)
 
 
-def _examine(suspects: Iterable[Value], bounds: Bounds, confidence: Confidence, found: dict[Value, Risk]) -> None:
+def _examine(
+    suspects: Iterable[Value],
+    bounds: Bounds,
+    confidence: Confidence,
+    harmless: Callable[[], set[Value]],
+    found: dict[Value, Risk],
+) -> None:
     for value in suspects:
-        if value in found or bounds.largest(value) <= _WRAPS or _widens_itself(value, bounds):
+        if value in found or bounds.largest(value) <= _WRAPS or value in harmless() or _widens_itself(value, bounds):
             continue
         if _can_start(value, bounds.wide) or not found.keys().isdisjoint(ancestors([value], magnitude_inputs)):
             found[value] = Risk(confidence, _factors(value, bounds))

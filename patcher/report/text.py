@@ -23,10 +23,15 @@ Part = str | tuple[str, str]
 def say(console: Console, *parts: Part) -> None:
     """Print one line. A part may carry a style; its text is never read as markup or as control codes."""
     pairs = [(part, "") if isinstance(part, str) else part for part in parts]
-    console.print(Text.assemble(*((printable(text), style) for text, style in pairs)), soft_wrap=True)
+    if console.is_terminal:
+        console.print(Text.assemble(*((printable(text), style) for text, style in pairs)), soft_wrap=True)
+    else:
+        print(printable("".join(text for text, _ in pairs)), file=console.file, flush=True)
 
 
 def printable(text: str) -> str:
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text.replace("\t", " "))
 
 
