@@ -76,6 +76,10 @@ def _is_spun_on(trace: Trace, event: Event) -> bool:
     return not (retries and arguments and not re.fullmatch(r"[\dA-Z_]\w*|false", arguments.children[1].text))
 
 
+def _moves_a_vector(event: Event) -> bool:
+    return bool(re.search(r"\.v[248]\.", event.syntax.text))
+
+
 def _is_its_own_payload(trace: Trace, wait: Event) -> bool:
     """Data that is polled until it has arrived needs no ordering."""
     assert wait.result is not None
@@ -86,7 +90,7 @@ def _is_its_own_payload(trace: Trace, wait: Event) -> bool:
             value.args[: None if value.op is Op.MERGE else 1]
         ):
             copies.add(value)
-    if any(v.type.kind in (Kind.FLOAT, Kind.STRUCT) for v in copies) or re.search(r"\.v[24]\.", wait.syntax.text):
+    if any(v.type.kind in (Kind.FLOAT, Kind.STRUCT) for v in copies) or _moves_a_vector(wait):
         return True
     stored = (e.result for e in trace.events if e.effect is Effect.STORE and e.result and e.order is None)
     return wait.result in ancestors(stored, lambda value: () if value.op is Op.LOAD else value.args)
@@ -129,6 +133,12 @@ def _without_bystanders(signals: list[Step], wait: Step) -> list[Step]:
     """One workspace often holds flags, counters and tables. The signals that are most like the wait are its own."""
     place, places = _location(wait.event), {signal: _location(signal.event) for signal in signals}
     signals = [signal for signal in signals if places[signal].fixed == place.fixed] or signals
+    # Flags for this GPU and flags for its peers are told apart by their scopes.
+    if (order := wait.event.order) and order.acquires:
+        scopes = {s: s.event.order.scope for s in signals if s.event.order and s.event.order.releases}
+        signals = [
+            s for s in signals if order.scope not in scopes.values() or scopes.get(s, order.scope) == order.scope
+        ]
     exact = [signal for signal in signals if places[signal].moved_by == place.moved_by]
     # An atomic whose old value is used claims a slot or a piece of work.
     used = {argument for value in wait.trace.values for argument in value.args} if exact else set()
@@ -149,7 +159,7 @@ def find_protocols(traces: Sequence[Trace]) -> Iterator[Protocol]:
                     for other in others
                     for event in watched[other]
                     if event.effect is not Effect.LOAD and event not in polls and _same_place(wait, other, event)
-                    if not _is_reset(event, poll) and not _is_peek(event)
+                    if not (_is_reset(event, poll) or _is_peek(event) or _moves_a_vector(event))
                 ]
                 if signals:
                     yield _judged([*_without_bystanders(signals, wait), wait])

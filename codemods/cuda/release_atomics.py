@@ -83,7 +83,10 @@ def _finding(sources: Sources, step: Step, protocol: Protocol) -> Finding:
         what = spelling.text_of(sources, syntax)
     if syntax.kind == "gnu_asm_expression" and (opcode := _OPCODE.search(what)):
         what = opcode[0]
-    if "release" in step.lacks:
+    order = step.event.order
+    if order and (("release" in step.lacks and order.releases) or (step.lacks == {"acquire"} and order.acquires)):
+        why = "orders only this GPU's accesses, though its flag is shared with another"
+    elif "release" in step.lacks:
         why = "signals with no release, so another block can see the signal before this block's earlier accesses"
     elif "barrier" in step.lacks:
         why = "signals for the whole block with no barrier before it, so other threads may not have written yet"

@@ -9,11 +9,12 @@ from pathlib import Path
 import tree_sitter
 import tree_sitter_cuda
 
-from codemods.cuda.files import Branch, File, Macro, blank
+from codemods.cuda.files import Branch, File, Macro
 from codemods.cuda.macros import Expansion, Span
 
 Node = tree_sitter.Node
 _PARENTHESES = r"\((?:[^()]|\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\))*\)"
+_MACRO = r"_?[A-Z][A-Z0-9]*_[A-Z0-9_]+"
 # What the grammar trips over, and no rule needs in the tree.
 _NOISE = re.compile(
     rf"\b(?:__attribute__|__launch_bounds__|__align__|alignas|__cluster_dims__|__maxnreg__|__declspec|_Pragma)\s*{_PARENTHESES}"
@@ -21,14 +22,16 @@ _NOISE = re.compile(
     r"|\b__(?:global|device|host|forceinline|noinline|inline|grid_constant|constant|managed)__\b"
     r"|\btypename(?=\s+(?:::)?\w+\s*(?:::|<))"
     r"|(?<=[.>:])(?<![^-]>)(?<![^:]:)\s*template\b"
-    r"|(?<=__builtin_bit_cast\()[^,]*,|=\s*\{\}(?=\s*[,)])|\\(?=\r?\n)"
+    r"|(?<=__builtin_bit_cast\()[^,]*,|\\\r?\n"
     # A macro from a header that is not there, in front of a statement or a declaration.
-    r"|\b[A-Z][A-Z0-9]*_[A-Z0-9_]+(?=\s+(?:for|while|void|static|inline|constexpr|auto|explicit|int|float|bool)\b)"
+    rf"|\b(?:{_MACRO}\s+){{1,4}}(?=(?:for|while|void|static|inline|constexpr|auto|explicit|int|float|bool)\b)"
     r"|\b[A-Z0-9_]+_(?:DEVICE|INLINE|RESTRICT)(?=\s+[A-Za-z_])"
 )
 
 
 _UNENDED = re.compile(rf"(CHECK\w*{_PARENTHESES})\s(?=\s*(?!else\b)[A-Za-z}}])")
+_OF_TYPE = re.compile(r"decltype(\(\w+\))\{\}")
+_BRACED_DEFAULT = re.compile(r"=\s*\{\}(?=\s*,)|=\s*\{[\w:\s]*\}(?=\s*\))")
 _CONSTRUCTED = re.compile(rf"(dim3\s+(?:const\s+)?\w+\s*)({_PARENTHESES})(?=\s*[;,])")
 
 
@@ -48,9 +51,10 @@ def _parser() -> tree_sitter.Parser:
 class Parsed:
     def __init__(self, file: File, macros: Callable[[str, int], Macro | None]) -> None:
         self.file, self.expansion = file, Expansion(file, macros)
-        self.text = _NOISE.sub(lambda match: blank(match[0]), self.expansion.text)
+        self.text = _NOISE.sub(lambda match: " " * len(match[0]), self.expansion.text)
         plain = _CONSTRUCTED.sub(_with_braces, self.text.replace("unsigned(", "uint32_t("))
-        plain = _UNENDED.sub(r"\1;", plain)
+        plain = _OF_TYPE.sub(r"made_for\1  ", _UNENDED.sub(r"\1;", plain))
+        plain = _BRACED_DEFAULT.sub(lambda match: "=0".ljust(len(match[0])), plain)
         self.root = Syntax(self, _parser().parse(plain.encode()).root_node)
 
 

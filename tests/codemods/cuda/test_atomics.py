@@ -83,6 +83,19 @@ LEFT_ALONE = {
         f"{FENCE}\nout[0] = data[1];"
     ),
     "a ticket after another's count is cleared": ticket(f"{FENCE}\nflag[1] = 0;\n", f"{FENCE}\n"),
+    "data sent as a volatile vector": kernel(
+        'out[0] = 1;\nasm volatile("st.volatile.global.v2.b32 [%0], {%1, %1};" :: "l"(flag + blockIdx.x), "r"(1));\n'
+        f"{FENCE}\n{SIGNAL}\n{WAIT}\n{FENCE}\nout[1] = data[0];"
+    ),
+    "flags of two scopes in one workspace": kernel(
+        "data[0] = 1;\n"
+        + "".join(
+            f"cuda::atomic_ref<int, cuda::thread_scope_{scope}>(flag[{at}]).store(1);\n"
+            f"while (!cuda::atomic_ref<int, cuda::thread_scope_{scope}>(flag[{at} ^ 1]).load()) {{}}\n"
+            "out[0] = data[1];\n"
+            for scope, at in (("device", "blockIdx.x"), ("system", "blockIdx.y"))
+        )
+    ),
     "an error flag that nothing waits for": kernel(f"out[0] = data[0];\nif (data[0] < 0) {SIGNAL}"),
 }
 

@@ -236,3 +236,19 @@ def test_a_branch_that_cannot_be_read_is_listed_as_skipped():
     project = project_of(row_kernel("x[\n#if A\n0\n#else\nblockIdx.x * hidden_size\n#endif\n] = 0;"))
     assert len(project.cuda.kernels_in([FILE])) == 1
     assert ["#if branch" in item.reason for item in project.unread] == [True]
+
+
+HARD_TO_PARSE = {
+    "several unknown macros": "_LIB_DEVICE _LIB_FORCEINLINE void step(int n) {}",
+    "a braced default": "__device__ void step(int n, Token token = {Status::Again}) {}",
+    "a value of another's type": "__device__ void step(int n) { size(decltype(n){}); }",
+    "a continued string": '__device__ void step(int n) { asm volatile("{\\n\\\n  nop;\\n\\\r\n}" :: "r"(n)); }',
+}
+
+
+@each(HARD_TO_PARSE)
+def test_a_helper_that_trips_the_grammar_is_read(case):
+    project = project_of(f"{case}\n__global__ void kernel() {{ step(1); }}\n")
+    [kernel] = project.cuda.kernels_in([FILE])
+    assert [function.name for function in kernel.views[0].trace.functions] == ["kernel", "step"]
+    assert project.unread == []
