@@ -23,6 +23,8 @@ class Request:
     """Whether a patch needs more candidates than its first."""
     shared: frozenset[KernelId] = frozenset()
     """The functions that several kernels run, if some of those kernels are not given to the rule."""
+    context: frozenset[KernelId] = frozenset()
+    """Kernels that are given only because another's plan depends on them."""
 
     def wanted(self, candidates: Iterable[Candidate]) -> tuple[Candidate, ...]:
         """Those that are not wanted are never worked out."""

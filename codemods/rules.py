@@ -143,7 +143,7 @@ def prepare_to_replan(patches: Sequence[Patch]) -> None:
 
 def replanned(patch: Patch, project: modules.Project, request: Request) -> Patch:
     """`patch` with candidates for `project`, which earlier rules may have edited."""
-    names = (*patch.kernels, *patch.context)
+    names, request = (*patch.kernels, *patch.context), replace(request, context=frozenset(patch.context))
     if isinstance(project, Project) and is_cpp(patch.kernels[0].path):
         native = [*filter(None, map(project.cuda.named, names))]
         found = _within_limits(CUDA_RULES[patch.rule], project.cuda, native, request, lambda _: None)

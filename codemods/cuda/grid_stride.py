@@ -57,7 +57,8 @@ def run(analysis: Analysis, kernels: Sequence[Kernel], request: Request) -> Iter
 
 
 def _findings(analysis: Analysis, kernel: Kernel, request: Request) -> list[Finding]:
-    findings = []
+    """A macro's launch is reported at its first use in each function."""
+    findings: dict[object, Finding] = {}
     for launch in (launch for launch in kernel.launches if launch.shown.file.path in request.paths):
         axes = [o for o in oversized(launch, request.model) if request.possible or o.confidence is Confidence.LIKELY]
         if axes and not (
@@ -66,8 +67,9 @@ def _findings(analysis: Analysis, kernel: Kernel, request: Request) -> list[Find
             likely = any(item.confidence is Confidence.LIKELY for item in axes)
             confidence = Confidence.LIKELY if likely else Confidence.POSSIBLE
             message = grid_message([(item.axis, item.factors) for item in axes])
-            findings.append(Finding(RULE, *launch.shown.place, kernel.function.name, confidence, message))
-    return findings
+            finding = Finding(RULE, *launch.shown.place, kernel.function.name, confidence, message)
+            findings.setdefault((launch.trace, launch.spelled or launch, confidence), finding)
+    return list(findings.values())
 
 
 def _with_overloads(analysis: Analysis, group: list[Kernel]) -> list[Kernel]:

@@ -36,11 +36,14 @@ class _Fix:
     cured: list[Overflow] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     affected: list[Kernel] = field(default_factory=list)
+    consulted: list[Kernel] = field(default_factory=list)
+    """Those that any attempt would have changed. One of them may be why it failed."""
     partial: bool = False
 
 
 def run(analysis: Analysis, kernels: Sequence[Kernel], request: Request) -> Iterator[Patch]:
-    fixes = [fix for kernel in kernels if (fix := _fix(analysis, kernel, kernels, request)).findings]
+    subjects = (kernel for kernel in kernels if kernel.id not in request.context)
+    fixes = [fix for kernel in subjects if (fix := _fix(analysis, kernel, kernels, request)).findings]
     for group in grouped(fixes, lambda fix: [fix.kernel, *fix.affected, *fix.plan.spans]):
         findings = {f.place: f for fix in group for f in sorted(fix.findings, key=lambda f: not f.fixable)}
         affected = dict.fromkeys(kernel.id for fix in group for kernel in (fix.kernel, *fix.affected))
@@ -48,7 +51,8 @@ def run(analysis: Analysis, kernels: Sequence[Kernel], request: Request) -> Iter
         listed = tuple(findings[place] for place in sorted(findings))
         changes = analysis.code_at(span for fix in group for span in fix.plan.spans)
         partial = any(fix.partial for fix in group)
-        yield Patch(RULE, listed, tuple(affected), candidates, partial=partial, changes=changes)
+        context = sorted({kernel.id for fix in group for kernel in fix.consulted}.difference(affected))
+        yield Patch(RULE, listed, tuple(affected), candidates, tuple(context), partial, changes)
 
 
 def casts_for(analysis: Analysis, kernel: Kernel, request: Request) -> list[Edit]:
@@ -74,7 +78,7 @@ def _fix(analysis: Analysis, kernel: Kernel, kernels: Sequence[Kernel], request:
     while pending and (overflows := pending.pop()):
         plan, no_fix = fix.plan.copy(), None
         try:
-            affected = _widen(analysis, plan, kernel, overflows, kernels, request)
+            affected = _widen(analysis, plan, fix, overflows, kernels, request)
             fix.plan, fix.cured, fix.affected = plan, [*fix.cured, *overflows], affected
         except NoFix as reason:
             if len(overflows) > 1:
@@ -95,7 +99,7 @@ def _fix(analysis: Analysis, kernel: Kernel, kernels: Sequence[Kernel], request:
 def _widen(
     analysis: Analysis,
     plan: Plan,
-    kernel: Kernel,
+    fix: _Fix,
     overflows: list[Overflow],
     kernels: Sequence[Kernel],
     request: Request,
@@ -106,7 +110,8 @@ def _widen(
         widener.widen(overflow)
     if not plan.spans:
         raise NoFix("nothing was found to widen")
-    affected = list(dict.fromkeys((kernel, *analysis.users(plan.spans, kernels, request.paths))))
+    affected = list(dict.fromkeys((fix.kernel, *analysis.users(plan.spans, kernels, request.paths))))
+    fix.consulted += affected
     own = {overflow.view: overflow.bounds for overflow in overflows}
     for view in (*own, *(other.views[0] for other in affected[1:])):
         Repairs(widener, view.trace, own.get(view) or Bounds(request.model, view.launch)).run()

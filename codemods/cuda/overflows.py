@@ -67,6 +67,8 @@ class _Search:
         """What has to be exact for `value` to be."""
         if value.op is Op.AND and is_high_mask(value.args[1]):
             return value.args[:1]
+        if value.op is Op.SUB and not self._is_large(value.args[0]) and _is_fast_remainder(*value.args):
+            return value.args[:1]
         if (
             value.op in _OPAQUE
             or value.data is CONSTANT
@@ -157,6 +159,12 @@ def offset_parts(trace: Trace) -> list[Value]:
     """All the device's arithmetic behind its global addresses, and the limits that it is tested against."""
     offsets = [value.args[1] for value in trace.values if value.op is Op.OFFSET and is_global(value)]
     return list(ancestors(offsets, lambda v: [p for p in v.args if p.on_device] if v.op not in _OPAQUE else ()))
+
+
+def _is_fast_remainder(whole: Value, product: Value) -> bool:
+    """`n - fastdiv(n, d) * d`, whose product is at most n though no division shows it."""
+    factors = product.origin.args if product.origin.op is Op.MUL else ()
+    return any(f.origin.op in (Op.SHR, Op.CALL) and whole.origin in ancestors([f]) for f in factors)
 
 
 def _can_start(value: Value) -> bool:

@@ -13,7 +13,7 @@ from codemods.triton.addresses import arms, magnitude_inputs
 from codemods.triton.analysis import Kernel
 from codemods.triton.bounds import Bounds
 from codemods.triton.launches import Launch
-from codemods.triton.tiles import block_positions, tile_numbers
+from codemods.triton.tiles import block_positions, strided_programs, tile_numbers
 from codemods.triton.values import Op, Value, ancestors
 from codemods.triton.widths import float_values, is_hash_step, wide_values, width_inputs
 
@@ -89,7 +89,7 @@ def find_overflows(kernel: Kernel, model: SizeModel, possible: bool) -> Overflow
     found: dict[Value, Risk] = {}
     addresses, pointers = kernel.addresses, dict(kernel.addresses.offsets)
     floats = cache(lambda: float_values(addresses))
-    harmless = cache(lambda: floats() | tile_numbers(kernel.flow))
+    harmless = cache(lambda: floats() | tile_numbers(kernel.flow) | strided_programs(kernel.flow))
     offsets = [value for value in kernel.flow.values if value.op in _GROWING and value in pointers]
     for confidence, sizes in tiers:
         likely = confidence is Confidence.LIKELY

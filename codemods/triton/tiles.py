@@ -23,6 +23,16 @@ def tile_numbers(flow: Flow) -> set[Value]:
     )
 
 
+def strided_programs(flow: Flow) -> set[Value]:
+    """The counters of loops that stride over grid y or z, and their steps. No grid has 2^31 programs on those."""
+    found = set[Value]()
+    for value in (value for value in flow.values if value.op is Op.CARRIED):
+        first, step = (arg.origin for arg in value.args)
+        if first.op is Op.PID and first.data and step.op is Op.ADD and step.args[1].origin.op is Op.PROGRAMS:
+            found |= {value, step}
+    return found
+
+
 def splits_tiles(flow: Flow) -> bool:
     return any(_splits(value) for value in flow.values if value.op in _DIVISIONS)
 

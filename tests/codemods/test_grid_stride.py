@@ -133,3 +133,17 @@ def test_a_count_that_may_not_be_a_plain_int_is_made_one():
 def test_line_ends_and_tabs_are_kept(case, old, new):
     before, after = (read(FIXTURES / case / stage)["kernel.py"].replace(old, new) for stage in ("before", "after"))
     assert patched({"kernel.py": before}, **RULES) == {"kernel.py": after}
+
+
+def test_the_loop_s_own_counter_is_no_finding_for_a_second_run():
+    before = module("""
+        @triton.jit
+        def kernel(x_ptr, num_heads):
+            tl.store(x_ptr + tl.program_id(1) // num_heads, 0)
+
+        def launch(x, num_tokens, num_heads):
+            kernel[(1, num_tokens * num_heads * 2)](x, num_heads)
+    """)
+    after = patched(before, **RULES)["kernel.py"]
+    assert b"int64" not in after
+    assert findings(after, rules=["int64-offsets", "grid-stride"]) == []

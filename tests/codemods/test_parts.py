@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from codemods import parts
 from codemods.project import Project
 from codemods.request import Request
-from codemods.rules import RULES, find_patches
+from codemods.rules import RULES, find_patches, replanned
 from patcher.errors import KpatchError
 from patcher.processes import run_all
 
@@ -81,6 +81,18 @@ def test_parts_find_what_the_whole_does(shapes):
     assert [replace(patch, kernels=set(patch.kernels)) for patch in apart.patches] == [
         replace(patch, kernels=set(patch.kernels)) for patch in whole
     ]
+
+
+def test_a_helper_that_another_kernel_needs_narrow_stays_so_when_a_patch_is_planned_again():
+    own = NATIVE.format(0, "start(hidden_size)] = x[blockIdx.x * hidden_size + 1", "num_tokens")
+    other = NATIVE.format(1, "0", "num_tokens").replace("x[", "library::note(start(hidden_size)); x[")
+    texts = {"helpers.cuh": HEADER, "a.cu": own, "b.cu": other}
+    files = {Path("/project", name): text.encode() for name, text in texts.items()}
+    request = Request(frozenset(files))
+    [patch] = find_patches(Project(files), request)
+    assert sorted(finding.fixable for finding in patch.findings) == [False, True]
+    [candidate, *_] = replanned(patch, Project(files), request).candidates
+    assert [path.name for path in candidate.paths] == ["a.cu"]
 
 
 @settings(derandomize=True, deadline=None)

@@ -263,3 +263,13 @@ def test_kernels_that_one_macro_launches_change_together_or_not_at_all(rows, pat
     [patch] = find_patches(Project(files), Request(frozenset(files)))
     assert [kernel.name for kernel in patch.kernels if patch.candidates] == patched
     assert patched or "launches second too" in patch.findings[0].no_fix
+
+
+def test_a_macro_s_launch_is_reported_once_for_a_function():
+    text = (
+        "template <int N> __global__ void kernel(float* x) { x[blockIdx.y] = N; }\n"
+        "#define RUN(N) if (n == N) kernel<N><<<dim3(1, num_tokens), 64>>>(x);\n"
+        "void launch(float* x, int n, int num_tokens) {\n  RUN(1)\n  RUN(2)\n  RUN(3)\n}\n"
+    )
+    assert [finding.line for finding in findings(text, GRIDS)] == [4]
+    assert findings(texts(text, GRIDS)[0], GRIDS) == []

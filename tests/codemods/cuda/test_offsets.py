@@ -31,6 +31,10 @@ LEFT_ALONE = {
     "a small constant": row_kernel("x[blockIdx.x * 4 + 1] = 0;"),
     "a product that is only stored": row_kernel("x[blockIdx.x] = blockIdx.x * hidden_size;"),
     "a hash": row_kernel("x[(blockIdx.x * 2654435761u) >> 24] = 0;"),
+    "a remainder by fast division": row_kernel(
+        "unsigned n = blockIdx.x, high = __umulhi(n, magic);\nx[n - ((high + n) >> shift) * hidden_size] = 0;",
+        extra="unsigned magic, unsigned shift",
+    ),
     "a masked product": row_kernel("x[(blockIdx.x * hidden_size) & 1023] = 0;"),
     "a ring of few rows": row_kernel("x[blockIdx.x % 8 * hidden_size] = 0;"),
     "a clamped row": row_kernel("x[min(blockIdx.x, 15u) * hidden_size] = 0;"),
