@@ -10,6 +10,8 @@ from codemods.sizes import Role
 _EXTENT = re.compile(r"(?:^|_)(?:ne|kx)\d?(\d)(?:_|$)")
 _BYTE_STRIDE = re.compile(r"(?:^|_)(?:nb|s)\d?(\d)(?:_|$)")
 _EXTENTS = (Role.HIDDEN, Role.ROWS, Role.BATCH, Role.BATCH)
+# H is a count of heads or an image's height.
+_EXTENT_LETTERS = {"B": Role.BATCH, "H": Role.OTHER}
 _PER_SOMETHING = re.compile(r"(?:numel|elem\w*|elts|vals|values|vecs|bytes)_per_(?:group|block|row|token|page|channel)")
 _TOTAL = re.compile(r"numel|nelements|nbytes|total_(?:elem|count|size|threads)\w*")
 _INDEX = re.compile(r"(?:^|_)(?:idx|index|indices|ids?|number|rows?|mapping|perm\w*|map|pos\w*|table)(?:_|$)")
@@ -68,12 +70,15 @@ def described(value: Value) -> Role | None:
     if not symbol.constant and (outward := stride_axis(symbol)) is not None:
         inner = any(re.search(r"head|dstate|width", name) for name in symbol.names)
         return Role.SMALL if outward == 0 else Role.HEAD_SIZE if inner else Role.HIDDEN
+    if kind == "numel" and any(map(names.is_index_tensor, re.findall(r"\W(\w+)\.numel", symbol.key))):
+        return Role.ROWS
     own = symbol.names[1:] + symbol.names[:1] if symbol.query else symbol.names
     role = next(filter(None, map(name_role, own)), None)
     if role is Role.TILE and not symbol.constant and any("chunk" in name.lower() for name in symbol.names):
         return Role.OTHER
     if role is None and kind == "ne":
-        return _EXTENTS[min(axis or 0, 3)]
+        lettered = (role for name, role in _EXTENT_LETTERS.items() if name in symbol.names)
+        return next(lettered, _EXTENTS[min(axis or 0, 3)])
     if symbol.constant and any("col" in name.lower() for name in symbol.names):
         return Role.TILE
     return Role.TILE if symbol.constant and role in (*DATA, Role.BATCH, Role.OTHER, None) else role

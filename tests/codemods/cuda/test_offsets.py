@@ -35,6 +35,15 @@ LEFT_ALONE = {
         "unsigned n = blockIdx.x, high = __umulhi(n, magic);\nx[n - ((high + n) >> shift) * hidden_size] = 0;",
         extra="unsigned magic, unsigned shift",
     ),
+    "a count of indices": (
+        "__global__ void kernel(int* ids, int64_t n) {\n"
+        "  int i = blockIdx.x * 256 + threadIdx.x;\n  if (i < n) ids[i] = 0; }\n"
+        "void launch(Tensor ids) { kernel<<<(ids.numel() + 255) / 256, 256>>>(ids.data_ptr<int>(), ids.numel()); }\n"
+    ),
+    "an extent that is named for heads": (
+        "__global__ void kernel(float* x, int H) { x[blockIdx.x % H * 16384] = 0; }\n"
+        "void launch(tensor* t) { int64_t H = t->ne[1]; kernel<<<t->ne[2] * H, 64>>>(t->data, H); }\n"
+    ),
     "a masked product": row_kernel("x[(blockIdx.x * hidden_size) & 1023] = 0;"),
     "a ring of few rows": row_kernel("x[blockIdx.x % 8 * hidden_size] = 0;"),
     "a clamped row": row_kernel("x[min(blockIdx.x, 15u) * hidden_size] = 0;"),
