@@ -132,13 +132,11 @@ def _same_place(wait: Step, trace: Trace, signal: Event) -> bool:
 def _without_bystanders(signals: list[Step], wait: Step) -> list[Step]:
     """One workspace often holds flags, counters and tables. The signals that are most like the wait are its own."""
     place, places = _location(wait.event), {signal: _location(signal.event) for signal in signals}
-    signals = [signal for signal in signals if places[signal].fixed == place.fixed] or signals
+    scopes = {s: s.event.order.scope for s in signals if s.event.order and s.event.order.releases}
+    signals = [signal for signal in signals if places[signal].fixed == place.fixed] or list(scopes) or signals
     # Flags for this GPU and flags for its peers are told apart by their scopes.
-    if (order := wait.event.order) and order.acquires:
-        scopes = {s: s.event.order.scope for s in signals if s.event.order and s.event.order.releases}
-        signals = [
-            s for s in signals if order.scope not in scopes.values() or scopes.get(s, order.scope) == order.scope
-        ]
+    if (order := wait.event.order) and order.acquires and order.scope in map(scopes.get, signals):
+        signals = [signal for signal in signals if scopes.get(signal, order.scope) == order.scope]
     exact = [signal for signal in signals if places[signal].moved_by == place.moved_by]
     # An atomic whose old value is used claims a slot or a piece of work.
     used = {argument for value in wait.trace.values for argument in value.args} if exact else set()
@@ -303,8 +301,12 @@ def _acquires(step: Step, system: bool) -> bool:
         return True
     events = step.trace.events[step.trace.events.index(step.event) + 1 :]
     for event in (event for event in events if _can_follow(step.event, event)):
-        if event.effect is Effect.FENCE and event.order and event.order.acquires and _reaches(event, system):
+        # A relaxed poll is often followed by one acquiring load of its flag.
+        orders = event.effect is Effect.FENCE or (_is_watched(event) and _same_place(step, step.trace, event))
+        if orders and event.order and event.order.acquires and _reaches(event, system):
             return True
-        if _is_global(event) and event.order is None and (not step.guarded or event in step.guarded):
+        # `atomic_ref(*flag)` names the flag without loading it.
+        is_plain = event.order is None and not any(e.order and e.syntax.holds(event.syntax) for e in events)
+        if is_plain and _is_global(event) and (not step.guarded or event in step.guarded):
             return False
     return True

@@ -96,6 +96,14 @@ LEFT_ALONE = {
             for scope, at in (("device", "blockIdx.x"), ("system", "blockIdx.y"))
         )
     ),
+    "a relaxed poll and then an acquire": flag_kernel(
+        f"{REF}.store(1);", f"while ({REF}.load(cuda::memory_order_relaxed) == 0) {{}}\n{REF}.load();"
+    ),
+    "a counter beside flags that are released": kernel(
+        "data[0] = 1;\natomicAdd(flag + out[1] + 32, 1);\n"
+        "cuda::atomic_ref<int, cuda::thread_scope_device>(flag[out[2]]).store(1);\n"
+        "while (!cuda::atomic_ref<int, cuda::thread_scope_device>((flag + 8)[out[3]]).load()) {}\nout[0] = data[1];"
+    ),
     "an error flag that nothing waits for": kernel(f"out[0] = data[0];\nif (data[0] < 0) {SIGNAL}"),
 }
 
