@@ -136,6 +136,21 @@ class SizeModel:
         return math.prod(size for _, size in factors) / float(tile ** divisors[Role.TILE])
 
 
+def in_words(product: Product[Dimension], factor: float) -> str:
+    """What an offset is the product of, to end a message with. Nothing where that would tell a reader nothing."""
+    roles = Counter[Role]()
+    for dimension, power in product:
+        roles[dimension.role] += power
+    factors = [(role, 1.0) for role in Role for _ in range(roles[role])]
+    for first, second, joint in _SHARED:
+        while joint is not Role.HIDDEN and _take_pair(factors, first, second):
+            factors.append((joint, 1.0))
+    left = sorted((role for role, _ in factors), key=list(Role).index)
+    words = [role.value for role in left] + [f"{factor:,.0f}"] * (len(left) == 1 and factor >= 2)
+    is_vague = any(role in (Role.ELEMENTS, Role.OTHER, Role.SMALL) for role in left)
+    return f" ({' × '.join(words)})" if 1 < len(words) <= 3 and not is_vague else ""
+
+
 def _take_pair(factors: list[tuple[Role, float]], first: Role, second: Role) -> tuple[float, float] | None:
     """Remove one factor of each role, if both are there, and return their sizes."""
     for i, (role, size) in enumerate(factors):

@@ -25,6 +25,7 @@ from codemods.ignores import ignored_in_cpp
 from codemods.limits import OVERFLOWS, TooLarge
 from codemods.patches import Candidate, Edit, NoFix, Patch
 from codemods.request import Request
+from codemods.sizes import in_words
 
 RULE = "int64-offsets"
 
@@ -159,6 +160,5 @@ def _finding(analysis: Analysis, kernel: Kernel, overflow: Overflow, start: Valu
     when = "wraps once" if overflow.confidence is Confidence.LIKELY else "can wrap with an unusual layout or size, once"
     message = f"{textwrap.shorten(what, 70, placeholder=' …')} {when} {overflow.starts[start]}"
     message += f" holds more than 2^{31 if start.type.signed else 32} elements"
-    if len(factors := overflow.bounds.factors(start)) > 1:
-        message += f" ({' × '.join(dimension.role.value for dimension in factors)})"
+    message += in_words(*overflow.bounds.leading(overflow.bounds.of(start)))
     return Finding(RULE, *syntax.place, kernel.function.name, overflow.confidence, message, no_fix)

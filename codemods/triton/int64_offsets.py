@@ -128,7 +128,5 @@ def _finding(member: Overflows, value: Value) -> Finding:
     tensor = next(iter(addresses.bases(member.pointers[value])), "its tensor")
     when = "wraps once" if risk.confidence is Confidence.LIKELY else "can wrap with an unusual layout or size, once"
     what = textwrap.shorten(ast.unparse(node), 70, placeholder=" …")
-    message = f"{what} {when} {tensor} holds more than 2^31 elements"
-    if len(risk.factors) > 1:
-        message += f" ({' × '.join(risk.factors)})"
+    message = f"{what} {when} {tensor} holds more than 2^31 elements{risk.factors}"
     return Finding(RULE, *source.place(node), member.kernel.function.name, risk.confidence, message)

@@ -8,7 +8,7 @@ from functools import cache, cached_property
 from codemods import names
 from codemods.findings import Confidence
 from codemods.limits import OVERFLOWS, TooLarge
-from codemods.sizes import INT32_LIMIT, Role, SizeModel
+from codemods.sizes import INT32_LIMIT, SizeModel, in_words
 from codemods.triton.addresses import arms, magnitude_inputs
 from codemods.triton.analysis import Kernel
 from codemods.triton.bounds import Bounds
@@ -25,8 +25,7 @@ _WRAPS = INT32_LIMIT * 1.05
 @dataclass(frozen=True)
 class Risk:
     confidence: Confidence
-    factors: tuple[str, ...]
-    """What it is the product of, in the size model's words."""
+    factors: str
 
 
 @dataclass(eq=False)
@@ -121,7 +120,7 @@ def _examine(
         if value in found or bounds.largest(value) <= _WRAPS or value in harmless() or _widens_itself(value, bounds):
             continue
         if _can_start(value, bounds.wide) or not found.keys().isdisjoint(ancestors([value], magnitude_inputs)):
-            found[value] = Risk(confidence, _factors(value, bounds))
+            found[value] = Risk(confidence, in_words(*bounds.leading(bounds.of(value))))
             if len(found) > OVERFLOWS:
                 raise TooLarge
 
@@ -166,13 +165,3 @@ def _checks_size(launch: Launch) -> bool:
         or (bool(value.name) and value.op is not Op.CONST and names.flag_means_wide(value.name) is not None)
         for value in tested
     )
-
-
-def _factors(value: Value, bounds: Bounds) -> tuple[str, ...]:
-    product, factor = bounds.leading(bounds.of(value))
-    order = list(Role)
-    roles = sorted((d.role for d, power in product for _ in range(power)), key=order.index)
-    for dimension, power in product:
-        if power < 0 and dimension.role in roles:
-            roles.remove(dimension.role)
-    return (*(role.value for role in roles), *([f"{factor:,.0f}"] if factor >= 2 else []))

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from codemods.polynomial import Polynomial
+from codemods.sizes import Dimension, Role, in_words
 
 PRODUCTS = st.dictionaries(st.sampled_from("xyz"), st.sampled_from([-1, 1, 2])).map(lambda d: frozenset(d.items()))
 POLYNOMIALS = st.dictionaries(PRODUCTS, st.integers(1, 9), max_size=3).map(Polynomial)
@@ -36,3 +37,17 @@ def test_division_cancels_multiplication(a, product):
 @given(POLYNOMIALS, POLYNOMIALS, POINTS)
 def test_join_is_at_least_both(a, b, point):
     assert at(point, a.join(b)) * (1 + 1e-9) >= max(at(point, a), at(point, b))
+
+
+@pytest.mark.parametrize(
+    ("roles", "factor", "words"),
+    [
+        ([Role.HEAD_SIZE, Role.BATCH, Role.HEADS, Role.ROWS], 1, " (rows × heads × head size)"),
+        ([Role.ROWS], 4096, " (rows × 4,096)"),
+        ([Role.ROWS, Role.HIDDEN], 3, " (rows × hidden size)"),
+        ([Role.ROWS, Role.OTHER], 1, ""),
+        ([Role.ELEMENTS], 1, ""),
+    ],
+)
+def test_a_product_is_put_in_words_where_they_tell_something(roles, factor, words):
+    assert in_words(frozenset((Dimension(role), 1) for role in roles), factor) == words
