@@ -67,7 +67,7 @@ class _Search:
         """What has to be exact for `value` to be."""
         if value.op is Op.AND and is_high_mask(value.args[1]):
             return value.args[:1]
-        if value.op is Op.SUB and not self._is_large(value.args[0]) and _is_fast_remainder(*value.args):
+        if value.op is Op.SUB and value.args[0].type.is_narrow and _is_fast_remainder(*value.args):
             return value.args[:1]
         if (
             value.op in _OPAQUE

@@ -218,7 +218,7 @@ class Bounds:
 
     def _programs(self, axis: int) -> Magnitude:
         count = self.of(self.launch.grid[axis]) if self.launch.grid else self._programs_from_masks(axis)
-        if axis == 0:
+        if axis == 0 or self.model.grid_limit == math.inf:
             return count
         product, factor = self.leading(count)
         giant = next((d for d, power in product if power == 1 and d.role in (Role.ROWS, Role.ELEMENTS)), None)

@@ -147,3 +147,20 @@ def test_the_loop_s_own_counter_is_no_finding_for_a_second_run():
     after = patched(before, **RULES)["kernel.py"]
     assert b"int64" not in after
     assert findings(after, rules=["int64-offsets", "grid-stride"]) == []
+
+
+def test_an_offset_that_only_the_smaller_part_of_a_count_exposes_is_widened_too():
+    before = module("""
+        @triton.jit
+        def kernel(x_ptr, stride_chunk):
+            tl.store(x_ptr + tl.program_id(1) * stride_chunk, 0)
+
+        def launch(seq_len, num_sequences, chunk_size):
+            chunks = seq_len // chunk_size + num_sequences
+            x = torch.empty(chunks, chunk_size, chunk_size)
+            kernel[(1, chunks)](x, x.stride(0))
+    """)
+    assert [finding.rule for finding in findings(before, rules=["int64-offsets", "grid-stride"])] == ["grid-stride"]
+    after = patched(before, **RULES)["kernel.py"]
+    assert b"int64" in after
+    assert findings(after, rules=["int64-offsets", "grid-stride"]) == []

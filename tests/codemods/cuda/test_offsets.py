@@ -35,6 +35,10 @@ LEFT_ALONE = {
         "unsigned n = blockIdx.x, high = __umulhi(n, magic);\nx[n - ((high + n) >> shift) * hidden_size] = 0;",
         extra="unsigned magic, unsigned shift",
     ),
+    "a remainder by fast division of over 2^31": row_kernel(
+        "unsigned n = blockIdx.x * 200, high = __umulhi(n, magic);\nx[n - ((high + n) >> shift) * hidden_size] = 0;",
+        extra="unsigned magic, unsigned shift",
+    ),
     "a count of indices": (
         "__global__ void kernel(int* ids, int64_t n) {\n"
         "  int i = blockIdx.x * 256 + threadIdx.x;\n  if (i < n) ids[i] = 0; }\n"
