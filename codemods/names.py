@@ -18,6 +18,7 @@ def _word(pattern: str) -> re.Pattern[str]:
 
 _COUNT = r"(?:n|num|total|max|max_num|nr)_?"
 _SIZES = (
+    (Role.SMALL, _word(r"(?:blocks|ctas)_per_sm|^(?:max_)?num_draft_tokens$|(?:spec|decode)_query_len")),
     (Role.PAGES, _word(r"max_(?:num_)?(?:blocks|pages)\w*|(?:blocks|pages)_per_(?:seq|req)\w*|table_(?:width|cols?)")),
     (Role.TILE, _word(r"(?:rows|tokens|elements|elems|items|cols)_per_(?:block|thread|tile|cta|page|warp)")),
     (Role.HEADS, _word(r"(?:heads?|queries|q)_per_\w+|(?:gqa|kv)_group\w*|\w*heads_\w*ratio")),
@@ -25,7 +26,7 @@ _SIZES = (
         Role.SPLITS,
         _word(r"sms?|sm_count|multi_processor_count|cus|n?splits?|ksplit|splitk|segments|n?parts|partitions|ctas"),
     ),
-    (Role.SPLITS, _word(rf"{_COUNT}(?:chunks|programs|layers|warps|stages|workers|cores)|layers")),
+    (Role.SPLITS, _word(rf"{_COUNT}(?:chunks|programs|layers|warps|stages|workers|[a-z]*cores?)|layers|cu_count")),
     (Role.ROWS, _word(rf"{_COUNT}(?:\w+_)?(?:blocks|pages|tiles)")),
     (Role.HIDDEN, _word(r"(?:page|row|token|slot|item)_(?:bytes|words)")),
     (Role.TILE, _word(r"block|blk|tile|page|chunk|[xyr]block|vec|group_(?:size|[mnk])|window")),
@@ -68,6 +69,8 @@ _LETTERS = {
 }
 _TILE_LETTERS = re.compile(r"B[A-GI-RT-Z]\d?|BS|BLK[A-Z]*")
 _LOADED = (
+    (Role.SPLITS, _word(r"(?:kv|num)_splits")),
+    (Role.SMALL, _word(r"rejected|draft_step|weight_indices")),
     (Role.ROWS, _word(r"offsets?|start|starts|end|cu|indptr|loc|bos|eos|tokens?|lens?|seqlens?|slots?|blocks?|pages?")),
     (Role.EXPERTS, _word(r"experts?|eid")),
     (Role.SMALL, _word(r"loras?|adapters?|ranks?|accepted")),
@@ -81,9 +84,9 @@ _INDEXES = (
 )
 _USUALLY_INT64 = _word(r"positions|position_ids|slot_mappings?|labels?|targets?|input_ids|\w*cache_loc")
 _INDEX_TENSOR = _word(
-    r"ids?|idx|index|indices|positions|mapping|lens|seqlens|lengths|locs?|indptr|offsets|starts|slots|pages|labels|counts"
+    r"ids?|idx|index|indices|positions|mapping|lens|seqlens|lengths|locs?|indptr|offsets|starts?|slots|pages|labels|counts"
 )
-_PER_SEQUENCE = _word(r"cu|indptr|start_loc|(?:seq|context|query|prefix)_?lens")
+_PER_SEQUENCE = _word(r"cu|indptr|start_loc|seqused|(?:seq|context|query|prefix)_?lens")
 _PROCESSORS = _word(r"sms?|multi_?processor_count|cus|cores|programs|workers")
 _STRIDE = re.compile(r"stride|pitch|_s\d$|^s_?[a-z]{1,2}\d$|^ld[a-z]$")
 _PAGE_TABLE = _word(r"(?:block|page)_?tables?|bt")

@@ -172,8 +172,10 @@ class Calls(KnownCalls):
         if any(callee.closure or any(f.is_kernel for f in callee.functions) for callee in callees):
             return True
         text = function.body.text
-        if re.search(r"<<<|Launch", text):
+        if re.search(r"<<<|Launch(?!Config|Attribute)", text):
             return False
+        if re.search(r"LaunchConfig|return\s*\*\s*this", text):
+            return True  # It builds a launch's configuration, or is a link in a chain of calls that does.
         result = self.types.spelled(function.syntax.get("type"), {})
         fills = any(p.layer("reference") and not p.has("const") and "aram" in p.name for p in function.parameters)
         computes = result.kind in (Kind.INTEGER, Kind.STRUCT) or bool(function.template_parameters and "return" in text)

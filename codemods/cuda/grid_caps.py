@@ -14,6 +14,8 @@ from codemods.patches import Edit, NoFix
 from codemods.sizes import GRID_YZ_LIMIT
 
 _CARRYING = (Op.STRUCT, Op.ADDRESS, Op.MERGE, Op.CARRY, Op.LIST)
+_TOGETHER = re.compile(r"ClusterDim|AttributeCooperative|(?:\.|->)\w*(?i:cluster|cooperative)\w*\s*\(")
+"""An attribute of the launch, or a launcher's method that sets one."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Cap:
 
 
 def cap_grid(sources: Sources, launch: Launch, axes: Sequence[int], all_launches: Sequence[Launch]) -> Cap:
-    if launch.is_cooperative or re.search("ClusterDim", launch.trace.function.syntax.text):
+    if launch.is_cooperative or any(_TOGETHER.search(function.syntax.text) for function in launch.trace.functions):
         raise NoFix("its blocks run together, in a cluster or a cooperative launch")
     capper = _Capper(sources, launch, axes, all_launches)
     edits, counts = capper.at_definition() or capper.at_use()
@@ -40,7 +42,9 @@ class _Capper:
     def __init__(self, sources: Sources, launch: Launch, axes: Sequence[int], all_launches: Sequence[Launch]) -> None:
         self.sources, self.launch, self.axes, self.launches = sources, launch, axes, all_launches
         self.function = launch.trace.function.syntax
-        self.own_calls = {syntax for other in all_launches for syntax in (other.call.syntax, *other.call.calls)}
+        # One wrapper may launch several kernels, so a call is known by the calls that lead to it.
+        paths = [(*other.call.calls, other.call.syntax) for other in all_launches]
+        self.own_calls = {path[: depth + 1] for path in paths for depth in range(len(path))}
 
     def _capped(self, text: str, is_unsigned: bool) -> str:
         if spelling.uses(self.sources, self.function.file, r"<algorithm>|std::min\b"):
@@ -50,11 +54,14 @@ class _Capper:
         return f"min({text if is_unsigned else f'unsigned({text})'}, {GRID_YZ_LIMIT}u)"
 
     def _only_launches_this(self, value: Value) -> bool:
+        constructors = {call.syntax for call in self.launch.trace.calls if call.callee.op is Op.STRUCT}
         for call in self.launch.trace.calls:
+            path = (*call.calls, call.syntax)
             passed = ancestors(
                 (*call.arguments, *call.configuration), lambda v: v.args if v.op in PASSING or v.op in _CARRYING else ()
             )
-            if call.syntax not in self.own_calls and call.callee.op is not Op.STRUCT and value in passed:
+            only_keeps_it = not constructors.isdisjoint(path) and (call.followed or call.syntax in constructors)
+            if path not in self.own_calls and not only_keeps_it and value in passed:
                 return False
         return True
 

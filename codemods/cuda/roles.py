@@ -24,7 +24,7 @@ def name_role(name: str) -> Role | None:
     word = names.words(name)
     if extent := _EXTENT.search(word):
         return _EXTENTS[min(int(extent[1]), 3)]
-    if re.search(r"(?:elem(?:ent)?|type|item)_?size", word):
+    if re.search(r"(?:elem(?:ent)?|type|item)_?size|^rank$", word):
         return Role.SMALL
     if re.search(r"bl(?:o?c)?k_size", word):
         return Role.TILE
@@ -68,6 +68,8 @@ def described(value: Value) -> Role | None:
     if kind == "sizeof" or kind in ("element_size", "itemsize", "dim", "ndim"):
         return Role.SMALL
     if not symbol.constant and (outward := stride_axis(symbol)) is not None:
+        if outward and any(map(names.is_page_table, symbol.names)):
+            return Role.PAGES
         inner = any(re.search(r"head|dstate|width", name) for name in symbol.names)
         return Role.SMALL if outward == 0 else Role.HEAD_SIZE if inner else Role.HIDDEN
     if kind == "numel" and any(map(names.is_index_tensor, re.findall(r"\W(\w+)\.numel", symbol.key))):
@@ -95,7 +97,8 @@ def guessed(value: Value) -> Role:
     symbol: Symbol = value.data
     if value.op is Op.LOAD:
         indexes = any(_INDEX.search(names.words(name)) for name in symbol.names)
-        by_name = next(filter(None, map(names.loaded_role, symbol.names[::-1])), None)
+        # The variable that it is loaded into says most, and a helper's parameter least.
+        by_name = next(filter(None, map(names.loaded_role, symbol.names[1::-1] + symbol.names[2:])), None)
         sized = next((role for role in map(name_role, symbol.names[::-1]) if role not in (None, Role.TILE)), None)
         return by_name or sized or (Role.ROWS if indexes else Role.OTHER)
     kind, axis = symbol.query or ("", None)

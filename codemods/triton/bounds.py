@@ -13,7 +13,7 @@ from codemods.sizes import INT32_LIMIT, Dimension, Magnitude, Role, SizeModel
 from codemods.triton import tensors
 from codemods.triton.addresses import Addresses, arms, steps
 from codemods.triton.launches import Launch
-from codemods.triton.roles import Roles
+from codemods.triton.roles import Roles, compiled_in
 from codemods.triton.strides import stride_order, stride_source
 from codemods.triton.tiles import splits_tiles, tile_starts
 from codemods.triton.values import Condition, Op, Symbol, Value, ancestors, comparisons, is_uniform
@@ -120,7 +120,7 @@ class Bounds:
                 dense = tensors.dense_stride(value)
                 return self.of(dense) if dense else self._dimension(value, Role.OTHER)
             case Op.PID | Op.PROGRAMS:
-                return self._programs(value.data)
+                return self._programs(value.data, value.guard)
             case Op.ARANGE:
                 return self._lanes(value)
             case Op.LOAD:
@@ -172,7 +172,17 @@ class Bounds:
             return Polynomial.number(self._tuned[value])
         if symbol.equals:
             return self.of(symbol.equals)
-        return self._dimension(symbol, self.roles.of(symbol), self._stated.get(value, math.inf))
+        return self._dimension(symbol, self._role(value), self._stated.get(value, math.inf))
+
+    def _role(self, size: Value) -> Role:
+        role = self.roles.of(size.data)
+        if role not in (Role.ROWS, Role.BATCH, Role.OTHER):
+            return role
+        return self._compiled_in.get(size.data, role)
+
+    @cached_property
+    def _compiled_in(self) -> dict[Symbol, Role]:
+        return compiled_in(self.addresses.flow, self.launch)
 
     def _product(self, left: Value, right: Value) -> Magnitude:
         product = self.of(left) * self.of(right)
@@ -216,8 +226,9 @@ class Bounds:
                             found.setdefault(small, []).append(large)
         return found
 
-    def _programs(self, axis: int) -> Magnitude:
-        count = self.of(self.launch.grid[axis]) if self.launch.grid else self._programs_from_masks(axis)
+    def _programs(self, axis: int, guard: Iterable[Condition]) -> Magnitude:
+        size = self.launch.size_under(axis, guard)
+        count = self.of(size) if size else self._programs_from_masks(axis)
         if axis == 0 or self.model.grid_limit == math.inf:
             return count
         product, factor = self.leading(count)

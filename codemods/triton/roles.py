@@ -1,11 +1,13 @@
 """What each size that reaches a launch counts: by its names, its place in a shape, and its use."""
 
+import ast
 from functools import cached_property
 
 from codemods import names
 from codemods.sizes import Role
+from codemods.triton.flow import Flow
 from codemods.triton.launches import Launch
-from codemods.triton.values import Op, Symbol, ancestors
+from codemods.triton.values import Op, Symbol, Value, ancestors
 
 
 class Roles:
@@ -81,3 +83,24 @@ class Roles:
             other for other in self._on_grid_x if other is not symbol and not any(map(names.size_role, other.names))
         ]
         return not sizes and all(axis.number == 1 for axis in grid[1:])
+
+
+def compiled_in(flow: Flow, launch: Launch) -> dict[Symbol, Role]:
+    """Constexpr sizes that one side of a tile spans, or that a loop is unrolled over: no name makes them data."""
+
+    def passed(value: Value) -> list[Symbol]:
+        def behind(part: Value) -> tuple[Value, ...]:
+            if part.op is Op.PARAM:
+                return (launch.arguments[part.data],)
+            return part.args if part.op in (Op.SAME, Op.POW2, Op.MAX) else ()
+
+        return [part.data for part in ancestors([value], behind) if part.op is Op.SYMBOL]
+
+    # A tile of one dimension can be as long as a sequence.
+    lanes = (value for value in flow.values if value.op is Op.ARANGE)
+    tiles = (side for side in lanes if any(isinstance(read.syntax, ast.Subscript) for read in flow.aliases(side)))
+    loops = (value for value in flow.values if value.op is Op.COUNTER and value.constexpr and value.args[2].number == 1)
+    found = {size: Role.OTHER for tile in tiles for size in passed(tile.args[1])}
+    found |= {size: Role.TILE for loop in loops for size in passed(loop.args[1])}
+    constants = {launch.arguments[name].origin for name, parameter in flow.parameters.items() if parameter.constexpr}
+    return {value.data: found[value.data] for value in constants if value.op is Op.SYMBOL and value.data in found}

@@ -137,6 +137,48 @@ def test_flat_count(count, address):
     assert starts(text) == ["tl.program_id(0) * 256"]
 
 
+COMPILED_IN = {
+    "unrolled": ("for i in tl.static_range(n_slots):\n        tl.store(x_ptr + i * n_cols, 0)", True, []),
+    "looped": ("for i in range(n_slots):\n        tl.store(x_ptr + i * n_cols, 0)", True, ["i * n_cols"]),
+    "one side of a tile": ("i = tl.arange(0, SIDE)\n    tl.store(x_ptr + i[:, None] * n_slots, 0)", True, []),
+    "not a constexpr": (
+        "i = tl.arange(0, SIDE)\n    tl.store(x_ptr + i[:, None] * n_slots, 0)",
+        False,
+        ["i[:, None] * n_slots"],
+    ),
+    "a whole row": ("i = tl.arange(0, SIDE)\n    tl.store(x_ptr + i * n_slots, 0)", True, ["i * n_slots"]),
+}
+
+
+@pytest.mark.parametrize(("body", "constexpr", "expected"), COMPILED_IN.values(), ids=COMPILED_IN)
+def test_a_size_that_is_compiled_in_counts_no_data(body, constexpr, expected):
+    text = module(
+        f"@triton.jit\ndef kernel(x_ptr, n_cols, n_slots{': tl.constexpr' * constexpr}, SIDE: tl.constexpr):\n"
+        f"    {body}\n\ndef launch(x):\n    n_slots, n_cols = x.shape\n"
+        "    kernel[(1,)](x, n_cols, n_slots, triton.next_power_of_2(n_slots))\n"
+    )
+    assert starts(text) == expected
+
+
+@pytest.mark.parametrize(("passed", "expected"), [("split", []), ("other", ["head * head_dim"])])
+def test_a_flag_that_chooses_the_grid_bounds_each_arm_s_program_ids(passed, expected):
+    text = module(f"""
+        @triton.jit
+        def kernel(x_ptr, n_heads, head_dim, SPLIT: tl.constexpr):
+            if SPLIT:
+                head = tl.program_id(0)
+            else:
+                head = tl.program_id(0) % n_heads
+            tl.store(x_ptr + head * head_dim, 0)
+
+        def launch(x, split, other):
+            batch, n_heads, head_dim = x.shape
+            grid = (n_heads, batch) if split else (batch * n_heads,)
+            kernel[grid](x, n_heads, head_dim, SPLIT={passed})
+    """)
+    assert starts(text) == expected
+
+
 def test_grid_y_is_at_most_65535():
     text = module("""
         @triton.jit

@@ -29,7 +29,24 @@ def launched(launch, above=""):
     return tall_kernel(launch=launch, above=above)
 
 
+LAUNCHER = """
+    struct Launcher {
+      Launcher(dim3 grid, dim3 block) : config(configured(grid, block)) {}
+      static auto configured(dim3 grid, dim3 block) -> cudaLaunchConfig_t {
+        auto made = cudaLaunchConfig_t{};
+        made.gridDim = grid;
+        made.blockDim = block;
+        return made;
+      }
+      auto on(cudaStream_t stream) -> Launcher& { config.stream = stream; return *this; }
+      auto in_clusters_of(unsigned blocks) -> Launcher&;
+      template <typename Kernel, typename... Given>
+      void operator()(Kernel run, Given... given) const { cudaLaunchKernelEx(&config, run, given...); }
+      cudaLaunchConfig_t config;
+    };
+"""
 LEFT_ALONE = {
+    "tokens on x, by a launcher object": launched(f"Launcher(num_tokens, 256).on(0)(kernel, {GIVEN});", LAUNCHER),
     "tokens on x": launched(f"dim3 grid(num_tokens, 4);\n{LAUNCH}"),
     "a constant": launched(f"dim3 grid(1, 65535);\n{LAUNCH}"),
     "tiles of a hidden size": launched(f"dim3 grid(num_tokens, (hidden_size + 255) / 256);\n{LAUNCH}"),
@@ -53,6 +70,16 @@ def test_a_test_of_another_size_against_the_limit_is_no_guard():
 
 
 CHANGED = {
+    "a launcher object": (
+        launched(f"{GRID}Launcher(grid, 256).on(0)(kernel, {GIVEN});", LAUNCHER),
+        [
+            HEAD,
+            LOOP,
+            STORE,
+            "dim3 grid(1, min(unsigned(num_tokens), 65535u));",
+            f"Launcher(grid, 256).on(0)(kernel, {GIVEN}, num_tokens);",
+        ],
+    ),
     "z": (
         tall_kernel("x[blockIdx.z] = 1;", launch=f"dim3 grid(1, 2, num_tokens);\n{LAUNCH}"),
         [
@@ -137,6 +164,17 @@ def test_a_second_run_finds_nothing_after_any_candidate(case):
 
 ROW = "__device__ int row() { return blockIdx.y; }"
 NO_FIX = {
+    "a launcher object that starts another kernel too": (
+        launched(
+            f"{GRID}Launcher start(grid, 256);\nstart(kernel, {GIVEN});\nstart(other);",
+            f"{LAUNCHER}\n    __global__ void other();",
+        ),
+        "its grid is not a dim3 that only this kernel's launches use",
+    ),
+    "a launcher object that is told of clusters": (
+        launched(f"{GRID}Launcher start(grid, 256);\nstart.in_clusters_of(2);\nstart(kernel, {GIVEN});", LAUNCHER),
+        "its blocks run together, in a cluster or a cooperative launch",
+    ),
     "a default parameter": (tall_kernel().replace("int hidden_size)", "int hidden_size = 1)", 1), "default"),
     "a shuffle after a return": (
         tall_kernel("if (threadIdx.x > blockIdx.y) return;\nx[blockIdx.y] = __shfl_down_sync(~0u, x[0], 1);"),

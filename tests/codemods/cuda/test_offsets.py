@@ -24,6 +24,11 @@ def flat_kernel(launch, above=""):
 
 
 LEFT_ALONE = {
+    "a GPU's rank": row_kernel("x[rank * num_tokens] = 0;", extra="int rank"),
+    "a request's draft tokens": row_kernel("x[blockIdx.x * num_draft_tokens] = 0;", extra="int num_draft_tokens"),
+    "a page table's row for each request": row_kernel(
+        "x[(batch - 1) * page_table_stride] = 0;", extra="int batch, int page_table_stride"
+    ),
     "a wide right operand": row_kernel("x[blockIdx.x * size_t(hidden_size)] = 0;"),
     "a wide literal first": row_kernel("x[1LL * blockIdx.x * hidden_size] = 0;"),
     "sizeof first": row_kernel("((char*)x)[sizeof(float) * blockIdx.x * hidden_size] = 0;"),
