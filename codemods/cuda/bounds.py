@@ -7,6 +7,7 @@ from functools import reduce
 
 from codemods.cuda import roles
 from codemods.cuda.analysis import View
+from codemods.cuda.dependence import is_variable
 from codemods.cuda.launches import Launch
 from codemods.cuda.state import orderings
 from codemods.cuda.types import Kind
@@ -30,6 +31,7 @@ class Bounds:
         self._products: dict[Product[Dimension], float] = {}
         self._dimensions: dict[object, Magnitude] = {}
         self._used_as: dict[object, Role] = {}
+        self._stated = _stated_limits(launch) if launch else {}
         if launch:
             self._read_grid(launch)
         values = list(values)
@@ -125,7 +127,8 @@ class Bounds:
             case Op.NUMBER:
                 return Polynomial.number(value.data)
             case Op.SYMBOL | Op.CALL | Op.LOAD:
-                return self._outside(value)
+                stated = (self.of(limit) for limit in self._stated.get(value.data.key, ()))
+                return min([self._outside(value), *stated], key=self._size)
             case Op.BUILTIN:
                 return self._builtin(value)
             case Op.ASSIGN:
@@ -256,6 +259,16 @@ class Bounds:
         for counter in (counter for counter in counters[:1] if counter.op is Op.CARRY and counter is not carry):
             trips = self._quotient(self.of(counter), next(map(self.of, loop_steps(counter)), _ONE))
         return first + reduce(Polynomial.join, steps) * trips
+
+
+def _stated_limits(launch: Launch) -> dict[str, list[Value]]:
+    """The constants that checks before a launch hold sizes under, however often and wherever those are then read."""
+    found: dict[str, list[Value]] = {}
+    for check in (condition for condition in launch.call.conditions if not condition.encloses):
+        for size, limit in orderings(check.value, check.holds):
+            if size.origin.op in (Op.SYMBOL, Op.CALL) and is_variable(size) and not is_variable(limit):
+                found.setdefault(size.origin.data.key, []).append(limit)
+    return found
 
 
 def _names(value: Value) -> list[str]:

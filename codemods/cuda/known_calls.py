@@ -10,6 +10,8 @@ from codemods.cuda.types import INT64, UNKNOWN, UNSIGNED, Kind, common
 from codemods.cuda.values import Condition, Effect, Op, Symbol, Value, ancestors
 
 _TENSOR_QUERIES = re.compile(r"size|sizes|shape|stride|strides|numel|dim|ndim|element_size|nbytes|itemsize")
+_ORDERINGS = {"LT": "<", "LE": "<=", "GT": ">", "GE": ">="}
+"""As in `CHECK_LE(a, b)`."""
 
 
 class KnownCalls(Expressions):
@@ -39,8 +41,8 @@ class KnownCalls(Expressions):
             self.emit(Effect.WARP, syntax)
             shuffled = values[name.endswith("_sync") and len(values) > 1]
             return self.new(Op.READ, [shuffled], shuffled.type, syntax)
-        if intrinsics.ASSERTIONS.search(name):
-            self.assume(Condition(values[0], True, syntax, encloses=False))
+        if test := self._asserted(name, values):
+            self.assume(Condition(test, True, syntax, encloses=False))
             return values[0]
         if intrinsics.LOADS.fullmatch(name):
             return self.load(values[0], values[0].type.target or UNKNOWN, syntax)
@@ -48,6 +50,14 @@ class KnownCalls(Expressions):
             self.emit(Effect.STORE, syntax, values[0])
             return values[0]
         return self._atomic(name, values[0], None, syntax) if intrinsics.ATOMIC.fullmatch(name) else None
+
+    def _asserted(self, name: str, values: list[Value]) -> Value | None:
+        if not intrinsics.ASSERTIONS.search(name):
+            is_test = values[0].op in (Op.COMPARE, Op.LOGIC)
+            return values[0] if is_test and not self.on_device and name.endswith(("Check", "Assert")) else None
+        if len(values) > 1 and (operator := _ORDERINGS.get(name.rpartition("_")[2])):
+            return self.new(Op.COMPARE, values[:2], types.BOOL, None, operator)
+        return values[0]
 
     def _atomic(self, name: str, address: Value, owner: str | None, syntax: Syntax) -> Value:
         order = intrinsics.call_order(name, syntax["arguments"].children, owner)

@@ -14,6 +14,7 @@ from codemods.triton import tensors
 from codemods.triton.addresses import Addresses, arms, steps
 from codemods.triton.launches import Launch
 from codemods.triton.roles import Roles, compiled_in
+from codemods.triton.stated import stated_limits
 from codemods.triton.strides import stride_order, stride_source
 from codemods.triton.tiles import splits_tiles, tile_starts
 from codemods.triton.values import Condition, Op, Symbol, Value, ancestors, comparisons, is_uniform
@@ -35,7 +36,7 @@ class Bounds:
         self._sizes: dict[Product[Dimension], float] = {}
         self._known: dict[Value, Magnitude] = {}
         self._strides: dict[str, Magnitude] = {}
-        self._stated = _stated_limits(launch, addresses)
+        self._stated = stated_limits(launch, addresses.flow)
         self._tuned = {
             launch.arguments[name]: max(numbers)
             for name in launch.arguments
@@ -382,15 +383,3 @@ def _remainder_of(value: Value) -> Value | None:
             if quotient.origin.op is Op.DIV and [a.origin for a in quotient.origin.args] == [whole, divisor.origin]:
                 return divisor
     return None
-
-
-def _stated_limits(launch: Launch, addresses: Addresses) -> dict[Value, float]:
-    """The numbers that asserts and enclosing `if`s hold values under."""
-    limits: dict[Value, float] = {}
-    asserts = [(test, True) for test in addresses.flow.asserts if not test.guard]
-    for test, holds in (*launch.conditions, *asserts):
-        for small, large, _ in comparisons(test, holds):
-            if large.number is not None and large.number > 0:
-                value = launch.arguments[small.data] if small.op is Op.PARAM else small
-                limits[value] = min(large.number, limits.get(value, math.inf))
-    return limits

@@ -72,7 +72,9 @@ def logical(op: ast.boolop, a: Value, b: Value) -> Value:
 
 def compare(op: ast.cmpop, left: Value, right: Value) -> Value:
     if isinstance(op, ast.In | ast.NotIn):
-        options = [compare(ast.Eq(), left, item) for item in sequence(right) or ()]
+        items = sequence(right) or ()
+        # A longer sequence has been cut short.
+        options = [compare(ast.Eq(), left, item) for item in items if len(items) < MAX_ITEMS]
         found = reduce(lambda a, b: logical(ast.Or(), a, b), options) if options else Value(Op.OPAQUE, (), "in")
         return found if isinstance(op, ast.In) else negate(found)
     function = COMPARISONS[type(op)]

@@ -105,11 +105,11 @@ class Host:
                 self._assign(target, self.value(node, frame), frame)
             case ast.AugAssign(target=target, op=op, value=node):
                 self._assign(target, self._binary(op, self.value(target, frame), self.value(node, frame)), frame)
-            case ast.Expr(value=node):
-                self.value(node, frame)
-            case ast.Assert(test=test):
+            case ast.Assert(test=test) | ast.Expr(ast.Call(ast.Attribute(ast.Name("torch"), "_check"), [test, *_])):
                 frame.conditions.append((self.value(test, frame), True))
                 tensors.learn(frame.conditions[-1][0])
+            case ast.Expr(value=node):
+                self.value(node, frame)
             case ast.Return(value=node):
                 frame.returned.append((list(frame.conditions), self.value(node, frame) if node else const(None)))
                 return False

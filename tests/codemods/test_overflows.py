@@ -179,6 +179,33 @@ def test_a_flag_that_chooses_the_grid_bounds_each_arm_s_program_ids(passed, expe
     assert starts(text) == expected
 
 
+CHECKS = {
+    "assert n_rows in (1, 2, 4)": True,
+    "assert n_rows == 1 or n_rows <= 16": True,
+    "assert not (n_rows > 16 or n_cols < 1)": True,
+    "torch._check(n_rows <= 16)": True,
+    "assert n_rows not in (1, 2, 4)": False,
+    "assert n_rows <= 16 or n_cols == 1000000": False,
+    "assert n_rows in range(2**24)": False,
+    "torch._check(n_rows >= 16)": False,
+}
+
+
+@pytest.mark.parametrize(("check", "bounds"), CHECKS.items(), ids=CHECKS)
+def test_a_check_bounds_a_size_only_if_each_of_its_cases_does(check, bounds):
+    text = module(f"""
+        @triton.jit
+        def kernel(x_ptr, n_cols):
+            tl.store(x_ptr + tl.program_id(0) * n_cols, 0)
+
+        def launch(x):
+            n_rows, n_cols = x.shape
+            {check}
+            kernel[(n_rows,)](x, n_cols)
+    """)
+    assert starts(text) == ([] if bounds else ["tl.program_id(0) * n_cols"])
+
+
 def test_grid_y_is_at_most_65535():
     text = module("""
         @triton.jit

@@ -75,6 +75,30 @@ def test_is_left_alone(case):
     assert findings(case, OFFSETS) == []
 
 
+CHECKS = {
+    "TORCH_CHECK(x.size(0) <= 16)": True,
+    "CHECK_LE(x.size(0), 16)": True,
+    "CHECK_GT(16, x.size(0))": True,
+    'RuntimeCheck(x.size(0) < 16, "too many")': True,
+    "CHECK_GE(x.size(0), 16)": False,
+    "CHECK_LE(other.size(0), 16)": False,
+    "CHECK_LE(x.size(0), other.size(0))": False,
+    "if (x.size(1) == 1) CHECK_LE(x.size(0), 16)": False,
+    "CHECK_LE(x.size(0), 16); x = other": False,
+    "report(x.size(0) < 16)": False,
+}
+
+
+@pytest.mark.parametrize(("check", "bounds"), CHECKS.items(), ids=CHECKS)
+def test_a_check_bounds_a_size_that_is_read_again(check, bounds):
+    text = (
+        f"__global__ void kernel(float* x, int hidden_size) {{ {WRAPS} }}\n"
+        f"void launch(Tensor x, Tensor other) {{\n  {check};\n  int num_tokens = x.size(0);\n"
+        "  kernel<<<num_tokens, 256>>>(x.data_ptr<float>(), x.size(1));\n}\n"
+    )
+    assert len(findings(text, OFFSETS)) == (0 if bounds else 1)
+
+
 CHANGED = {
     "a moved pointer": (
         row_kernel("x += blockIdx.x * hidden_size;\n*x = 0;"),
