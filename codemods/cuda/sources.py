@@ -19,6 +19,12 @@ _DECLARED = re.compile(
     r"(?:struct|class|union)\s+(?:\w+\s*\([^{;]*\)\s*)?(\w+)|(\w+)\s*(?:=[^=]|;|\[\w*\];)"
     r"|(?<!return)(?<!else)(?<=[\w>*&])(?:\s+|(?<=[*&]))(?:\w+::)*(\w+)\s*(?:<[^<>;]*>\s*)?\("
 )
+# A project may have its own `string.h`, but a build that searched that folder would hide the C library's.
+_SYSTEM_HEADER = re.compile(
+    r"(?:assert|complex|ctype|dirent|dlfcn|endian|errno|fcntl|features|fenv|float|inttypes|limits|locale|malloc|math|memory"
+    r"|pthread|sched|setjmp|signal|std(?:align|arg|atomic|bool|def|int|io|lib)|strings?|threads|time|unistd|wchar|wctype"
+    r"|sys/\w+)\.h"
+)
 _WORDS_ONLY = re.sub(rb"\W", b" ", bytes(range(256)))
 
 
@@ -84,6 +90,8 @@ class Sources:
         beside = Path(os.path.normpath(includer.parent / name))
         if beside in self._data:
             return beside, None
+        if _SYSTEM_HEADER.fullmatch(name):
+            return None
         parts = tuple(part for part in Path(name).parts if part != "..")
         matches = [path for path in self._by_name.get(Path(name).name, ()) if path.parts[-len(parts) :] == parts]
         nearest = max(matches, key=lambda p: (len(os.path.commonpath([p, includer])), -len(p.parts)), default=None)

@@ -156,6 +156,14 @@ def test_a_type_from_a_missing_header_is_not_guessed_at():
     assert findings(row_kernel(TYPED.format("library_index"), "#include <library.h>")) == []
 
 
+@pytest.mark.parametrize(
+    ("name", "is_own"), [("string.h", False), ("sys/time.h", False), ("text/string.h", True), ("substring.h", True)]
+)
+def test_a_project_s_header_does_not_stand_in_for_the_c_library_s(name, is_own):
+    project = project_of({"kernel.cu": f"#include <{name}>\n", f"common/{name}": ""})
+    assert (ROOT / "common" in project.sources.closure(FILE).values()) == is_own
+
+
 GIVEN = "x, num_tokens, hidden_size"
 GRID = "dim3 grid(2, num_tokens);\n"
 ARRAY = f"{GRID}void* args[] = {{&x, &num_tokens, &hidden_size}};\n"
