@@ -72,7 +72,17 @@ def may_be_negative(value: Value) -> bool:
         return part.args[:1] if part.op in PASSING else part.args if part.op in (Op.ADD, Op.MUL, Op.MERGE) else ()
 
     parts = (part for part in ancestors([value], inputs) if part.on_device == value.on_device)
+    parts = (part for part in parts if not _is_reciprocal_remainder(part))
     return any(part.op in (Op.SUB, Op.NEG) or (part.number or 0) < 0 for part in parts)
+
+
+def _is_reciprocal_remainder(value: Value) -> bool:
+    """`n - q * d`, where q is the quotient that `__umulhi` of n and a reciprocal gives. It is never negative."""
+    if value.op is not Op.SUB or (product := value.args[1].origin).op is not Op.MUL:
+        return False
+    quotients = [factor for factor in product.args if factor.origin.op in (Op.SHR, Op.CALL)]
+    highs = (part for part in ancestors(quotients) if part.op is Op.CALL and "__umulhi" in part.data.names)
+    return any(factor.origin is value.args[0].origin for high in highs for factor in high.args)
 
 
 def is_wrapped(value: Value) -> bool:

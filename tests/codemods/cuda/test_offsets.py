@@ -199,6 +199,18 @@ def test_a_second_run_finds_nothing_after_any_candidate(case):
     assert [findings(files, OFFSETS) for files in after] == [[]] * len(after)
 
 
+@pytest.mark.parametrize(
+    ("quotient", "helper_changes"),
+    [("(__umulhi(n, magic) + n) >> 3", False), ("(__umulhi(by, magic) + n) >> 3", True), ("n >> 3", True)],
+)
+def test_an_unsigned_difference_is_widened_at_its_source_unless_it_is_a_remainder(quotient, helper_changes):
+    helper = f"__device__ unsigned rest(unsigned n, unsigned magic, unsigned by) {{ return n - ({quotient}) * by; }}"
+    body = "unsigned row = rest(blockIdx.x, magic, by);\nx[row * hidden_size] = 0;"
+    lines = changed_lines(row_kernel(body, helper, "unsigned magic, unsigned by"), OFFSETS)
+    assert any("__device__" in line for line in lines) == helper_changes
+    assert ("x[(int64_t)row * hidden_size] = 0;" in lines) != helper_changes
+
+
 NO_FIX = {
     "a field": (
         row_kernel("At at;\nat.offset = blockIdx.x * hidden_size;\nx[at.offset] = 0;", "struct At { int offset; };"),
