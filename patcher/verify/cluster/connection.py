@@ -15,6 +15,7 @@ from pathlib import Path
 from patcher.errors import KpatchError
 
 _CONNECT_SECONDS = 10
+_ATTEMPTS = 4
 # Under `uv run`, Ray would upload the working directory.
 _SWITCHES = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
 # Through these, Ray would pass variables and files of this machine on to the nodes.
@@ -53,12 +54,25 @@ def connected(address: str) -> Iterator[None]:
             logging.getLogger("ray.util.client.logsclient").disabled = True
             stack.callback(ray.shutdown)
             try:
-                ray.init(
-                    address, runtime_env={"working_dir": str(code)}, logging_level=logging.CRITICAL, log_to_driver=False
-                )
+                _join(address, code)
             except Exception as error:
                 raise KpatchError(f"cannot use the Ray cluster at {address}: {gist(error)}") from None
         yield
+
+
+def _join(address: str, code: Path) -> None:
+    """Ray's proxy forks a server for each `ray://` client, and a race in gRPC now and then kills the fork."""
+    import ray
+
+    environment = {"working_dir": str(code)}
+    for attempt in range(1, _ATTEMPTS + 1):
+        try:
+            ray.init(address, runtime_env=environment, logging_level=logging.CRITICAL, log_to_driver=False)
+            return
+        except ConnectionAbortedError:
+            if attempt == _ATTEMPTS:
+                raise
+            ray.shutdown()
 
 
 @contextmanager

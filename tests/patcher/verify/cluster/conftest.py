@@ -88,7 +88,7 @@ class Cluster:
 
     def clear(self):
         (self.desk / "jobs").write_text("")
-        for pattern in ("hold-*", "unplug-*", "crash"):
+        for pattern in ("hold-*", "unplug-*", "crash", "kill-fork"):
             for file in self.desk.glob(pattern):
                 file.unlink()
 

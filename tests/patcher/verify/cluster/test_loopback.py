@@ -74,6 +74,16 @@ def test_compiling_spreads_over_nodes_and_outlives_one(cluster, laptop, repo, tm
         assert job["root"] == os.devnull
 
 
+@pytest.mark.slow
+def test_a_client_server_that_dies_as_it_starts_is_asked_for_again(cluster, laptop):
+    (cluster.desk / "kill-fork").touch()
+    process = laptop("apply", "--ray", cluster.address)
+    output, errors = process.communicate(timeout=300)
+    assert (process.returncode, output.splitlines()[-1:]) == (0, ["Wrote 1 patch (1 compiled)."]), errors
+    assert all(line.startswith(("Reserving nodes", "Checking")) for line in errors.splitlines()), errors
+    assert not (cluster.desk / "kill-fork").exists()
+
+
 @pytest.fixture(scope="module")
 def gpus(nodes):
     """A patch costs 1% on the model Fast, and 30% on Slow."""

@@ -50,6 +50,16 @@ def stand_in(serve):
     serve._probe = probe if gpu else serve._probe
 
 
+def die_if_asked():
+    asked = Path(os.environ["NODE_DESK"], "kill-fork")
+    if asked.exists():
+        asked.unlink()
+        os._exit(1)
+
+
+if "--mode=proxy" in sys.orig_argv:
+    os.register_at_fork(after_in_child=die_if_asked)
+
 if any("patcher.verify.worker.serve" in word for word in sys.orig_argv):
     from patcher.verify.worker import serve
 
