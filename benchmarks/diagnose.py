@@ -47,7 +47,8 @@ print(f"seconds a step: {(time.perf_counter() - start) / steps:.9f}", file=sys.s
 def measure(command: list[str], folder: str) -> tuple[float, float, str]:
     """The seconds of one step and of the whole command, and its standard output."""
     start = time.perf_counter()
-    done = subprocess.run(command, env={**os.environ, "PYTHONPATH": folder}, capture_output=True, text=True)
+    path = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
+    done = subprocess.run(command, env={**os.environ, "PYTHONPATH": path}, capture_output=True, text=True)
     step = re.search(r"seconds a step: ([\d.]+)", done.stderr)
     if done.returncode or not step:
         sys.exit(f"{command[0]} ended with status {done.returncode}:\n{done.stdout}{done.stderr}")

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from patcher import __version__
 from patcher.errors import KpatchError
 
 COMMANDS = ("check", "apply", "verify", "pr", "diagnose", "explain")
@@ -15,9 +16,7 @@ COMMANDS = ("check", "apply", "verify", "pr", "diagnose", "explain")
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
-        print(f"kpatch {version('kpatch')}")
+        print(f"kpatch {__version__}")
         raise typer.Exit
 
 

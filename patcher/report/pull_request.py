@@ -5,11 +5,11 @@ import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 
 from codemods.findings import Finding
 from codemods.project import is_cpp
+from patcher import __version__
 from patcher.outcomes import Outcome
 from patcher.report.markdown import cell, code, prose
 from patcher.report.paths import shown
@@ -84,7 +84,7 @@ def commit_body(facts: Facts) -> str:
 def body(facts: Facts, limit: int) -> str:
     """At most `limit` bytes. Details are cut first, and the line on who wrote it never is."""
     ending = (
-        f"\n\n---\nA tool wrote this pull request: kpatch {version('kpatch')}, on commit {facts.base[:12]}. Close it, "
+        f"\n\n---\nA tool wrote this pull request: kpatch {__version__}, on commit {facts.base[:12]}. Close it, "
         "and these patches are not proposed again. Push to its branch, and kpatch leaves it to you."
     )
     sections = [[explanation + "\n" for _, explanation in facts.faults], _table(facts), _left(facts), _reasons(facts)]

@@ -7,13 +7,13 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping
-from importlib.metadata import version
 from itertools import accumulate
 from pathlib import Path
 from urllib.parse import quote
 
 from codemods.findings import Finding
 from codemods.rules import RULES
+from patcher import __version__
 from patcher.report.annotations import level, sentence
 from patcher.report.fingerprints import fingerprints
 from patcher.report.fixes import Fix, fixes
@@ -38,7 +38,7 @@ def document(found: Survey, root: Path) -> str:
         *(_notification(item.path, item.line, unused_message(item), root) for item in found.unused),
     ]
     run = {
-        "tool": {"driver": {"name": "kpatch", "version": version("kpatch"), "rules": [*map(_rule, RULES)]}},
+        "tool": {"driver": {"name": "kpatch", "version": __version__, "rules": [*map(_rule, RULES)]}},
         "invocations": [{"executionSuccessful": True, "toolExecutionNotifications": remarks}],
         "originalUriBaseIds": {_ROOT: {"uri": root.as_uri().removesuffix("/") + "/"}},
         "columnKind": "unicodeCodePoints",
