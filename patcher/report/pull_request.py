@@ -35,13 +35,14 @@ _FAULTS = {
     ),
 }
 _MEANINGS = {
-    Verdict.PROVED: "on a GPU it gave the original's results within the time budget, and on a witness launch the "
-    "original went wrong while the patch was right",
+    Verdict.PROVED: "on a GPU it gave the original's results within the time budget, and on a witness, a launch made "
+    "up to reach the fault, the original went wrong while the patch was right",
     Verdict.VERIFIED: "on a GPU it gave the right results within the time budget; the fault was not reproduced",
     Verdict.COMPILED: "it compiles where the original does; its results and speed are not confirmed",
     Verdict.UNCHECKED: "it was neither compiled nor run",
 }
 _OFFSET = re.compile(r"(.+?) (wraps once|can wrap with an unusual layout or size, once) (.+) (holds more than .+)")
+_WITNESS = re.compile(r"(on .+) (the original is wrong in) (\w+) (and .+)")
 _ATOMIC = re.compile(r"(.+?) ((?:signals|waits) .+)")
 # Titles and commit messages have no way to quote, and forges read mentions and issue numbers in them.
 _PLAIN = re.compile(r"[\w./+-]{1,60}")
@@ -169,7 +170,8 @@ def _reasons(facts: Facts) -> Iterator[str]:
             yield f"  - Line{'s' * (len(lines) > 1)} {listed(lines, 'and')}{file}: {_fault(same)}."
         evidence = outcome.evidence
         yield from (f"  - On {prose(m.device or '')}: {m.verdict!s}, {_time(m)}." for m in evidence.models)
-        remarks = [("Witness", evidence.witness), *(("Note", note) for note in evidence.notes)]
+        witness = _WITNESS.sub(r"\1, \2 `\3` \4", evidence.witness or "")
+        remarks = [("Witness", witness), *(("Note", note) for note in evidence.notes)]
         remarks += [] if shared else [("No higher verdict", evidence.reason)]
         yield from (f"  - {label}: {prose(text)}." for label, text in remarks if text)
     rule = facts.patches[0].patch.rule

@@ -59,6 +59,13 @@ def test_the_body_gives_the_evidence_and_what_was_held_back():
         assert part in body
 
 
+def test_a_witness_sets_its_arguments_as_code_whole():
+    witness = "on the same data with stride = 27,264,000, n = 3 the original is wrong in a and the patch is right"
+    shown = outcome("a.py", evidence=Evidence(Verdict.PROVED, witness=witness))
+    body = pull_request.body(pull_request.Facts([shown], [], [], Path("/r"), "f"), 9999)
+    assert "with `stride = 27,264,000, n = 3`, the original is wrong in `a` and the patch is right." in body
+
+
 def test_a_marker_and_a_seal_of_version_1_are_read():
     stored = '{"subjects":{"grid-stride":{"a\\u0020b.cu":{"k":"0a"}}},"title":"t","content":"c","possible":false,'
     body = f'text\r\n<!-- kpatch:1 {stored}"withdrawn":true}} -->\r\n'
