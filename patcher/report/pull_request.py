@@ -170,7 +170,7 @@ def _reasons(facts: Facts) -> Iterator[str]:
             yield f"  - Line{'s' * (len(lines) > 1)} {listed(lines, 'and')}{file}: {_fault(same)}."
         evidence = outcome.evidence
         yield from (f"  - On {prose(m.device or '')}: {m.verdict!s}, {_time(m)}." for m in evidence.models)
-        witness = _WITNESS.sub(r"\1, \2 `\3` \4", evidence.witness or "")
+        witness = evidence.witness and _WITNESS.sub(r"\1, \2 `\3` \4", evidence.witness)
         remarks = [("Witness", witness), *(("Note", note) for note in evidence.notes)]
         remarks += [] if shared else [("No higher verdict", evidence.reason)]
         yield from (f"  - {label}: {prose(text)}." for label, text in remarks if text)
