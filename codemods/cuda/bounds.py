@@ -314,6 +314,12 @@ def remainder_of(left: Value, right: Value) -> Value | None:
     return None
 
 
+def hidden_quotients(product: Value) -> list[Value]:
+    """The factors of `q * d` that may be a division by other means: a shift, or a call."""
+    factors = product.origin.args if product.origin.op is Op.MUL else ()
+    return [factor for factor in factors if factor.origin.op in (Op.SHR, Op.CALL)]
+
+
 def _is_same(first: Value, second: Value) -> bool:
     a, b = first.origin, second.origin
     return a is b or (a.op is b.op and a.op in (Op.SUB, Op.MUL) and all(map(_is_same, a.args, b.args)))

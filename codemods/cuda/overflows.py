@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from codemods.cuda.analysis import View
-from codemods.cuda.bounds import Bounds, is_hash, is_high_mask
+from codemods.cuda.bounds import Bounds, hidden_quotients, is_hash, is_high_mask
 from codemods.cuda.dependence import is_index, is_variable
 from codemods.cuda.expressions import CONSTANT
 from codemods.cuda.launches import Launch
@@ -163,8 +163,7 @@ def offset_parts(trace: Trace) -> list[Value]:
 
 def _is_fast_remainder(whole: Value, product: Value) -> bool:
     """`n - fastdiv(n, d) * d`, whose product is at most n though no division shows it."""
-    factors = product.origin.args if product.origin.op is Op.MUL else ()
-    return any(f.origin.op in (Op.SHR, Op.CALL) and whole.origin in ancestors([f]) for f in factors)
+    return whole.origin in ancestors(hidden_quotients(product))
 
 
 def _can_start(value: Value) -> bool:

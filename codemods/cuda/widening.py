@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from codemods.cuda import spelling
 from codemods.cuda.analysis import Analysis
+from codemods.cuda.bounds import hidden_quotients
 from codemods.cuda.declarations import Declared, Function, declared
 from codemods.cuda.expressions import CONSTANT
 from codemods.cuda.launches import Passing
@@ -78,9 +79,7 @@ def may_be_negative(value: Value) -> bool:
 
 def _is_reciprocal_remainder(value: Value) -> bool:
     """`n - q * d`, where q is the quotient that `__umulhi` of n and a reciprocal gives. It is never negative."""
-    if value.op is not Op.SUB or (product := value.args[1].origin).op is not Op.MUL:
-        return False
-    quotients = [factor for factor in product.args if factor.origin.op in (Op.SHR, Op.CALL)]
+    quotients = hidden_quotients(value.args[1]) if value.op is Op.SUB else []
     highs = (part for part in ancestors(quotients) if part.op is Op.CALL and "__umulhi" in part.data.names)
     return any(factor.origin is value.args[0].origin for high in highs for factor in high.args)
 
