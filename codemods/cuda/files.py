@@ -19,6 +19,7 @@ _LITERAL = re.compile(rf"(?=[R\"'])(?:{LITERAL})")
 _DIRECTIVE = re.compile(r"^[ \t]*#[ \t]*(\w*)((?:\\[ \t\r]*\n|[^\n])*)", re.MULTILINE)
 _INCLUDE = re.compile(r'\s*["<]([^">]+)[">]')
 _DEFINE = re.compile(r"\s*(\w+)(?:\(([^)]*)\))?")
+_WORDS_ONLY = re.sub(r"\W", " ", "".join(map(chr, range(128))))
 
 
 def blank(text: str) -> str:
@@ -62,6 +63,10 @@ class File:
         """ASCII, with no comments."""
         text = re.sub(r"\r(?!\n)", "\n", self.source.text.replace("\ufeff", " ").encode("ascii", "replace").decode())
         return _COMMENT.sub(lambda match: blank(match[0]) if match["comment"] else match[0], text)
+
+    @cached_property
+    def words(self) -> frozenset[str]:
+        return frozenset(self.bare.translate(_WORDS_ONLY).split())
 
     @cached_property
     def _directives(self) -> list[re.Match[str]]:

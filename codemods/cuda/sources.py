@@ -16,8 +16,8 @@ from codemods.source import Source
 # A name that more headers than this declare belongs to a library, and which one is meant is the compiler's secret.
 _MAX_DECLARING = 12
 _DECLARED = re.compile(
-    r"(?:struct|class|union)\s+(?:\w+\s*\([^{;]*\)\s*)?(\w+)|(\w+)\s*(?:=[^=]|;|\[\w*\];)"
-    r"|(?<!return)(?<!else)(?<=[\w>*&])(?:\s+|(?<=[*&]))(?:\w+::)*(\w+)\s*(?:<[^<>;]*>\s*)?\("
+    r"(?:\b|(?<=[>*&]))(?:(?:struct|class|union)\s+(?:\w+\s*\([^{;]*\)\s*)?(\w+)|(\w+)\s*(?:=[^=]|;|\[\w*\];)"
+    r"|(?<!return)(?<!else)(?<=[\w>*&])(?:\s+|(?<=[*&]))(?:\w+::)*(\w+)\s*(?:<[^<>;]*>\s*)?\()"
 )
 # A project may have its own `string.h`, but a build that searched that folder would hide the C library's.
 _SYSTEM_HEADER = re.compile(
@@ -141,7 +141,7 @@ class Sources:
 
     def _may_declare(self, path: Path, name: str) -> bool:
         file = self.file(path)
-        if name not in file.source.text:
+        if name not in file.words:
             return False
         if file not in self._declared:
             self._declared[file] = frozenset(word for match in _DECLARED.findall(file.code) for word in match)

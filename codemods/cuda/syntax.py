@@ -17,6 +17,8 @@ _PARENTHESES = r"\((?:[^()]|\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\))*\)"
 _MACRO = r"_?[A-Z][A-Z0-9]*_[A-Z0-9_]+"
 # What the grammar trips over, and no rule needs in the tree.
 _NOISE = re.compile(
+    # Where any of them can start. Testing that first halves the time.
+    r"(?:\b(?=[_atA-Z0-9])|(?=[\[\\])|(?<=[.>:(]))(?:"
     rf"\b(?:__attribute__|__launch_bounds__|__align__|alignas|__cluster_dims__|__maxnreg__|__declspec|_Pragma)\s*{_PARENTHESES}"
     r"|\bPRI[duxi]\d+\b|\[\[[\w:]+[^\]]*\]\]"
     r"|\b__(?:global|device|host|forceinline|noinline|inline|grid_constant|constant|managed)__\b"
@@ -25,7 +27,7 @@ _NOISE = re.compile(
     r"|(?<=__builtin_bit_cast\()[^,]*,|\\\r?\n"
     # A macro from a header that is not there, in front of a statement or a declaration.
     rf"|\b(?:{_MACRO}\s+){{1,4}}(?=(?:for|while|void|static|inline|constexpr|auto|explicit|int|float|bool)\b)"
-    r"|\b[A-Z0-9_]+_(?:DEVICE|INLINE|RESTRICT)(?=\s+[A-Za-z_])"
+    r"|\b[A-Z0-9_]+_(?:DEVICE|INLINE|RESTRICT)(?=\s+[A-Za-z_]))"
 )
 
 

@@ -117,11 +117,9 @@ class Resolver:
         around = set(namespaces_of(near))
         spaces = [set(namespaces_of(item.declaration if isinstance(item, Declared) else item.syntax)) for item in found]
         distances = [(len(named - own), len(own - named - around)) for own in spaces]
-        return [
-            item
-            for item, distance in zip(found, distances, strict=True)
-            if distance == min(distances) or isinstance(item, Function)
-        ]
+        nearest = min(distances)
+        pairs = zip(found, distances, strict=True)
+        return [item for item, distance in pairs if distance == nearest or isinstance(item, Function)]
 
     def of(self, item: Declared, bound: Types) -> Type:
         if not bound and item in self._plain:
