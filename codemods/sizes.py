@@ -66,7 +66,7 @@ _SHARED = (
     (Role.HEADS, Role.HEAD_SIZE, Role.HIDDEN),
     (Role.HIDDEN, Role.SMALL, Role.HIDDEN),
 )
-_SMALLEST_TILE = 16
+SMALLEST_TILE = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,7 +132,7 @@ class SizeModel:
             while pair := _take_pair(factors, first, second):
                 factors.append((joint, min(math.prod(pair), max(self.limits[joint], *pair))))
         # A tile may be thin along one axis, but not along two.
-        tile = _SMALLEST_TILE if divisors[Role.TILE] < 2 else self.limits[Role.TILE]
+        tile = SMALLEST_TILE if divisors[Role.TILE] < 2 else self.limits[Role.TILE]
         return math.prod(size for _, size in factors) / float(tile ** divisors[Role.TILE])
 
 

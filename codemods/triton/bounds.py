@@ -346,9 +346,13 @@ class Bounds:
 
     def _unusual(self, name: str) -> Magnitude:
         """What a stride may be beyond its dense value: anything, for a tensor that may be a view."""
+        is_free = self.model.limits[Role.STRIDE] > 1 and self.is_view_stride(name)
+        return self._dimension(("view", name), Role.STRIDE) if is_free else ZERO
+
+    def is_view_stride(self, name: str) -> bool:
+        """Whether a parameter is a stride of a tensor that is not known to be dense."""
         source = stride_source(self.launch.arguments[name])
-        fixed = source and (source.args[0].data.contiguous or source in self._stated)
-        return ZERO if fixed or self.model.limits[Role.STRIDE] == 1 else self._dimension(("view", name), Role.STRIDE)
+        return name in self._strides and not (source and (source.args[0].data.contiguous or source in self._stated))
 
 
 def _names(value: Value) -> list[str]:

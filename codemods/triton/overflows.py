@@ -8,6 +8,7 @@ from functools import cache, cached_property
 from codemods import names
 from codemods.findings import Confidence
 from codemods.limits import OVERFLOWS, TooLarge
+from codemods.side_tables import is_dwarfed, is_narrow
 from codemods.sizes import INT32_LIMIT, SizeModel, in_words
 from codemods.triton.addresses import arms, magnitude_inputs
 from codemods.triton.analysis import Kernel
@@ -100,7 +101,10 @@ def find_overflows(kernel: Kernel, model: SizeModel, possible: bool) -> Overflow
         launches = [] if not suspects or (likely and any(map(_checks_size, kernel.launches))) else kernel.launches
         for launch in launches:
             bounds = Bounds(kernel.addresses, launch, wide, sizes)
+            earlier = set(found)
             _examine(suspects, bounds, confidence, harmless, found)
+            for value in _in_side_tables(found.keys() - earlier, bounds) if likely else ():
+                del found[value]
             # A 64-bit offset is no use beside a mask's limit, or a divisor, that has wrapped.
             limits = _limits(kernel, found) if found else {}
             pointers |= {value: pointers[limited] for value, limited in limits.items() if value not in pointers}
@@ -123,6 +127,27 @@ def _examine(
             found[value] = Risk(confidence, in_words(*bounds.leading(bounds.of(value))))
             if len(found) > OVERFLOWS:
                 raise TooLarge
+
+
+def _in_side_tables(risks: set[Value], bounds: Bounds) -> set[Value]:
+    """Those that a larger tensor keeps small, and that no other overflow is computed from."""
+    addresses = bounds.addresses
+
+    def without_causes(small: set[Value]) -> set[Value]:
+        return small.difference(ancestors(risks - small, magnitude_inputs)) if small else small
+
+    def is_small(value: Value) -> bool:
+        # Gates are often a slice of one wide projection, and then have its stride.
+        if any(v.op is Op.PARAM and bounds.is_view_stride(v.data) for v in ancestors([value], magnitude_inputs)):
+            return False
+        term, own = bounds.leading(bounds.of(value)), set(addresses.bases(addresses.offsets[value]))
+        return any(
+            is_dwarfed(term, bounds.leading(bounds.of(other)), bounds.model, not own.isdisjoint(addresses.bases(other)))
+            for other in (access.address for access in addresses.flow.accesses)
+        )
+
+    narrow = without_causes({value for value in risks if is_narrow(bounds.leading(bounds.of(value)))})
+    return without_causes(set(filter(is_small, narrow)))
 
 
 def _limits(kernel: Kernel, risks: Container[Value]) -> dict[Value, Value]:

@@ -56,6 +56,51 @@ def test_finding_points_at_the_arithmetic_and_says_when():
     assert finding.message == "é * stride wraps once x_ptr holds more than 2^31 elements (rows × hidden size)"
 
 
+def attention(body, lse="torch.empty(n_tokens, n_heads)"):
+    """A module whose kernel has one program for each token and head, and writes that head of `out` in 64 bits."""
+    return module(f"""
+        @triton.jit
+        def kernel(out_ptr, lse_ptr, lse_stride, n_heads, HEAD_DIM: tl.constexpr, GROUP_SIZE: tl.constexpr):
+            token, head = tl.program_id(0), tl.program_id(1)
+            tl.store(out_ptr + (token.to(tl.int64) * n_heads + head) * HEAD_DIM + tl.arange(0, HEAD_DIM), 0)
+            {body}
+
+        def launch(out, projection, GROUP_SIZE):
+            n_tokens, n_heads, head_dim = out.shape
+            lse = {lse}
+            kernel[(n_tokens, n_heads)](out, lse, lse.stride(0), n_heads, head_dim, GROUP_SIZE)
+    """)
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        "lse_ptr + token * n_heads + head",
+        "lse_ptr + token * lse_stride + head",
+        "lse_ptr + (token * n_heads + head) * (HEAD_DIM // GROUP_SIZE)",
+        "out_ptr + (token * n_heads + head).to(tl.int64) * HEAD_DIM",
+    ],
+)
+def test_what_a_far_larger_tensor_keeps_small_is_only_possible(address):
+    text = attention(f"tl.store({address}, 0)")
+    assert findings(text) == []
+    assert {finding.confidence for finding in findings(text, possible=True)} == {Confidence.POSSIBLE}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        attention("tl.store(lse_ptr + token * lse_stride + head, 0)", lse="projection[:, :n_heads]"),
+        attention("tl.store(lse_ptr + (token * n_heads + head) * (HEAD_DIM // 2), 0)"),
+        attention("tl.store(lse_ptr + (token * n_heads + head) * 64, 0)"),
+        row_kernel("tl.store(x_ptr + tl.program_id(0) * n_heads, 0)", extra="n_heads"),
+    ],
+    ids=["a slice", "packed values", "a literal head size", "nothing larger"],
+)
+def test_what_may_be_no_side_table_is_likely(text):
+    assert [finding.confidence for finding in findings(text)] == [Confidence.LIKELY]
+
+
 def test_what_inherits_a_wrap_is_no_second_finding():
     body = "start = tl.program_id(0) * stride\noffsets = start + tl.arange(0, BLOCK)\ntl.store(x_ptr + offsets, 0)"
     assert starts(row_kernel(body)) == ["tl.program_id(0) * stride"]
