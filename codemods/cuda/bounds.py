@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import reduce
 
+from codemods import names
 from codemods.cuda import roles
 from codemods.cuda.analysis import View
 from codemods.cuda.dependence import is_variable
@@ -20,6 +21,7 @@ _FITS = INT32_LIMIT // 2
 _MAX_THREADS = 1024
 _MAX_TERMS = 6
 _HASH_BITS = 24
+_TILE_COUNT = re.compile(r"(?:total|num|n)_?tiles(?:_total)?|tile_count")
 _ONE: Magnitude = Polynomial.number(1)
 
 
@@ -234,6 +236,8 @@ class Bounds:
             return _ONE  # Where a search for a minimum starts.
         if variable.declared and variable.declared.has("constexpr"):
             return self._capped(value, found, self.model.limits[Role.HIDDEN])
+        if _TILE_COUNT.fullmatch(names.words(variable.name)):
+            return self._capped(value, found, _FITS)
         if value.origin.on_device or value.origin.op in (Op.SYMBOL, Op.CALL) or found.constant is not None:
             return found
         role = Role.HIDDEN if roles.is_stride(variable.name) else roles.name_role(variable.name)

@@ -67,7 +67,9 @@ def described(value: Value) -> Role | None:
     kind, axis = symbol.query or ("", None)
     if kind == "sizeof" or kind in ("element_size", "itemsize", "dim", "ndim"):
         return Role.SMALL
-    if not symbol.constant and (outward := stride_axis(symbol)) is not None:
+    # An extent that is also some stride is still as small as its own name says.
+    is_extent = kind in _SIZES and any(name_role(name) for name in symbol.names if not is_stride(name))
+    if not symbol.constant and not is_extent and (outward := stride_axis(symbol)) is not None:
         if outward and any(map(names.is_page_table, symbol.names)):
             return Role.PAGES
         inner = any(re.search(r"head|dstate|width", name) for name in symbol.names)

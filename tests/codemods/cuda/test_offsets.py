@@ -53,6 +53,16 @@ LEFT_ALONE = {
         "__global__ void kernel(float* x, int H) { x[blockIdx.x % H * 16384] = 0; }\n"
         "void launch(tensor* t) { int64_t H = t->ne[1]; kernel<<<t->ne[2] * H, 64>>>(t->data, H); }\n"
     ),
+    "an extent that is also a stride": (
+        "__global__ void kernel(float* x, int hidden, int block_size) {\n"
+        "  int stride = block_size;\n  x[hidden * stride] = 0; }\n"
+        "void launch(Tensor x) {\n"
+        "  int block_size = x.size(3);\n  kernel<<<1, 64>>>(x.data_ptr(), x.size(1), block_size); }\n"
+    ),
+    "a count of tiles": row_kernel(
+        "int total_tiles = num_tokens * (hidden_size / 128);\n"
+        "for (int tile = blockIdx.x; tile < total_tiles; tile += gridDim.x) x[tile] = 0;"
+    ),
     "a masked product": row_kernel("x[(blockIdx.x * hidden_size) & 1023] = 0;"),
     "a ring of few rows": row_kernel("x[blockIdx.x % 8 * hidden_size] = 0;"),
     "a clamped row": row_kernel("x[min(blockIdx.x, 15u) * hidden_size] = 0;"),
