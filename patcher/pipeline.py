@@ -128,7 +128,9 @@ class _Stage:
         failed: list[Outcome] = []
         for candidate in candidates:
             evidence = weakest(list(self._evidence(checker, patch, candidate)))
-            outcome = Outcome(patch, candidate, evidence, shortfall(evidence, bar))
+            outcome = Outcome(
+                patch, candidate, evidence, shortfall(evidence, bar, max(map(self._spent, patch.kernels)))
+            )
             # Only a rejection is about the candidate. Whatever else stopped this one stops the next too.
             if evidence.verdict is not Verdict.REJECTED:
                 return outcome

@@ -107,6 +107,8 @@ class Witness:
     """The largest spread for which the launch still chooses 32 bits."""
     binding: bool
     """Whether the patch claims to cure everything that wraps in `far`."""
+    racing: tuple[str, ...] = ()
+    """Outputs that may depend on the order of programs there, which a loop changes. They cannot reject a patch."""
 
 
 @dataclass(frozen=True)

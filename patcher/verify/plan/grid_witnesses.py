@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from codemods.sizes import GRID_YZ_LIMIT, Role
+from codemods.sizes import Role
 from patcher.verify.jobs import Lifted, Oversized, Witness
 from patcher.verify.plan.pairing import Pairing
 from patcher.verify.plan.sketch import Sketch
@@ -37,7 +37,7 @@ def plan_oversized(pairing: Pairing, original: Lifted, scenario: Scenario) -> Ov
     short = replace(scenario.sized({Role.ROWS: 16}), sequence=16)
     for role, start in ((Role.BATCH, short), (Role.ROWS, scenario.sized({Role.BATCH: 1})), (Role.ELEMENTS, scenario)):
         sizes = (start.sized({role: 2**bits + max(2 ** (bits - 12), 16)}) for bits in range(10, 31))
-        grown = next((s for s in sizes if max(sketcher.outline(s).inputs.grid[1:]) > GRID_YZ_LIMIT), None)
+        grown = next((s for s in sizes if pairing.tests_cap(sketcher.outline(s).inputs.grid)), None)
         sketch = sketcher.sketch(grown) if grown else None
         if sketch and 0 < sketch.programs <= _MAX_PROGRAMS and sketch.elements <= _MAX_ELEMENTS:
             trial = pairing.trial(sketch)
@@ -67,11 +67,21 @@ class GridWitnesses(Witnesses):
         self, base: Sketch, move: Callable[[int], Sketch], granule: int, limit: int, description: str
     ) -> Iterator[Stretch]:
         at, far = partial(moved_up, base, move, granule), 2
-        while max(move(far * granule).inputs.grid[1:]) <= GRID_YZ_LIMIT:
+        while not self.pairing.tests_cap(move(far * granule).inputs.grid):
             far *= 2
             if far * granule > limit:
                 return
         sketch, placements = at(far)
         if placements and max(p.shift for p in placements.values()) <= _MAX_SHIFT and sketch.programs <= _MAX_PROGRAMS:
             grid = " × ".join(f"{count:,}" for count in sketch.inputs.grid)
-            yield Stretch(f"{description.format(f'{far * granule:,}')}, a grid of {grid},", base, at, far // 2, far)
+            description = f"{description.format(f'{far * granule:,}')}, a grid of {grid},"
+            yield Stretch(description, base, at, far // 2, far, racing=self._racing(move(granule)))
+
+    def _racing(self, moved: Sketch) -> tuple[str, ...]:
+        """The outputs in which the added rows write among the data.
+
+        They do where the grown dimension is not the outermost, since the strides stay those of the small launch.
+        """
+        roomy = self.sketcher.sketch(moved.scenario).footprints
+        written = self.sketcher.uses.written & roomy.keys() & moved.footprints.keys()
+        return tuple(name for name in sorted(written) if roomy[name].high > moved.footprints[name].high)

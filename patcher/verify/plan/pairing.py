@@ -3,10 +3,12 @@
 import ast
 import contextlib
 import copy
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
+from codemods.grids import AXES
 from codemods.sizes import GRID_YZ_LIMIT, SizeModel
 from codemods.triton.analysis import Kernel
 from codemods.triton.grids import oversized
@@ -118,7 +120,18 @@ class Pairing:
     def caps_grid(self) -> bool:
         before, after = (len(oversized(k, SizeModel(), possible=True)) for k in (self.sketcher.kernel, self.patched))
         # A cap that is itself too high has to be seen too, so that the launch past the limit can reject it.
-        return after < before or _caps(self.patched) > _caps(self.sketcher.kernel)
+        return after < before or _caps(self.patched, *AXES) > _caps(self.sketcher.kernel, *AXES)
+
+    @cached_property
+    def _capped_axes(self) -> set[int]:
+        kernels = self.sketcher.kernel, self.patched
+        before, after = (Counter(o.axis for o in oversized(k, SizeModel(), possible=True)) for k in kernels)
+        return {*(before - after), *(axis for axis in AXES if _caps(kernels[1], axis) > _caps(kernels[0], axis))}
+
+    def tests_cap(self, grid: Sequence[int]) -> bool:
+        """Whether the original's grid is past the limit, and only on axes that the patch is meant to cure."""
+        past = {axis for axis in AXES if grid[axis] > GRID_YZ_LIMIT}
+        return bool(past) and past <= self._capped_axes
 
     def unseen(self, call: Call) -> Call | None:
         left_out = self._defaulted(call)
@@ -225,6 +238,6 @@ def _operands(node: ast.AST) -> Iterator[tuple[ast.expr, bool]]:
                 yield from _operands(child)
 
 
-def _caps(kernel: Kernel) -> int:
-    sizes = (size for launch in kernel.launches for size in (launch.grid or ())[1:])
+def _caps(kernel: Kernel, *axes: int) -> int:
+    sizes = (launch.grid[axis] for launch in kernel.launches if launch.grid for axis in axes)
     return sum(value.op is Op.MIN for value in ancestors(sizes))

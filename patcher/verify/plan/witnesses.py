@@ -47,6 +47,7 @@ class Stretch:
     within_model: bool = True
     least: int = 0
     """Below this, the copies of a buffer would overlap."""
+    racing: tuple[str, ...] = ()
 
 
 class Witnesses:
@@ -72,9 +73,8 @@ class Witnesses:
             return Spread(self.pairing.trial(sketch, compact), placements)
 
         far, edge = spread(stretch.far), _last_like(compact, spread, stretch)
-        return Witness(
-            stretch.description, compact, spread(stretch.control), far, edge, self.cures_all and stretch.within_model
-        )
+        binding = self.cures_all and stretch.within_model
+        return Witness(stretch.description, compact, spread(stretch.control), far, edge, binding, stretch.racing)
 
     def _wrapping(self, sketch: Sketch) -> set[Value]:
         """The 32-bit offsets that pass 2^31."""

@@ -80,14 +80,16 @@ class _Run:
         skip = {name: buffer.before for name, buffer in buffers.items()}
         return self.reference.wrong(memory.run(kernel, call, self.reference.initial | moved), self.compared, skip)
 
+    def _leave_out(self, names: list[str]) -> None:
+        self.compared = [name for name in self.compared if name not in names]
+        if not self.compared:
+            raise Inconclusive("the kernel's results depend on where its data lies")
+
     def prove(self) -> str:
         witness = self.witness
         with ExitStack() as scope:
             memory = self.space.lay_out(witness.control, False, scope)
-            left_out = self._wrong(self.original, witness.control.trial.original, witness.control, memory)
-        self.compared = [name for name in self.compared if name not in left_out]
-        if not self.compared:
-            raise Inconclusive("the kernel's results depend on where its data lies")
+            self._leave_out(self._wrong(self.original, witness.control.trial.original, witness.control, memory))
         if witness.edge:
             self._check_edge(witness.edge)
         with ExitStack() as scope:
@@ -95,10 +97,13 @@ class _Run:
             self.progress.stage(
                 f"running the patch on {witness.description}", RUN_SECONDS, blames_patch=witness.binding
             )
-            if wrong := self._wrong(self.patched, far.trial.patched, far, memory):
+            wrong = self._wrong(self.patched, far.trial.patched, far, memory)
+            if blamed := [name for name in wrong if name not in witness.racing]:
                 failure = Rejected if witness.binding else Inconclusive
-                raise failure(f"the patch is still wrong in {wrong[0]} on {witness.description}")
+                raise failure(f"the patch is still wrong in {blamed[0]} on {witness.description}")
+            self._leave_out(wrong)
             fault = self._original_fault(far, memory)
+        left_out = [name for name in self.reference.written if name not in self.compared]
         caveat = f" (not compared: {', '.join(left_out)}, which that changes)" if left_out else ""
         return f"on {witness.description} the original {fault} and the patch is right{caveat}"
 

@@ -44,6 +44,38 @@ def test_a_capped_grid_is_planned_with_many_trips_and_past_its_limit(change, can
         assert far.patched.grid[1] == 65_535 < far.original.grid[1] == far.patched.scalars["grid_y"]
 
 
+CHUNKS = """import triton
+import triton.language as tl
+
+
+@triton.jit
+def kernel(x, stride_b, stride_h, stride_t, BLOCK: tl.constexpr):
+    h, b, t = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64), tl.program_id(2).to(tl.int64)
+    tl.store(x + b * stride_b + h * stride_h + t * stride_t + tl.arange(0, BLOCK), 1.0)
+
+
+def launch(x):
+    batch, seq_len, n_heads, _ = x.shape
+    kernel[(n_heads, batch, seq_len)](x, x.stride(0), x.stride(2), x.stride(1), BLOCK=16)
+"""
+
+
+def test_only_an_axis_that_the_patch_caps_is_taken_past_the_limit(change, candidates):
+    job = next(Planner(change(CHUNKS, candidates(CHUNKS)[0]), on_gpu=True).plans()).job
+    assert job.witnesses
+    for trial in (job.oversized.trial, *(witness.far.trial for witness in job.witnesses)):
+        assert trial.original.grid[1] < trial.patched.grid[2] == 65_535 < trial.original.grid[2]
+
+
+def test_a_witness_marks_an_output_where_its_added_rows_write_among_the_data(change, candidates):
+    heads_first = CHUNKS.replace("seq_len, n_heads, _", "n_heads, seq_len, _").replace(
+        "x.stride(2), x.stride(1)", "x.stride(1), x.stride(2)"
+    )
+    for source, racing in ((CHUNKS, ()), (heads_first, ("x",))):
+        job = next(Planner(change(source, candidates(source)[0]), on_gpu=True).plans()).job
+        assert {witness.racing for witness in job.witnesses} == {racing}
+
+
 FLAT = """
 import pickle, sys, torch
 from patcher.verify.worker.loading import load

@@ -95,3 +95,15 @@ def launch(x):
     points = itertools.product(range(3), range(4), range(1, 6, 2))
     offsets = [eval(index, {"pid": pid, "lane": lane, "step": step, "n": 6}) for pid, lane, step in points]
     assert span.low <= min(offsets) <= max(offsets) <= span.high
+
+
+def test_a_parameter_that_is_declared_int_gets_an_integer(change):
+    source = f"""{HEADER}def kernel(x, kept: int):
+    tl.store(x + tl.program_id(0) * 4096, 1.0 / kept)
+
+
+def launch(x, labels):
+    kernel[(x.shape[0],)](x, labels.sum().item())
+"""
+    _, plan = first_plan(change(source, source.replace("(0) *", "(0).to(tl.int64) *")))
+    assert type(plan.job.trials[0].original.scalars["kept"]) is int
