@@ -168,7 +168,10 @@ def _is_fast_remainder(whole: Value, product: Value) -> bool:
 
 def _can_start(value: Value) -> bool:
     """A parameter that the launch truncates is mended along with the offsets that it limits, and is not reported."""
-    return value.on_device and value.origin.on_device and value.origin.op is not Op.SYMBOL
+    origin = value.origin
+    # A quotient is at most its dividend, whatever the estimate says.
+    is_quotient = origin.op is Op.DIV and origin.type.is_narrow
+    return value.on_device and origin.on_device and origin.op is not Op.SYMBOL and not is_quotient
 
 
 def is_checked_to_fit(launch: Launch, bounds: Bounds) -> bool:

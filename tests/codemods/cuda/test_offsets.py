@@ -63,6 +63,10 @@ LEFT_ALONE = {
         "int total_tiles = num_tokens * (hidden_size / 128);\n"
         "for (int tile = blockIdx.x; tile < total_tiles; tile += gridDim.x) x[tile] = 0;"
     ),
+    "a division by a ratio": (
+        "__global__ void kernel(float* x, int size, int hidden_size) { x[blockIdx.x / (size / hidden_size)] = 0; }\n"
+        "void launch(Tensor x, int num_tokens) { kernel<<<num_tokens, 64>>>(x.data_ptr(), f(), x.size(-1)); }\n"
+    ),
     "a masked product": row_kernel("x[(blockIdx.x * hidden_size) & 1023] = 0;"),
     "a ring of few rows": row_kernel("x[blockIdx.x % 8 * hidden_size] = 0;"),
     "a clamped row": row_kernel("x[min(blockIdx.x, 15u) * hidden_size] = 0;"),
