@@ -7,7 +7,6 @@ Memory is the peak, over the run, of the proportional set size of all of kpatch'
 
 import argparse
 import ast
-import compileall
 import contextlib
 import os
 import re
@@ -20,9 +19,6 @@ import time
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-
-import codemods
-import patcher
 
 
 @dataclass(frozen=True)
@@ -87,9 +83,9 @@ def main() -> None:
     parser.add_argument("--file", help="also check this one file of the tree")
     parser.add_argument("--no-dry-run", action="store_true")
     given = parser.parse_args()
-    # As pip leaves an installed package, whatever PYTHONDONTWRITEBYTECODE says.
-    for package in (codemods, patcher):
-        compileall.compile_dir(package.__path__[0], quiet=1)
+    # A first run leaves bytecode for kpatch and what it imports, as pip does when it installs them.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    cost(given.tree, *(["check"] if given.no_dry_run else ["apply", "--dry-run"]))
     once = measure("check", given.tree, given.rounds, "check")
     if not given.no_dry_run:
         measure("apply --dry-run", given.tree, given.rounds, "apply", "--dry-run")
