@@ -1,4 +1,4 @@
-"""Verdicts, time ratios and checking time over whole libraries, beside casting every `program_id`.
+"""Verdicts, time ratios and checking time of whole libraries' Triton patches, beside casting every `program_id`.
 
 python -m benchmarks.libraries FOLDER...
 """
@@ -12,9 +12,11 @@ import statistics
 import tempfile
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from codemods.patches import Edit, KernelId
+from codemods.project import is_cpp
 from codemods.triton.analysis import kernel_named
 from codemods.triton.overflows import Overflows
 from codemods.triton.values import Op
@@ -89,6 +91,7 @@ def report_beside(name: str, outcomes: Sequence[Outcome], by_hand: dict[KernelId
 def measure(folders: Sequence[Path], select: str | None, only_kpatch: bool) -> None:
     start = time.monotonic()
     found = survey(folders, select, possible=False, fixes=True)
+    found = replace(found, patches=[patch for patch in found.patches if not is_cpp(patch.kernels[0].path)])
     outcomes = decide(found, Policy(cache=False))
     seconds, kernels = time.monotonic() - start, len({kernel for o in outcomes for kernel in o.patch.kernels})
     for outcome in outcomes:
