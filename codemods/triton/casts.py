@@ -1,13 +1,13 @@
 """Choosing the fewest casts that make every overflowing value 64 bits wide and keep the kernel's meaning."""
 
 import ast
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from codemods import names
 from codemods.patches import NoFix
-from codemods.triton.addresses import arms
+from codemods.triton.addresses import arms, magnitude_inputs
 from codemods.triton.effects import Cast, Effects
 from codemods.triton.overflows import Overflows
 from codemods.triton.repairs import Repairs
@@ -44,7 +44,21 @@ class Planner(Effects):
 
     def plan(self, shared: bool) -> Plan:
         """With `shared`, one cast may serve several places; without it each multiply gets its own."""
-        plan = Plan()
+        plan = self._plan(shared, {})
+        return self._plan(shared, plan.unfixed | idle) if (idle := self._idle(plan.unfixed)) else plan
+
+    def _idle(self, unfixed: Mapping[Value, str]) -> dict[Value, str]:
+        """The risks that reach an address only through an unfixed one. Casts there would hide it, and cure nothing."""
+        stranded = {cause: reason for value, reason in unfixed.items() for cause in self.risks[value].causes(value)}
+        if stranded.keys() <= unfixed.keys():
+            return {}
+        offsets = (offset for k in self.kernels for _, offset in k.kernel.addresses.additions())
+        roots = [*offsets, *(self.risks.keys() - stranded.keys())]
+        useful = set(ancestors(roots, lambda v: () if v in unfixed else magnitude_inputs(v)))
+        return {value: reason for value, reason in stranded.items() if value not in useful and value not in unfixed}
+
+    def _plan(self, shared: bool, unfixed: dict[Value, str]) -> Plan:
+        plan = Plan(unfixed=unfixed)
         for value, overflows in self.risks.items():
             cured = self.cured(plan.casts)
             if value in self._block_offsets:

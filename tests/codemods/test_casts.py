@@ -106,6 +106,28 @@ def test_a_file_that_prefers_tl_cast_gets_tl_cast():
     assert changed_lines(text) == ["row = tl.cast(tl.program_id(0), tl.int64)"]
 
 
+CUT_DOWN = """
+    row = tl.program_id(0)
+    whole = row * stride
+    start = whole.to(tl.uint32)
+    tl.store(x_ptr + start, start ^ 5)
+    tl.store(ids_ptr + {other}, 0)
+"""
+
+
+@pytest.mark.parametrize(
+    ("other", "expected"),
+    [
+        ("tl.program_id(0) * n_cols", ["tl.store(ids_ptr + tl.program_id(0).to(tl.int64) * n_cols, 0)"]),
+        ("whole", ["row = tl.program_id(0).to(tl.int64)"]),
+    ],
+)
+def test_a_value_that_has_to_be_cut_down_again_is_widened_only_for_another_address(other, expected):
+    text = row_kernel(CUT_DOWN.format(other=other))
+    assert changed_lines(text) == expected
+    assert any(finding.no_fix for finding in findings(patched(text)))
+
+
 HELPER = module("""
     @triton.jit
     def times(a, b):
