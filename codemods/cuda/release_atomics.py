@@ -40,12 +40,12 @@ def run(analysis: Analysis, kernels: Sequence[Kernel], request: Request) -> Iter
     for group in grouped(
         faulty, lambda protocol: [part for step in protocol.steps for part in (step.event.syntax, step.trace)]
     ):
-        steps = {step.event.syntax: (step, protocol) for protocol in group for step in protocol.steps if step.lacks}
+        steps = {_site(step): (step, protocol) for protocol in group for step in protocol.steps if step.lacks}
         involved = [owners[step.trace] for protocol in group for step in protocol.steps]
         findings = sorted(
             (
                 _finding(analysis.sources, *pair)
-                for pair in steps.values()
+                for pair in {pair[0].event.syntax: pair for pair in steps.values()}.values()
                 if pair[0].event.syntax.file.path in request.paths
             ),
             key=lambda finding: finding.place,
@@ -66,6 +66,12 @@ def run(analysis: Analysis, kernels: Sequence[Kernel], request: Request) -> Iter
         if findings:
             names = tuple(dict.fromkeys(kernel.id for kernel in involved))
             yield Patch(RULE, tuple(findings), names, candidates, changes=analysis.code_at(spans))
+
+
+def _site(step: Step) -> tuple[Syntax | None, ...]:
+    """One access in a helper needs a fence after each loop that polls it, and a barrier before each `if` around it."""
+    loop = None if step.signals else step.event.loops[-1].syntax
+    return step.event.syntax, loop, step.chooser.statement if step.chooser and "barrier" in step.lacks else None
 
 
 def _confidence(protocol: Protocol) -> Confidence | None:

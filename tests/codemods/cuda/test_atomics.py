@@ -118,7 +118,20 @@ FOR_ALL = (
     "data[threadIdx.x] = 1;\n{}if (threadIdx.x == 0) {{\n  {}atomicAdd(flag, 1);\n  {}\n}}\n"
     "__syncthreads();\nout[0] = data[1];"
 )
+
+
+def two_rounds(before_signal="", after_wait=""):
+    helpers = (
+        "__device__ int peek(int* flag) { return *(volatile int*)flag; }\n"
+        f"__device__ void post(int* flag) {{ {FENCE} atomicAdd(flag, 1); }}\n"
+    )
+    one = f"data[threadIdx.x] = 1;\n{before_signal}if (threadIdx.x == 0) {{\n  post(flag);\n"
+    one += f"  while (peek(flag) < COUNT) {{}}\n{after_wait}}}\n__syncthreads();\nout[0] = data[1];\n"
+    return helpers + kernel(one.replace("COUNT", "8") + one.replace("COUNT", "16"))
+
+
 CHANGED = {
+    "each use of a helper": (two_rounds(), two_rounds("__syncthreads();\n", f"  {FENCE}\n")),
     "both halves": (flag_kernel(SIGNAL, WAIT), flag_kernel(f"{FENCE}\n{SIGNAL}", f"{WAIT}\n{FENCE}")),
     "only the wait": (flag_kernel(f"{FENCE}\n{SIGNAL}", WAIT), LEFT_ALONE["fenced on both sides"]),
     "only the signal": (flag_kernel(SIGNAL, f"{WAIT}\n{FENCE}"), LEFT_ALONE["fenced on both sides"]),
