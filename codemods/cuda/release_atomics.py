@@ -121,9 +121,11 @@ def _fix(sources: Sources, step: Step, system: bool) -> list[Edit]:
         return [*edits, stronger]
     # A fence is the one spelling that every target of both CUDA and HIP accepts.
     fence = ["__threadfence_system();" if system else "__threadfence();"]
-    if not step.signals:
-        return _after_wait(sources, step, fence)
     statement = _statement(step.event.syntax)
+    if not step.signals:
+        if statement.kind == "expression_statement" and _is_fallback(step):
+            return spelling.add_statements(sources, statement, [], fence)
+        return _after_wait(sources, step, fence)
     first, last = (fence * (word in order) for word in ("release", "acquire"))
     if last and statement.kind == "if_statement" and statement["consequence"].holds(step.guarded[0].syntax):
         body = statement["consequence"]
@@ -136,6 +138,14 @@ def _fix(sources: Sources, step: Step, system: bool) -> list[Edit]:
     ):
         raise NoFix("there is no place for a fence around it")
     return edits + spelling.add_statements(sources, statement, first, last)
+
+
+def _is_fallback(wait: Step) -> bool:
+    """Whether another `#if` arm polls with acquire. A fence after the loop would slow that one for nothing."""
+    own = wait.event
+    peers = (e for e in wait.trace.events if e.loops == own.loops and e.syntax.file is own.syntax.file)
+    arms = (arm for e in peers if e.order and e.order.acquires for arm in e.syntax.branches)
+    return any(arm.group == mine.group and arm != mine for arm in arms for mine in own.syntax.branches)
 
 
 def _after_wait(sources: Sources, step: Step, fence: list[str]) -> list[Edit]:

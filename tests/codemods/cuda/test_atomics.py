@@ -130,7 +130,15 @@ def two_rounds(before_signal="", after_wait=""):
     return helpers + kernel(one.replace("COUNT", "8") + one.replace("COUNT", "16"))
 
 
+def with_fallback(after_load=""):
+    load = 'asm volatile("ld.{}.global.u32 %0, [%1];" : "=r"(seen) : "l"(flag) : "memory");'
+    arms = f"#if __CUDA_ARCH__ >= 700\n  {load.format('acquire.gpu')}\n#else\n  {load.format('volatile')}\n"
+    helper = f"__device__ int peek(int* flag) {{\n  int seen;\n{arms}{after_load}#endif\n  return seen;\n}}"
+    return flag_kernel(f"{FENCE}\n{SIGNAL}", "while (!peek(flag)) {}", helper)
+
+
 CHANGED = {
+    "only the #if arm that lacks it": (with_fallback(), with_fallback(f"  {FENCE}\n")),
     "each use of a helper": (two_rounds(), two_rounds("__syncthreads();\n", f"  {FENCE}\n")),
     "both halves": (flag_kernel(SIGNAL, WAIT), flag_kernel(f"{FENCE}\n{SIGNAL}", f"{WAIT}\n{FENCE}")),
     "only the wait": (flag_kernel(f"{FENCE}\n{SIGNAL}", WAIT), LEFT_ALONE["fenced on both sides"]),
