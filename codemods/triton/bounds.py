@@ -13,7 +13,7 @@ from codemods.sizes import INT32_LIMIT, Dimension, Magnitude, Role, SizeModel
 from codemods.triton import tensors
 from codemods.triton.addresses import Addresses, arms, steps
 from codemods.triton.launches import Launch
-from codemods.triton.roles import Roles, compiled_in, constexpr_sizes
+from codemods.triton.roles import Roles, compiled_in
 from codemods.triton.stated import stated_limits
 from codemods.triton.strides import stride_order, stride_source
 from codemods.triton.tiles import splits_tiles, tile_starts
@@ -42,7 +42,6 @@ class Bounds:
             for name in launch.arguments
             if (numbers := [n for config in launch.configs if name in config and (n := config[name].number)])
         }
-        self._constexprs = constexpr_sizes(addresses.flow, launch)
         self._laid_out = False
 
     def largest(self, value: Value) -> float:
@@ -110,10 +109,6 @@ class Bounds:
                 return self._smaller(self.of(args[0]), *map(self.of, limits))
             case Op.SAME | Op.POW2 | Op.BLOCK | Op.BLOCK_INDEX:
                 return self.of(args[0])
-            case Op.ADD | Op.OR:
-                return self.of(args[0]) + self.of(args[1])
-            case Op.MUL:
-                return self._product(*args)
             case Op.CONST:
                 return Polynomial.number(value.data if isinstance(value.data, int) else 0)
             case Op.PARAM:
@@ -136,10 +131,14 @@ class Bounds:
                 return (
                     self.of(args[0]) if limit == math.inf else self._smaller(self.of(args[0]), Polynomial.number(limit))
                 )
+            case Op.ADD | Op.OR:
+                return self.of(args[0]) + self.of(args[1])
             case Op.SUB if (args[0].number or 0) >= _SENTINEL:
                 return self.of(args[1])
             case Op.SUB:
                 return self.of(divisor) if (divisor := _remainder_of(value)) else self._larger(*map(self.of, args))
+            case Op.MUL:
+                return self._product(*args)
             case Op.DIV | Op.CDIV:
                 return self._quotient(self.of(args[0]), args[1])
             case Op.AND if any((arg.number or 0) >= _SENTINEL for arg in args):
@@ -178,7 +177,7 @@ class Bounds:
 
     def _role(self, size: Value) -> Role:
         role = self.roles.of(size.data)
-        if role not in (Role.ROWS, Role.BATCH, Role.OTHER) or size.data not in self._constexprs:
+        if role not in (Role.ROWS, Role.BATCH, Role.OTHER):
             return role
         return self._compiled_in.get(size.data, role)
 

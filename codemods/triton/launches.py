@@ -6,7 +6,6 @@ import sys
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
 from pathlib import Path
 
 from codemods.triton import tensors
@@ -70,7 +69,7 @@ def mentioning(
     """The files that match `pattern` and may mean one of `functions`. `may_use` can rule out any but its own."""
     holding, found = project.index.mentioning(pattern, {function.name for function in functions}), set[Path]()
     for function in functions:
-        home, word = function.module.path, function.name.encode()
+        home, word = function.module.path, re.escape(function.name.encode())
         is_local = isinstance(function.module.scopes[function.node][0], ast.FunctionDef)
         for path in (path for path in holding[function.name] if path not in found):
             may_see, data = not is_local and not _in_copies(project, home, path), project.files[path]
@@ -87,16 +86,9 @@ def _in_copies(project: Project, first: Path, second: Path) -> bool:
 
 def _may_import(data: bytes, word: bytes) -> bool:
     """Hundreds of files use a name such as `kernel` for something of their own, and need not be parsed."""
-    imported = _imported_words(data)
-    if word in imported or b"*" in imported:
-        return True
-    member = rb"\.(?<!\bself\.)(?<!\bcls\.)%s\b(?! import|\.(?!run|fn))" % word
-    return b"." + word in data and re.search(member, data) is not None
-
-
-@lru_cache(maxsize=1024)
-def _imported_words(data: bytes) -> frozenset[bytes]:
-    return frozenset(re.findall(rb"[\w\x80-\xff]+|\*", b" ".join(_IMPORTED.findall(data))))
+    member = re.compile(rb"\.(?<!\bself\.)(?<!\bcls\.)%s\b(?! import|\.(?!run|fn))" % word)
+    listed = re.compile(rb"\*|\b%s\b" % word)
+    return any(map(listed.search, _IMPORTED.findall(data))) or member.search(data) is not None
 
 
 def _may_launch(data: bytes, word: bytes) -> bool:

@@ -86,7 +86,7 @@ class Roles:
 
 
 def compiled_in(flow: Flow, launch: Launch) -> dict[Symbol, Role]:
-    """Sizes that one side of a tile spans, or that a loop is unrolled over. No name makes such a constexpr data."""
+    """Constexpr sizes that one side of a tile spans, or that a loop is unrolled over: no name makes them data."""
 
     def passed(value: Value) -> list[Symbol]:
         def behind(part: Value) -> tuple[Value, ...]:
@@ -102,9 +102,5 @@ def compiled_in(flow: Flow, launch: Launch) -> dict[Symbol, Role]:
     loops = (value for value in flow.values if value.op is Op.COUNTER and value.constexpr and value.args[2].number == 1)
     found = {size: Role.OTHER for tile in tiles for size in passed(tile.args[1])}
     found |= {size: Role.TILE for loop in loops for size in passed(loop.args[1])}
-    return found
-
-
-def constexpr_sizes(flow: Flow, launch: Launch) -> set[Symbol]:
-    constants = (launch.arguments[name].origin for name, parameter in flow.parameters.items() if parameter.constexpr)
-    return {value.data for value in constants if value.op is Op.SYMBOL}
+    constants = {launch.arguments[name].origin for name, parameter in flow.parameters.items() if parameter.constexpr}
+    return {value.data: found[value.data] for value in constants if value.op is Op.SYMBOL and value.data in found}

@@ -13,11 +13,7 @@ def walk(root: ast.AST) -> list[ast.AST]:
     """As `ast.walk`, less the contexts and operators, in a third of the time."""
     nodes = [root]
     for node in nodes:
-        if type(node) is ast.BinOp:
-            nodes += (node.left, node.right)
-        elif type(node) is ast.Attribute:
-            nodes.append(node.value)
-        elif type(node) not in _LEAVES:
+        if type(node) not in _LEAVES:
             for name in node._fields:
                 child = getattr(node, name, None)
                 if type(child) is list:
