@@ -125,12 +125,11 @@ class _Stage:
         with checker.analysis:
             candidates = self._planned(patch).candidates
         bar = checker.bar_for(self.project, patch.kernels[0].path)
+        spent = max(map(self._spent, patch.kernels))
         failed: list[Outcome] = []
         for candidate in candidates:
             evidence = weakest(list(self._evidence(checker, patch, candidate)))
-            outcome = Outcome(
-                patch, candidate, evidence, shortfall(evidence, bar, max(map(self._spent, patch.kernels)))
-            )
+            outcome = Outcome(patch, candidate, evidence, shortfall(evidence, bar, spent))
             # Only a rejection is about the candidate. Whatever else stopped this one stops the next too.
             if evidence.verdict is not Verdict.REJECTED:
                 return outcome

@@ -42,12 +42,9 @@ def run(analysis: Analysis, kernels: Sequence[Kernel], request: Request) -> Iter
     ):
         steps = {_site(step): (step, protocol) for protocol in group for step in protocol.steps if step.lacks}
         involved = [owners[step.trace] for protocol in group for step in protocol.steps]
+        accesses = {step.event.syntax: (step, protocol) for step, protocol in steps.values()}
         findings = sorted(
-            (
-                _finding(analysis.sources, *pair)
-                for pair in {pair[0].event.syntax: pair for pair in steps.values()}.values()
-                if pair[0].event.syntax.file.path in request.paths
-            ),
+            (_finding(analysis.sources, *pair) for at, pair in accesses.items() if at.file.path in request.paths),
             key=lambda finding: finding.place,
         )
         candidates: tuple[Candidate, ...] = ()

@@ -117,16 +117,22 @@ class Pairing:
         return [call for call in calls if call.grid != tuple(sketch.inputs.grid)]
 
     @cached_property
+    def _oversized(self) -> list[Counter[int]]:
+        """How many launches can pass the limit on each axis, before and after."""
+        kernels = self.sketcher.kernel, self.patched
+        return [Counter(found.axis for found in oversized(k, SizeModel(), possible=True)) for k in kernels]
+
+    @cached_property
     def caps_grid(self) -> bool:
-        before, after = (len(oversized(k, SizeModel(), possible=True)) for k in (self.sketcher.kernel, self.patched))
+        before, after = (counts.total() for counts in self._oversized)
         # A cap that is itself too high has to be seen too, so that the launch past the limit can reject it.
         return after < before or _caps(self.patched, *AXES) > _caps(self.sketcher.kernel, *AXES)
 
     @cached_property
     def _capped_axes(self) -> set[int]:
-        kernels = self.sketcher.kernel, self.patched
-        before, after = (Counter(o.axis for o in oversized(k, SizeModel(), possible=True)) for k in kernels)
-        return {*(before - after), *(axis for axis in AXES if _caps(kernels[1], axis) > _caps(kernels[0], axis))}
+        before, after = self._oversized
+        newly_capped = (axis for axis in AXES if _caps(self.patched, axis) > _caps(self.sketcher.kernel, axis))
+        return {*(before - after), *newly_capped}
 
     def tests_cap(self, grid: Sequence[int]) -> bool:
         """Whether the original's grid is past the limit, and only on axes that the patch is meant to cure."""

@@ -61,7 +61,6 @@ def operands(value: Value) -> tuple[Value, ...]:
 class Uses:
     def __init__(self, kernel: Kernel) -> None:
         self.flow, self.addresses = kernel.flow, kernel.addresses
-        self._declared_int = {name for name in self.flow.parameters if kernel.function.annotation(name) == "int"}
         self.reads: dict[str, list[Value]] = {}
         self.written: set[str] = set()
         self.signals = {
@@ -109,7 +108,8 @@ class Uses:
         if parameter in self.addresses.pointers:
             return Kind.POINTER
         users = self.users(parameter)
-        if name in self._declared_int or parameter in self._counting or any(u.op in _INTEGERS_ONLY for u in users):
+        is_declared = self.flow.kernel.annotation(name) == "int"
+        if is_declared or parameter in self._counting or any(user.op in _INTEGERS_ONLY for user in users):
             return Kind.INTEGER
         if parameter in self._tests:
             return Kind.FLAG
