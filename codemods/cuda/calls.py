@@ -298,7 +298,7 @@ class Calls(KnownCalls):
                 self.under(None, lambda value=value: self._enter_lambda(value, None, call.syntax))  # type: ignore[misc]
         if effect := self.on_device and intrinsics.synchronising(name):
             order = intrinsics.call_order(f"_{name}", call.syntax["arguments"].children, None)
-            self.emit(effect, call.syntax, owner, order)
+            self.emit(effect, call.syntax, owner or next(iter(values), None), order)
             return self.opaque(call.syntax, name, values)
         for value in values:
             if value.op is Op.ADDRESS and not value.data.type.array and not self.on_device and "Launch" not in name:
