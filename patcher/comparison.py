@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from codemods.cuda import overflows
-from codemods.cuda.protocols import find_protocols
+from codemods.cuda.protocols import protocols_of
 from codemods.patches import KernelId
 from codemods.project import Project, is_cpp
 from codemods.sizes import SizeModel
@@ -79,9 +79,7 @@ def _native_changes(then: Project, workspace: Workspace, model: SizeModel, possi
             seen = {*now.sources.closure(new.id.path), *now.sources.reach(new.function)} & then.files.keys()
             before = now.with_sources(then.source(path) for path in seen if then.files[path] != now.files[path])
             cured = not any(overflows.find_overflows(view, model, possible) for view in new.views)
-            was_racy, is_racy = (
-                any(s.lacks for p in find_protocols([k.views[0].trace]) for s in p.steps) for k in (old, new)
-            )
+            was_racy, is_racy = (any(s.lacks for p in protocols_of([k]) for s in p.steps) for k in (old, new))
             found.append(
                 cuda.Change(before.cuda.named(new.id) or old, new, before, now, model, cured, was_racy and not is_racy)
             )

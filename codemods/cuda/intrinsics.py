@@ -61,15 +61,21 @@ def call_order(name: str, arguments: Sequence[Syntax], owner: str | None) -> Ord
     """`owner` is the type of the `atomic_ref` whose method this is. Its defaults are the strongest there are."""
     spelled = next((a for a in arguments if re.search(r"memory_order|_ATOMIC_", a.text)), None)
     word = spelled.text.lower() if spelled else "relaxed" if name[0] != "_" and owner is None else "seq_cst"
-    scopes = " ".join([name, owner or "", *(a.text for a in arguments if "scope" in a.text.lower())])
+    # Only a builtin takes a scope, as its last argument. What the others are called says nothing.
+    last = arguments[-1:] if name[0] == "_" and owner is None else ()
+    scopes = " ".join([name, owner or "", *(a.text for a in last if "scope" in a.text.lower())])
     is_unscoped = (owner is not None or name.startswith(("__nv", "__atomic"))) and "scope" not in scopes.lower()
     acquires, releases = (not re.search(f"relaxed|{other}", word) for other in ("release", "acquire|consume"))
     return Order(acquires, releases, "system" if is_unscoped else scope_in(scopes), spelled)
 
 
+def assembly_text(code: Syntax) -> str:
+    return "".join(re.findall(r'"((?:\\.|[^"\\])*)"', code.text)).replace("\\n", " ").replace("\\t", " ")
+
+
 def instructions(code: Syntax) -> list[tuple[Effect, Order | None, int | None]]:
     """Each instruction of inline assembly that matters, with the number of the operand that is its address."""
-    text = "".join(re.findall(r'"((?:\\.|[^"\\])*)"', code.text)).replace("\\n", " ").replace("\\t", " ")
+    text = assembly_text(code)
     found: list[tuple[Effect, Order | None, int | None]] = []
     for match in _INSTRUCTION.finditer(text):
         head, *parts = match[0].removeprefix("multimem.").replace("ld_reduce", "ld").split(".")

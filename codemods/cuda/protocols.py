@@ -1,9 +1,12 @@
 """Atomics and volatile accesses that signal other blocks, and the waits that go with them."""
 
+import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from codemods.cuda import barriers
+from codemods.cuda.analysis import Kernel
 from codemods.cuda.dependence import influences, is_variable, thread_axes
 from codemods.cuda.types import Kind
 from codemods.cuda.values import Condition, Effect, Event, Op, Symbol, Trace, Value, ancestors, is_global, roots
@@ -26,9 +29,12 @@ class Step:
     """For a ticket, what only the last block does."""
     lacks: set[str] = field(default_factory=set)
     """Of "release", "acquire" and "barrier"."""
-    last_write: Event | None = None
+    uncovered: Sequence[Event] = ()
+    """Other threads' writes, with no barrier between them and the signal."""
     chooser: Condition | None = None
     """The test that picks the threads which signal, where others wrote too."""
+    in_warp: bool = False
+    """Whether those others are shown to be of the warp that signals."""
 
 
 @dataclass(eq=False)
@@ -143,12 +149,17 @@ def _without_bystanders(signals: list[Step], wait: Step) -> list[Step]:
     return [signal for signal in signals if signal in exact or signal.event.result not in used]
 
 
-def find_protocols(traces: Sequence[Trace]) -> Iterator[Protocol]:
+def protocols_of(kernels: Sequence[Kernel]) -> Iterator[Protocol]:
+    single_warps = {kernel.views[0].trace for kernel in kernels if _is_one_warp(kernel)}
+    return find_protocols([kernel.views[0].trace for kernel in kernels], single_warps)
+
+
+def find_protocols(traces: Sequence[Trace], single_warps: Collection[Trace] = ()) -> Iterator[Protocol]:
     watched = {trace: [event for event in trace.events if _is_watched(event)] for trace in traces}
     for trace in (trace for trace in traces if watched[trace]):
         polls = spin_waits(trace)
         tickets = [step for event in watched[trace] if event not in polls and (step := _ticket(trace, event))]
-        yield from (_judged([ticket]) for ticket in tickets)
+        yield from (_judged([ticket], single_warps) for ticket in tickets)
         for poll in (poll for poll in polls if not _is_its_own_payload(trace, poll)):
             wait = Step(trace, poll, signals=False, waits=True)
             for others in ([trace], [other for other in traces if other is not trace and not spin_waits(other)]):
@@ -160,8 +171,13 @@ def find_protocols(traces: Sequence[Trace]) -> Iterator[Protocol]:
                     if not (_is_reset(event, poll) or _is_peek(event) or _moves_a_vector(event))
                 ]
                 if signals:
-                    yield _judged([*_without_bystanders(signals, wait), wait])
+                    yield _judged([*_without_bystanders(signals, wait), wait], single_warps)
                     break
+
+
+def _is_one_warp(kernel: Kernel) -> bool:
+    blocks = [math.prod(size.number or math.inf for size in launch.extents("block")) for launch in kernel.launches]
+    return max(blocks, default=math.inf) <= barriers.WARP_SIZE
 
 
 def _is_reset(event: Event, poll: Event) -> bool:
@@ -198,7 +214,7 @@ def _ticket(trace: Trace, event: Event) -> Step | None:
     return Step(trace, event, signals=True, waits=True, guarded=guarded) if reads else None
 
 
-def _judged(steps: list[Step]) -> Protocol:
+def _judged(steps: list[Step], single_warps: Collection[Trace]) -> Protocol:
     system = any(step.event.order and step.event.order.scope == "system" for step in steps)
     system |= any(re.search("peer|remote", name) for step in steps for name in _location(step.event).names)
     overwrites = any(
@@ -206,11 +222,14 @@ def _judged(steps: list[Step]) -> Protocol:
     )
     for step in steps:
         if step.signals:
-            _judge_signal(step, system, overwrites)
-            if step.last_write and not any(_reads(wait, step.last_write, step.trace) for wait in steps if wait.waits):
-                step.lacks.discard("barrier")
+            _judge_signal(step, system, overwrites, step.trace in single_warps)
         if step.waits and not _acquires(step, system):
             step.lacks.add("acquire")
+    # Writes that no waiter seems to read are no finding, but a protocol that is mended anyway covers them too.
+    is_read = (_reads(wait, write, s.trace) for s in steps for write in s.uncovered for wait in steps if wait.waits)
+    if any(step.lacks for step in steps) or any(is_read):
+        for step in (step for step in steps if step.uncovered):
+            step.lacks.add("barrier")
     return Protocol(steps, system)
 
 
@@ -245,7 +264,7 @@ def _reaches(event: Event, system: bool) -> bool:
     return event.order is not None and event.order.scope in (("system",) if system else ("system", "gpu"))
 
 
-def _judge_signal(step: Step, system: bool, overwrites: bool) -> None:
+def _judge_signal(step: Step, system: bool, overwrites: bool, is_one_warp: bool) -> None:
     """`overwrites` is whether the waiter goes on to write, so that this block's reads have to be ordered too."""
     signal, events = step.event, step.trace.events
     earlier = [event for event in reversed(events[: events.index(signal)]) if _can_follow(event, signal)]
@@ -253,32 +272,38 @@ def _judge_signal(step: Step, system: bool, overwrites: bool) -> None:
     writes = (e for e in earlier if _is_payload(e) and e.effect is not Effect.LOAD)
     # A tree of tickets clears each count for the next launch.
     plain = {e for e in earlier if e.order is None and not (step.guarded and e.result and e.result.number == 0)}
-    last = next((e for e in writes if e in plain or place.isdisjoint(_location(e).roots)), None)
-    last = last or next((event for event in earlier if overwrites and _is_payload(event)), None)
+    payload = [e for e in writes if e in plain or place.isdisjoint(_location(e).roots)]
+    last = next(iter(payload), None) or next((event for event in earlier if overwrites and _is_payload(event)), None)
     if last is None:
         return
-    step.last_write = last
     between = earlier[: earlier.index(last)] if last.effect is not Effect.LOAD else earlier
     fences = [e for e in between if e.effect is Effect.FENCE and e.order and e.order.releases and _reaches(e, system)]
     fenced = any(_is_passed(fence, fences, (signal, last)) for fence in fences)
     if not fenced and not (signal.order and signal.order.releases and _reaches(signal, system)):
         step.lacks.add("release")
-    shared = {condition.value.syntax.compact for condition in last.conditions if condition.value.syntax}
-    choosers = (c for c in signal.conditions if c.encloses and c.value.syntax and c.value.syntax.compact not in shared)
-    step.chooser = (
-        next((c for c in choosers if thread_axes([c.value])), None) if last.effect is not Effect.LOAD else None
-    )
-    # Where one chosen thread wrote, it may well be the one that signals.
-    by_one = any(
-        c.encloses and c.value.syntax and "==" in c.value.syntax.text and thread_axes([c.value])
-        for c in last.conditions
-    )
-    if (
-        step.chooser
-        and not by_one
-        and not any(e.effect in (Effect.BARRIER, Effect.WARP, Effect.UNKNOWN_CALL) for e in between)
-    ):
-        step.lacks.add("barrier")
+    _judge_writers(step, payload, earlier, is_one_warp)
+
+
+def _judge_writers(step: Step, writes: Sequence[Event], earlier: Sequence[Event], is_one_warp: bool) -> None:
+    """A barrier has to lie between the signal and each write of a thread that does not signal. Latest come first."""
+    signal, uncovered, in_warp = step.event, list[Event](), True
+    for write in writes:
+        between = earlier[: earlier.index(write)]
+        if _is_held(list(filter(barriers.holds_block, between)), signal, write):
+            continue
+        if not (choosers := barriers.choosers(signal, write)):
+            continue
+        near = is_one_warp or barriers.share_a_warp(step.trace, signal, write)
+        in_warp &= near
+        step.in_warp = in_warp
+        if not (near and _is_held(list(filter(barriers.holds_warp, between)), signal, write)):
+            step.chooser = step.chooser or choosers[0]
+            uncovered.append(write)
+    step.uncovered = uncovered
+
+
+def _is_held(found: Sequence[Event], signal: Event, write: Event) -> bool:
+    return any(_is_passed(barrier, found, (signal, write)) for barrier in found)
 
 
 def _is_passed(fence: Event, fences: Sequence[Event], path: Sequence[Event]) -> bool:

@@ -13,13 +13,13 @@ from dataclasses import replace
 from codemods.cuda import spelling
 from codemods.cuda.analysis import Analysis, Kernel
 from codemods.cuda.dependence import thread_axes
-from codemods.cuda.edits import checked
+from codemods.cuda.edits import checked, read_again
 from codemods.cuda.macros import Span
-from codemods.cuda.protocols import Protocol, Step, find_protocols
+from codemods.cuda.protocols import Protocol, Step, protocols_of
 from codemods.cuda.sources import Sources
 from codemods.cuda.spelling import span_of
 from codemods.cuda.syntax import Syntax
-from codemods.cuda.values import Effect
+from codemods.cuda.values import Effect, Op, roots
 from codemods.findings import Confidence, Finding
 from codemods.groups import grouped
 from codemods.patches import Candidate, Edit, NoFix, Patch
@@ -27,16 +27,13 @@ from codemods.request import Request
 
 RULE = "release-atomics"
 _OPCODE = re.compile(r"\b(?:red|atom|st|ld)((?:\.[\w:]+)+)")
+_ORDER = re.compile(r"(?:\w*::)*memory_order(?:_|::)\w+|__(?:NV_)?ATOMIC_\w+")
 _FROM_VOLTA = re.compile(r"__CUDA_ARCH__\s*>=\s*(?:[7-9]\d\d|\d{4})")
 
 
 def run(analysis: Analysis, kernels: Sequence[Kernel], request: Request) -> Iterator[Patch]:
     owners = {kernel.views[0].trace: kernel for kernel in kernels}
-    faulty = [
-        p
-        for p in find_protocols(list(owners))
-        if _confidence(p) in (Confidence.LIKELY, request.possible and Confidence.POSSIBLE)
-    ]
+    faulty = _faulty(kernels, request)
     for group in grouped(
         faulty, lambda protocol: [part for step in protocol.steps for part in (step.event.syntax, step.trace)]
     ):
@@ -50,8 +47,9 @@ def run(analysis: Analysis, kernels: Sequence[Kernel], request: Request) -> Iter
         candidates: tuple[Candidate, ...] = ()
         spans: list[Span] = []
         try:
-            fixes = (_fix(analysis.sources, step, protocol.system) for step, protocol in steps.values())
+            fixes = (_fix(analysis.sources, step, protocol) for step, protocol in steps.values())
             edits = checked(dict.fromkeys(edit for fix in fixes for edit in fix), request)
+            _require_cured(analysis, edits, involved, request)
             spans = [Span(edit.path, edit.start, edit.end) for edit in edits]
             involved += analysis.users(spans, kernels, request.paths)
             lacking = (
@@ -63,6 +61,18 @@ def run(analysis: Analysis, kernels: Sequence[Kernel], request: Request) -> Iter
         if findings:
             names = tuple(dict.fromkeys(kernel.id for kernel in involved))
             yield Patch(RULE, tuple(findings), names, candidates, changes=analysis.code_at(spans))
+
+
+def _faulty(kernels: Sequence[Kernel], request: Request) -> list[Protocol]:
+    reported = (Confidence.LIKELY, Confidence.POSSIBLE) if request.possible else (Confidence.LIKELY,)
+    return [protocol for protocol in protocols_of(kernels) if _confidence(protocol) in reported]
+
+
+def _require_cured(analysis: Analysis, edits: Sequence[Edit], kernels: Sequence[Kernel], request: Request) -> None:
+    after, _ = read_again(analysis, edits)
+    patched = [after.named(kernel.id) for kernel in dict.fromkeys(kernels)]
+    if None in patched or _faulty(list(filter(None, patched)), request):
+        raise NoFix("the fences and barriers that can be placed would leave a path unordered")
 
 
 def _site(step: Step) -> tuple[Syntax | None, ...]:
@@ -99,25 +109,25 @@ def _finding(sources: Sources, step: Step, protocol: Protocol) -> Finding:
     return Finding(RULE, *syntax.place, step.trace.function.name, _confidence(protocol) or Confidence.LIKELY, message)
 
 
-def _fix(sources: Sources, step: Step, system: bool) -> list[Edit]:
+def _fix(sources: Sources, step: Step, protocol: Protocol) -> list[Edit]:
     edits: list[Edit] = []
     if "barrier" in step.lacks:
-        assert step.chooser is not None and step.chooser.value.syntax is not None
-        statement, test = step.chooser.statement, step.chooser.value.syntax.text
+        assert step.chooser is not None
+        statement = step.chooser.statement
         skipping = (c for c in step.event.conditions if not c.encloses and "return" not in c.statement.text)
         around = step.event.conditions[: step.event.conditions.index(step.chooser)]
         diverged = thread_axes(condition.value for condition in around if condition.encloses)
         if diverged or statement.kind != "if_statement" or any(c.statement.kind == "if_statement" for c in skipping):
             raise NoFix("it needs a barrier first, and not every thread of the block would reach one")
-        barrier = "__syncwarp();" if re.search(r"(?i)lane|% ?(?:32|warp)|& ?31", test) else "__syncthreads();"
+        barrier = "__syncwarp();" if step.in_warp else "__syncthreads();"
         edits += spelling.add_statements(sources, statement, [barrier], [])
     order = step.lacks - {"barrier"}
     if not order:
         return edits
-    if stronger := _strengthened(sources, step, order, system):
+    if stronger := _strengthened(sources, step, order, protocol.system):
         return [*edits, stronger]
     # A fence is the one spelling that every target of both CUDA and HIP accepts.
-    fence = ["__threadfence_system();" if system else "__threadfence();"]
+    fence = ["__threadfence_system();" if _may_reach_a_peer(protocol) else "__threadfence();"]
     statement = _statement(step.event.syntax)
     if not step.signals:
         if statement.kind == "expression_statement" and _is_fallback(step):
@@ -135,6 +145,13 @@ def _fix(sources: Sources, step: Step, system: bool) -> list[Edit]:
     ):
         raise NoFix("there is no place for a fence around it")
     return edits + spelling.add_statements(sources, statement, first, last)
+
+
+def _may_reach_a_peer(protocol: Protocol) -> bool:
+    """A fence for the system on either side, or a flag from a table of pointers, is how GPUs signal one another."""
+    fences = (e.order for step in protocol.steps for e in step.trace.events if e.effect is Effect.FENCE and e.order)
+    flags = (root for step in protocol.steps if step.event.value for root in roots(step.event.value))
+    return protocol.system or any(o.scope == "system" for o in fences) or any(flag.op is Op.LOAD for flag in flags)
 
 
 def _is_fallback(wait: Step) -> bool:
@@ -174,6 +191,8 @@ def _strengthened(sources: Sources, step: Step, lacks: set[str], system: bool) -
     if is_assembly and (
         '"memory"' not in step.event.syntax.text or len(_OPCODE.findall(text, span.start, span.end)) != 1
     ):
+        return None
+    if not is_assembly and not _ORDER.fullmatch(order.spelling.compact):
         return None
     if word := re.compile(r"(?i)(?<=[._:])(?:relaxed|acquire|release)\b").search(text, span.start, span.end):
         return Edit(span.path, *word.span(), wanted.upper() if word[0].isupper() else wanted)

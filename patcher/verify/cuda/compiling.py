@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 
-from codemods.cuda.protocols import Protocol, Step, find_protocols
+from codemods.cuda.protocols import Protocol, Step, protocols_of
 from patcher.report.paths import shown
 from patcher.verify.cuda import orderings
 from patcher.verify.cuda.building import Builder, BuildError, Built, Unit
@@ -126,14 +126,13 @@ class Compilation:
         if not self.change.orders:
             return
         with self.lock:
-            before, after = (
-                list(find_protocols([k.views[0].trace])) for k in (self.change.original, self.change.patched)
-            )
+            before, after = (list(protocols_of([kernel])) for kernel in (self.change.original, self.change.patched))
         seen = [
             _shows_order(pair.patched.ptx, protocol, step, old.lacks)
             for was, protocol in zip(before, after, strict=False)
+            if any(old.lacks for old in was.steps)
             for old, step in zip(was.steps, protocol.steps, strict=False)
-            for pair in (pairs if old.lacks else ())
+            for pair in pairs
         ]
         if not any(seen):
             raise Settled(Verdict.COMPILED, "it signals, or waits for, another kernel, and was not run")
@@ -141,11 +140,12 @@ class Compilation:
 
 
 def _shows_order(ptx: str, protocol: Protocol, step: Step, lacked: set[str]) -> bool:
-    """False where this target does not compile the access at all."""
+    """False where the access lacked nothing, or this target does not compile it. Any signal needs its barrier."""
     line = step.event.syntax.place[:2]
     if not orderings.has_access(ptx, line):
         return False
-    lack = step.signals and orderings.check_signal(ptx, line, protocol.system, "barrier" in lacked)
+    lack = step.signals and bool(lacked) and orderings.check_signal(ptx, line, protocol.system)
+    lack = lack or (step.signals and orderings.check_barrier(ptx, line, step.in_warp))
     if lack := lack or ("acquire" in lacked and orderings.check_wait(ptx, line, protocol.system)):
         raise Settled(Verdict.REJECTED, f"in the PTX, the access at {shown(line[0])}:{line[1]} lacks {lack}")
-    return True
+    return bool(lacked)

@@ -7,12 +7,14 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
 
 from patcher.verify.cuda.jobs import Line
 from patcher.verify.cuda.ptx import Function, Statement, normalized, parse
 
 _ELSEWHERE = frozenset({"shared", "local", "const", "param"})
 _STRONG = frozenset({"atom", "red", "volatile", "relaxed", "acquire", "release"})
+_REGISTER = re.compile(r"%\w+")
 _START, _END = 0, 1
 
 Edges = Mapping[int, Sequence[int]]
@@ -23,16 +25,23 @@ def has_access(ptx: str, line: Line) -> bool:
     return any(flow.own for flow in _flows(ptx, line))
 
 
-def check_signal(ptx: str, line: Line, system: bool, barrier: bool) -> str | None:
-    """What the signal lacks. With `barrier`, it stands for the stores of its whole block."""
+def check_signal(ptx: str, line: Line, system: bool) -> str | None:
+    """What the signal lacks."""
     for flow in _flows(ptx, line):
-        for index in flow.own:
-            if _writes(flow.statements[index]):
-                if lack := flow.lack(index, "release", system, flow.before, _writes):
-                    return lack
-                if barrier and not flow.follows_barrier(index):
-                    return "a barrier before it"
+        for index in flow.signals:
+            if lack := flow.lack(index, "release", system, flow.before, _writes):
+                return lack
     return None
+
+
+def check_barrier(ptx: str, line: Line, in_warp: bool) -> str | None:
+    """What a signal lacks that some threads give for the stores of others. With `in_warp`, a warp's barrier will do."""
+
+    def is_enough(statement: Statement) -> bool:
+        return _holds_block(statement) or (in_warp and statement.opcode == ("bar", "warp", "sync"))
+
+    covered = all(flow.covers_writers(index, is_enough) for flow in _flows(ptx, line) for index in flow.signals)
+    return None if covered else "a barrier before it"
 
 
 def check_wait(ptx: str, line: Line, system: bool) -> str | None:
@@ -62,6 +71,12 @@ def _writes(statement: Statement) -> bool:
 
 def _is_barrier(statement: Statement) -> bool:
     return statement.opcode[:1] in (("bar",), ("barrier",)) and not {"warp", "arrive"}.intersection(statement.opcode)
+
+
+def _holds_block(statement: Statement) -> bool:
+    """With a count of threads after its number, a barrier holds only that many."""
+    commas = 2 if "red" in statement.opcode else 0
+    return _is_barrier(statement) and statement.operands.count(",") <= commas
 
 
 def _reaches(statement: Statement, system: bool) -> bool:
@@ -96,6 +111,7 @@ class _Flow:
             for index, statement in enumerate(self.statements)
             if line in statement.lines and _STRONG.intersection(statement.opcode) and _accesses(statement)
         ]
+        self.signals = [index for index in self.own if _writes(self.statements[index])]
 
     def _link(self, source: int, target: int) -> None:
         self.after[source].append(target)
@@ -158,11 +174,38 @@ class _Flow:
             return None
         return f"the scope of the {'system' if system else 'GPU'}" if ordered or fenced(bool) else order
 
-    def follows_barrier(self, index: int) -> bool:
-        """After the barrier a thread may still store, if it is bound to give the signal itself."""
-        seen = self._walk(index, self.before, lambda i: _is_barrier(self.statements[i]))
-        stores = [i for i in seen.difference(self.own) if _writes(self.statements[i])]
-        return not any(_START in seen or _END in self._walk(i, self.after, self.own.__contains__) for i in stores)
+    def covers_writers(self, signal: int, is_barrier: Callable[[Statement], bool]) -> bool:
+        """After the barrier a thread may still store, if every test of the thread before the signal came before that."""
+        seen = self._walk(signal, self.before, lambda index: is_barrier(self.statements[index]))
+        stores = (index for index in seen.difference(self.own) if _writes(self.statements[index]))
+        choosers = self._choosers(signal)
+        return not choosers or all(choosers <= self._choosers(store) for store in stores if self._is_own_place(store))
+
+    def _is_own_place(self, store: int) -> bool:
+        """Whether threads store to different addresses."""
+        address = self.statements[store].operands.partition("]")[0]
+        return not self._varying.isdisjoint(_REGISTER.findall(address))
+
+    @cached_property
+    def _varying(self) -> set[str]:
+        """The registers that are computed from the thread's index. What a call returns is taken to be."""
+        found, size = {"%tid", "%laneid"}, 0
+        computing = [s for s in self.statements if s.opcode and not s.operands.startswith("[")]
+        while size != len(found):
+            size = len(found)
+            for statement in computing:
+                result, _, inputs = statement.operands.partition(",")
+                if "retval" in inputs or not found.isdisjoint(_REGISTER.findall(inputs)):
+                    found.update(_REGISTER.findall(result))
+        return found
+
+    def _choosers(self, index: int) -> set[str]:
+        """The predicates that let only some threads get to an instruction, through tests within tests."""
+        deciding = [index]
+        for decided in deciding:
+            avoiding = self._walk(_END, self.before, decided.__eq__) - {decided} | {_END}
+            deciding += [i for i in avoiding.difference(deciding) if not avoiding.issuperset(self.after[i])]
+        return {(self.statements[i].guard or "").lstrip("! ") for i in deciding} & self._varying
 
 
 def _flows(ptx: str, line: Line) -> Iterator[_Flow]:

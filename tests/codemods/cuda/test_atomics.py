@@ -114,6 +114,7 @@ def test_is_left_alone(case):
 
 
 SYSTEM = "__threadfence_system();"
+CHOSEN_SIGNAL = f"{REF}.store(1, SAFE ? cuda::memory_order_release : cuda::memory_order_relaxed);"
 FOR_ALL = (
     "data[threadIdx.x] = 1;\n{}if (threadIdx.x == 0) {{\n  {}atomicAdd(flag, 1);\n  {}\n}}\n"
     "__syncthreads();\nout[0] = data[1];"
@@ -185,6 +186,18 @@ CHANGED = {
         "#define ORDER cuda::memory_order_relaxed\n"
         + flag_kernel(f"{FENCE}\n{REF}.store(1, ORDER);", f"while ({REF}.load(ORDER) == 0) {{}}\n{FENCE}"),
     ),
+    "an order that is chosen": (
+        flag_kernel(CHOSEN_SIGNAL, f"{WAIT}\n{FENCE}"),
+        flag_kernel(f"{FENCE}\n{CHOSEN_SIGNAL}", f"{WAIT}\n{FENCE}"),
+    ),
+    "a fence for the system on the other side": (
+        flag_kernel(f"{SYSTEM}\n{SIGNAL}", WAIT),
+        flag_kernel(f"{SYSTEM}\n{SIGNAL}", f"{WAIT}\n{SYSTEM}"),
+    ),
+    "a value that is named like a scope": (
+        flag_kernel("atomicExch(flag, scope_block);", f"{WAIT}\n{FENCE}"),
+        flag_kernel(f"{FENCE}\natomicExch(flag, scope_block);", f"{WAIT}\n{FENCE}"),
+    ),
     "a ticket": (ticket(), LEFT_ALONE["a fenced ticket"]),
     "one thread for its block": (
         kernel(FOR_ALL.format("", "", WAIT)),
@@ -217,6 +230,69 @@ def test_is_ordered(case):
 @each(CHANGED)
 def test_a_second_run_finds_nothing(case):
     assert findings(texts(case[0], ATOMICS)[0], ATOMICS, possible=True) == []
+
+
+FIRST, LANE = "threadIdx.x == 0", "threadIdx.x % 32 == 0"
+STORE, BLOCK, WARP = "data[threadIdx.x] = 1;", "__syncthreads();", "__syncwarp();"
+GROUP = "auto block = cg::this_thread_block();\n"
+TILE = f"{GROUP}auto tile = cg::tiled_partition<32>(block);\n"
+
+
+def for_others(before, test=FIRST, threads=(256,)):
+    """Fenced on both sides, so that only a barrier can be lacking."""
+    signal = f"if ({test}) {{\n  {FENCE}\n  atomicAdd(flag, 1);\n}}"
+    launches = "".join(f"kernel<<<8, {count}>>>(p, p, p);" for count in threads)
+    return kernel(f"{before}\n{signal}\n{WAIT}\n{FENCE}\nout[0] = data[1];") + f"void run(int* p) {{ {launches} }}\n"
+
+
+COVERED = {
+    "the block's barrier": for_others(f"{STORE}\n{BLOCK}"),
+    "the block's group": for_others(f"{GROUP}{STORE}\nblock.sync();"),
+    "the block's group as an argument": for_others(f"{GROUP}{STORE}\ncg::sync(block);"),
+    "the block's barrier in PTX": for_others(f'{STORE}\nasm volatile("bar.sync 0;");'),
+    "each warp for itself": for_others(f"{STORE}\n{WARP}", LANE),
+    "each tile for itself": for_others(f"{TILE}{STORE}\ntile.sync();", "tile.thread_rank() == 0"),
+    "writers in the first warp": for_others(f"if (threadIdx.x < 32) {STORE}\n{WARP}"),
+    "a block of one warp": for_others(f"{STORE}\n{WARP}", threads=[32]),
+    "the writer itself": for_others(f"const int t = threadIdx.x;\nif (!t) {STORE}"),
+}
+UNCOVERED = {
+    "a warp's barrier": (f"{STORE}\n{WARP}", FIRST, BLOCK),
+    "a shuffle": (f"{STORE}\nint v = __shfl_sync(~0u, 1, 0);", FIRST, BLOCK),
+    "a tile's barrier": (f"{TILE}{STORE}\ntile.sync();", FIRST, BLOCK),
+    "an unknown call": (f"{STORE}\nblock_barrier();", FIRST, BLOCK),
+    "an unknown sync": (f"{STORE}\nteam.sync();", FIRST, BLOCK),
+    "a barrier for some threads": (f'{STORE}\nasm volatile("bar.sync 1, 64;");', FIRST, BLOCK),
+    "an arrival": (f'{STORE}\nasm volatile("bar.arrive 1, 256;");', FIRST, BLOCK),
+    "a barrier that may be skipped": (f"{STORE}\nif (out[1]) {BLOCK}", FIRST, BLOCK),
+    "a thread that is called a lane": (f"const int lane = threadIdx.x;\n{STORE}", "lane == 0", BLOCK),
+    "one writer in each warp": (f"if ({LANE}) {STORE}\n{WARP}", FIRST, BLOCK),
+    "writers in two warps": (f"if (threadIdx.x < 33) {STORE}\n{WARP}", FIRST, BLOCK),
+    "a later write by the signaller": (f"{STORE}\nif ({FIRST}) data[999] = 1;", FIRST, BLOCK),
+    "the first lane of the first warp": (f"{STORE}\n{WARP}", f"{LANE} && threadIdx.x / 32 == 0", BLOCK),
+    "each warp for itself": (STORE, LANE, WARP),
+    "a shuffle within a warp": (f"{STORE}\nint v = __shfl_sync(~0u, 1, 0);", LANE, WARP),
+}
+
+
+@each(COVERED)
+def test_writers_are_covered(case):
+    assert findings(case, ATOMICS) == []
+
+
+@each(UNCOVERED)
+def test_writers_get_a_barrier_that_holds_them_all(case):
+    before, test, barrier = case
+    assert texts(for_others(before, test), ATOMICS) == [for_others(f"{before}\n{barrier}", test)]
+
+
+def test_a_warp_s_barrier_is_not_enough_if_any_launch_has_more_warps():
+    assert len(findings(for_others(f"{STORE}\n{WARP}", threads=[32, 64]), ATOMICS)) == 1
+
+
+def test_the_barrier_goes_before_a_return_that_leaves_one_thread():
+    rest = f"if (threadIdx.x != 0) return;\n{FENCE}\n{SIGNAL}\n{WAIT}\n{FENCE}\nout[0] = data[1];"
+    assert texts(kernel(f"{STORE}\n{rest}"), ATOMICS) == [kernel(f"{STORE}\n{BLOCK}\n{rest}")]
 
 
 def test_a_wait_that_returns_from_its_loop_is_fenced_before_it_returns():

@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from patcher.verify.cuda.orderings import check_signal, check_wait, has_access
+from patcher.verify.cuda.orderings import check_barrier, check_signal, check_wait, has_access
 
 pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 
@@ -35,11 +35,25 @@ SIGNALS = [
     ('STORE | RED("release.cta") |', {}, "the scope of the GPU"),
     ('STORE | RED("release.gpu") |', {"system": True}, "the scope of the system"),
     ("STORE __threadfence_system(); | *(volatile int*)flag = 1; |", {"system": True}, None),
-    (f'STORE {FIRST} | RED("release.gpu") |', {"barrier": True}, "a barrier before it"),
-    (f'STORE __syncwarp(); {FIRST} | RED("release.gpu") |', {"barrier": True}, "a barrier before it"),
-    (f'__syncthreads(); STORE {FIRST} | RED("release.gpu") |', {"barrier": True}, "a barrier before it"),
-    (f"STORE __threadfence(); __syncthreads(); {FIRST} | arrive(flag); |", {"barrier": True}, None),
-    (f"STORE __syncthreads(); {FIRST} {{ data[99] = 2; __threadfence(); | arrive(flag); | }}", {"barrier": True}, None),
+]
+MISSING = "a barrier before it"
+LANE = "if (threadIdx.x % 32 == 0)"
+BARRIERS = [
+    (f'STORE {FIRST} | RED("release.gpu") |', False, MISSING),
+    (f'STORE __syncwarp(); {FIRST} | RED("release.gpu") |', False, MISSING),
+    (f'__syncthreads(); STORE {FIRST} | RED("release.gpu") |', False, MISSING),
+    (f'STORE asm volatile("bar.sync 1, 64;"); {FIRST} | arrive(flag); |', False, MISSING),
+    (f"STORE if (n) __syncthreads(); {FIRST} | arrive(flag); |", False, MISSING),
+    (f"STORE {FIRST} {{ data[99] = 2; if (n) | arrive(flag); | }}", False, MISSING),
+    (f"for (int i = 0; i < n; i++) {{ STORE __syncwarp(); {FIRST} | arrive(flag); | }}", False, MISSING),
+    (f"fill(data); {FIRST} | arrive(flag); |", False, MISSING),
+    (f"STORE {LANE} | arrive(flag); |", True, MISSING),
+    (f"STORE __syncwarp(); {LANE} | arrive(flag); |", True, None),
+    (f"STORE __threadfence(); __syncthreads(); {FIRST} | arrive(flag); |", False, None),
+    (f"STORE __syncthreads(); {FIRST} {{ data[99] = 2; __threadfence(); | arrive(flag); | }}", False, None),
+    (f"{LANE} {{ STORE __threadfence(); | arrive(flag); | }}", False, None),
+    ("STORE __threadfence(); if (n) | arrive(flag); |", False, None),
+    ("for (int i = threadIdx.x; i < n; i += 256) data[i] = 1; __threadfence(); | arrive(flag); |", False, None),
 ]
 WAITS = [
     (f"| {POLL} | LOAD", False, "acquire"),
@@ -57,7 +71,7 @@ PLAIN = "| STORE |"
 @pytest.fixture(scope="module")
 def place(tmp_path_factory):
     """The PTX of all the cases, and the line of one."""
-    bodies = list(dict.fromkeys([PLAIN, *(case[0] for case in (*SIGNALS, *WAITS))]))
+    bodies = list(dict.fromkeys([PLAIN, *(case[0] for case in (*SIGNALS, *BARRIERS, *WAITS))]))
     kernels = (f"__global__ void k{i}(int* data, int* flag, int n) {{ {body} }}\n" for i, body in enumerate(bodies))
     path = tmp_path_factory.mktemp("orderings") / "kernels.cu"
     path.write_text(HEADER + "".join(kernels).replace("|", "\n"))
@@ -69,7 +83,13 @@ def place(tmp_path_factory):
 @pytest.mark.parametrize(("body", "needs", "lack"), SIGNALS)
 def test_signals(place, body, needs, lack):
     assert has_access(*place(body))
-    assert check_signal(*place(body), **{"system": False, "barrier": False} | needs) == lack
+    assert check_signal(*place(body), **{"system": False} | needs) == lack
+
+
+@pytest.mark.parametrize(("body", "in_warp", "lack"), BARRIERS)
+def test_barriers(place, body, in_warp, lack):
+    assert has_access(*place(body))
+    assert check_barrier(*place(body), in_warp) == lack
 
 
 @pytest.mark.parametrize(("body", "system", "lack"), WAITS)
