@@ -70,8 +70,7 @@ def nearest(paths: Sequence[Path]) -> Settings:
 def load(root: Path) -> Settings:
     own = (root / "kpatch.toml").is_file()
     file = root / ("kpatch.toml" if own else "pyproject.toml")
-    # Another tool's pyproject.toml is none of kpatch's business, even if it is broken.
-    if not own and not (file.is_file() and b"kpatch" in file.read_bytes()):
+    if not file.is_file():
         return Settings()
     table = read_toml(file)
     for name in () if own else ("tool", "kpatch"):

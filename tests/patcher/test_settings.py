@@ -45,6 +45,9 @@ def test_kpatch_toml_is_read_instead_of_pyproject(tmp_path):
         ("kpatch.toml", b'run = ["pytest"]', "run must be a string"),
         ("kpatch.toml", b"a = = 1", ".*line 1"),
         ("kpatch.toml", b"\xff", ".*decode"),
+        ("pyproject.toml", "[tool.kpatch]".encode("utf-16"), ".*decode"),
+        ("pyproject.toml", "[tool.kpatch]".encode("utf-16-le"), ".*line 1"),
+        ("pyproject.toml", b"[project", ".*table declaration"),
         ("pyproject.toml", b"[tool]\nkpatch = 1", "kpatch must be a table"),
     ],
 )
@@ -52,6 +55,13 @@ def test_mistakes_are_named(tmp_path, name, data, message):
     (tmp_path / name).write_bytes(data)
     with pytest.raises(KpatchError, match=f"{name}: {message}"):
         load(tmp_path)
+
+
+def test_settings_that_cannot_be_decoded_stop_the_run(kpatch, repo):
+    (repo / "pyproject.toml").write_text('[tool.kpatch]\nexclude = ["ops"]\n', "utf-16")
+    done = kpatch("apply", "--require", "none")
+    assert (done.returncode, "int64" in (repo / "ops/scale_rows.py").read_text()) == (2, False)
+    assert "pyproject.toml: 'utf-8' codec can't decode" in done.stderr
 
 
 def test_the_nearest_file_with_settings_wins_within_the_repository(repo):
