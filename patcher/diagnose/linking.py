@@ -16,6 +16,7 @@ _RULES = {
     Kind.ASSERTION: _ADDRESSING,
     Kind.INDEX: ("int64-offsets",),
     Kind.LAUNCH: ("grid-stride",),
+    Kind.PERHAPS_LAUNCH: ("grid-stride",),
     Kind.HARDWARE: (),
 }
 # Triton 2 appends each argument's position and specialisation to the name.

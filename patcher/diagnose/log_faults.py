@@ -12,6 +12,8 @@ class Kind(str, Enum):
     INDEX = "index-out-of-range"
     ASSERTION = "device-assertion"
     LAUNCH = "launch-refused"
+    PERHAPS_LAUNCH = "launch-perhaps-refused"
+    """An "invalid argument", which an oversized grid gives, but so do other calls."""
     EXCEPTION = "device-exception"
     """The kernel was stopped, and the message does not say why."""
     HARDWARE = "hardware"

@@ -15,6 +15,10 @@ PIECE = 16384
 """The most that is read of a line at a time."""
 _OVERLAP = 1024
 _ARCHIVES = (".zip", ".tar", ".tgz", ".xz", ".bz2", ".zst", ".7z")
+# How gzip and compress, bzip2, xz, lzma, zstd, lz4, zip and 7z begin, once decoded with replacement.
+_COMPRESSED = re.compile(
+    r"\x1f\ufffd|BZh\d1AY&SY|\ufffd7zXZ\x00|\]\x00\x00|\(\ufffd/\ufffd|\x04\x22M\x18|PK\x03\x04|7z\ufffd\ufffd'\x1c"
+)
 
 # Colours and cursor moves, then Buildkite's timestamps and hyperlinks.
 _CODES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[]_][^\x07\x1b]*(?:\x07|\x1b\\)|\(B)")
@@ -79,6 +83,8 @@ def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
         with _opened(path) as stream:
             number, carried = 1, ""
             while piece := stream.readline(PIECE):
+                if number == 1 and _COMPRESSED.match(piece):
+                    raise KpatchError(f"{path}: compressed data; unpack it and give the text")
                 if piece[-1] == "\n":
                     yield number, carried + piece
                     number, carried = number + 1, ""

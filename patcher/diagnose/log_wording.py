@@ -10,6 +10,7 @@ from patcher.diagnose.log_names import base_name
 CUES = (
     *("CUDA", "HSA_", "Memory ", "Xid", "Error", "ssertion", "========= ", "AMDGPU ", "SIG"),
     *("was encountered", "ed address", "ge fault", "VM fault", "gered", "ch failure", "guration arg"),
+    "invalid argument",
 )
 """Every message below holds one of these, so that most lines are passed over at once."""
 
@@ -57,6 +58,13 @@ _MESSAGES = [
         (Reporter.RUNTIME, Kind.HARDWARE, r"uncorrectable (?:ECC|NVLink) error (?:encountered|detected during)"),
         (Reporter.RUNTIME, Kind.LAUNCH, r"invalid configuration argument|(?:cuda|hip)ErrorInvalidConfiguration"),
         (Reporter.RUNTIME, Kind.LAUNCH, r"Triton Error \[(?:CUDA|HIP)\]: .{0,30}invalid argument"),
+        (
+            Reporter.RUNTIME,
+            Kind.PERHAPS_LAUNCH,
+            r"(?i:\b(?:CUDA|HIP|ROCm) (?:\w+ )?(?:error|failure|failed)\b).{0,200}invalid argument"
+            r"|(?:(?:cuda|hip)ErrorInvalidValue|CUDA_ERROR_INVALID_VALUE|GPUassert): invalid argument"
+            r"|invalid argument.{0,30}(?:cu|cuda|hip)LaunchKernel",
+        ),
     )
 ]
 # Source code in a traceback or a compiler's warning, and PyTorch's pointer to the manual.

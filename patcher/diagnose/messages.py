@@ -19,7 +19,7 @@ _REPORT_LINES = 60
 _OPEN = 32
 """How many crashes, and how many unfinished reports, are held back for what later lines add."""
 _DETAIL = {reporter: rank for rank, reporter in enumerate(Reporter)}
-_FAMILY = {Kind.MISALIGNED: Kind.ILLEGAL_ADDRESS, Kind.INDEX: Kind.ASSERTION}
+_FAMILY = {Kind.MISALIGNED: Kind.ILLEGAL_ADDRESS, Kind.INDEX: Kind.ASSERTION, Kind.PERHAPS_LAUNCH: Kind.LAUNCH}
 Scope = tuple[int, int | None]
 
 

@@ -1,6 +1,10 @@
+import bz2
 import gzip
 import json
+import lzma
 import re
+import subprocess
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -94,6 +98,54 @@ def test_gzip(diagnose):
     for broken in (packed[:-12], b"plain"):
         with pytest.raises(KpatchError, match=r"0\.gz: "):
             diagnose(broken, suffix=".gz")
+
+
+PACKED = {
+    "gzip": gzip.compress(HSA.encode()),
+    "bzip2": bz2.compress(HSA.encode()),
+    "xz": lzma.compress(HSA.encode()),
+    "lzma": lzma.compress(HSA.encode(), lzma.FORMAT_ALONE),
+    "zstd": b"\x28\xb5\x2f\xfd\x04\x58",
+    "lz4": b"\x04\x22\x4d\x18\x64\x40",
+    "zip": b"PK\x03\x04\x14\x00",
+    "7z": b"7z\xbc\xaf\x27\x1c",
+}
+
+
+@pytest.mark.parametrize("packed", PACKED.values(), ids=PACKED)
+def test_compressed_data_under_another_name_is_refused(diagnose, packed):
+    with pytest.raises(KpatchError, match=r"0\.log: compressed"):
+        diagnose(packed)
+    with pytest.raises(KpatchError, match=r"0\.gz: compressed"):
+        diagnose(gzip.compress(packed), suffix=".gz")
+
+
+def test_compressed_data_on_a_pipe_is_refused(repo, environment):
+    command = [sys.executable, "-m", "patcher", "diagnose", "--log", "-"]
+    done = subprocess.run(command, input=PACKED["gzip"], cwd=repo, env=environment, capture_output=True)
+    assert (done.returncode, done.stdout) == (2, b"")
+    assert b"-: compressed" in done.stderr
+
+
+def test_an_invalid_argument_is_a_launch_that_was_perhaps_refused(diagnose):
+    status, text = diagnose(
+        "RuntimeError: CUDA error: invalid argument\nSearch for `cudaErrorInvalidValue' in a book.\n"
+    )
+    assert (status, text.splitlines()[0]) == (1, "0.log:1: launch-perhaps-refused")
+    assert "65,535" in text
+    assert "other calls give the same error" in text
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "mount: invalid argument",
+        "OSError: [Errno 22] Invalid argument",
+        '========= Program hit cudaErrorInvalidValue due to "invalid argument" on CUDA API call to cudaMemcpy.',
+    ],
+)
+def test_an_invalid_argument_of_something_else_is_no_fault(diagnose, line):
+    assert diagnose(line)[0] == 0
 
 
 def test_unreadable_files(diagnose):
