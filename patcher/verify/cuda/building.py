@@ -21,7 +21,7 @@ from patcher.processes import cores
 from patcher.report.paths import shown
 from patcher.settings import nearest
 from patcher.verify.cuda.flags import ProjectFlags, default_standard
-from patcher.verify.cuda.overlay import Shadow, shadowed
+from patcher.verify.cuda.overlay import Shadow, is_escaped, needs_copy, shadowed
 
 _SECONDS = 600
 _STRING = r'"((?:[^"\\\n]|\\.)*)"'
@@ -133,13 +133,15 @@ class Builder:
         standard = default_standard(itertools.chain(made_up.values(), sources))
         project = self._flags(root, nearest([path.parent]).folder)
         flags = project.of(path, [folder.resolve() for folder in unit.include_dirs], unit.hip, standard)
-        named = [flag.value for flag in flags if isinstance(flag.value, Path) and flag.value.is_relative_to(root)]
+        named = [flag.value for flag in flags if isinstance(flag.value, Path)]
+        copies = {item: item.read_bytes() for item in (path, *named) if item.is_file() and needs_copy(item)}
+        named = [item for item in named if item.is_relative_to(root) or is_escaped(item)]
         folders = [file.resolve().parent for file in (path, *unit.headers)]
         folders += [item if item.is_dir() else item.parent for item in named if item.exists()]
         options = _hipcc_options(unit, arch) if unit.hip else _nvcc_options(program, arch)
-        command = [program, "-c", "-O3", "-w", *options, *(word for flag in flags for word in flag.words(unit.hip))]
+        command = [program, "-c", "-O3", "-w", *options, *(word for flag in flags for word in flag.words())]
         with tempfile.TemporaryDirectory(prefix="kpatch-", ignore_cleanup_errors=True) as name:
-            shadow = Shadow(Path(name), files, folders)
+            shadow = Shadow(Path(name), copies | files, folders)
             status, output = self._run([*command, shadowed(path), "-o", "unit.o"], shadow.folder, path)
             if status:
                 raise _failure(status, output, shadow, path)

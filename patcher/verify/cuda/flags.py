@@ -53,11 +53,9 @@ class Flag:
     name: str
     value: str | Path = ""
 
-    def words(self, hip: bool) -> list[str]:
+    def words(self) -> list[str]:
         """For a compiler that runs in a shadow's folder."""
         value = shadowed(self.value) if isinstance(self.value, Path) else self.value
-        if isinstance(self.value, Path) and "," in value and not hip:
-            value = f'"{value}"'
         return [self.name, value] if self.name in ("-isystem", "-include") else [self.name + value]
 
 
@@ -182,19 +180,19 @@ def _shaping(flags: Iterable[Flag], hip: bool) -> Iterator[Flag]:
 
 def _installed(hip: bool) -> Iterator[Flag]:
     """What a torch extension's build would add."""
-    yield Flag("-isystem", sysconfig.get_path("include"))
+    yield Flag("-isystem", Path(sysconfig.get_path("include")).resolve())
     for torch in _package_folders("torch"):
-        yield Flag("-isystem", str(torch / "include"))
-        yield Flag("-isystem", str(torch / "include/torch/csrc/api/include"))
+        yield Flag("-isystem", torch / "include")
+        yield Flag("-isystem", torch / "include/torch/csrc/api/include")
         # A CPU build has the CUDA headers, but for this generated one.
         if not (torch / "include/c10/cuda/impl/cuda_cmake_macros.h").exists():
             yield Flag("-D", "C10_CUDA_NO_CMAKE_CONFIGURE_FILE")
     for nvidia in () if hip else _package_folders("nvidia"):
         # Searched last, since a wheel may be of another release than the toolkit.
         for folder in sorted(nvidia.glob("*/include")):
-            yield Flag("-Xcompiler=", f"-idirafter{shlex.quote(str(folder))}")
+            yield Flag("-Xcompiler=-idirafter", folder)
 
 
 def _package_folders(name: str) -> list[Path]:
     spec = find_spec(name)
-    return [Path(folder) for folder in spec.submodule_search_locations or ()] if spec else []
+    return [Path(folder).resolve() for folder in spec.submodule_search_locations or ()] if spec else []

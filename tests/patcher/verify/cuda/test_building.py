@@ -88,6 +88,26 @@ def test_a_replaced_header_is_the_only_difference(builder, root, arch):
 
 
 @both
+@pytest.mark.parametrize("odd", ["a$b", "`echo a` $(echo b) 'c' \"d\", e;f\\g&%20"], ids=["dollar", "all"])
+def test_no_name_is_read_by_a_shell(builder, root, arch, odd, monkeypatch):
+    root = root.rename(root.with_name(odd))
+    header, source = root / "include/scale.h", root / f"src/{odd}.cuh"
+    outside, wheels = root.with_name(f"{odd} headers"), root / ".venv"
+    for file in (outside / "outside.h", wheels / "torch/include/wheel.h", root / "src/a$b/near.h"):
+        file.parent.mkdir(parents=True)
+        file.touch()
+    monkeypatch.setattr(flags, "_package_folders", lambda name: [wheels / name])
+    (root / "linked").unlink()
+    (root / "linked").symlink_to("include")
+    (root / "kpatch.toml").write_text(f"include-dirs = [{json.dumps(str(outside))}]")
+    source.write_bytes(b'#include <outside.h>\n#include <wheel.h>\n#include "a$b/near.h"\n' + SOURCE)
+    unit = replace(unit_of(root, arch), path=source)
+    code = builder.build(unit, {header: HEADER.replace(b"7001", b"7003")}, arch).ptx
+    assert "7003" in code or hex(7003) in code
+    assert {str(header), str(source)} <= set(re.findall(r'\.file\s+\d+ "(.*)"', code))
+
+
+@both
 def test_an_error_in_host_code_has_its_real_place(builder, root, arch):
     overlay = {root / "include/scale.h": HEADER + b"#ifndef __CUDA_ARCH__\nint host() { return oops; }\n#endif\n"}
     message, missing = failure(builder, unit_of(root, arch), overlay, arch)
