@@ -105,8 +105,6 @@ class Witness:
     far: Spread
     edge: Spread | None
     """The largest spread for which the launch still chooses 32 bits."""
-    binding: bool
-    """Whether the patch claims to cure everything that wraps in `far`."""
     racing: tuple[str, ...] = ()
     """Outputs that may depend on the order of programs there, which a loop changes. They cannot reject a patch."""
 

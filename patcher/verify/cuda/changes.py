@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from codemods.cuda.analysis import Kernel
+from codemods.cuda.analysis import Kernel, View
+from codemods.cuda.overflows import find_overflows
+from codemods.cuda.values import Value
 from codemods.project import Project
 from codemods.sizes import SizeModel
 from patcher.verify.cuda.jobs import Line
@@ -40,6 +42,19 @@ class Change:
         """Those of the kernel and its helpers that differ in more than their spacing."""
         own = {line for function in self.patched.views[0].trace.functions for line in function.syntax.lines}
         return [line for path in self.edited for line in self._differing(path) if line in own]
+
+    def missed(self, original: View, patched: View) -> Iterator[Value]:
+        """Where the patched kernel can still wrap, though the change rewrote that offset or claims every finding."""
+        old, new = (
+            [start for overflow in find_overflows(view, self.model, possible=False) for start in overflow.starts]
+            for view in (original, patched)
+        )
+        spellings = {start.syntax.compact for start in old if start.syntax}
+        for start in new:
+            if start.syntax is None or start.syntax.file.path not in self.edited:
+                continue
+            if self.cures_all or start.syntax.compact not in spellings:
+                yield start
 
     def _differing(self, path: Path) -> Iterator[Line]:
         before, after = (["".join(line.split()) for line in p.source(path).lines] for p in (self.before, self.after))

@@ -77,7 +77,8 @@ class Check:
                 return job
             if planner.looped_axes:
                 return replace(job, oversized=oversized_trials(planner))
-            return replace(job, witnesses=offset_witnesses(planner, self.change.cures_all))
+            missed = {value for arm in arms for value in self.change.missed(original.view, arm.view)}
+            return replace(job, witnesses=offset_witnesses(planner, missed))
 
     def _versions(self, pair: Pair, unrun: set[Line]) -> Iterator[tuple[Version, list[Version]]]:
         """Each instantiation with its patched ones, first those with the most changed lines that have not run yet."""

@@ -96,8 +96,13 @@ class Witness:
     """The original, moved too little to wrap. If it agrees with `near`, results do not depend on position."""
     far_original: Window
     far_patched: Window
-    binding: bool
-    """Whether the patch claims to cure everything that wraps in `far`."""
+    still_wraps: bool = False
+    """By its arithmetic, `far_patched` wraps an offset that the patch claims to cure."""
+
+    @property
+    def blames_patch(self) -> bool:
+        """Whether a difference in `far_patched` can be told from results that rightly depend on position."""
+        return self.control is not None or self.still_wraps
 
 
 @dataclass(frozen=True)

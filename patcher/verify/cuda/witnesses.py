@@ -5,7 +5,7 @@ PERIOD too, so over buffers that repeat with that period the right results are t
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -25,19 +25,20 @@ _MAX_OVERSIZED_THREADS = 2**27
 _GROWING = (Role.ROWS, Role.ELEMENTS, Role.BATCH, Role.HIDDEN, Role.OTHER, Role.VOCABULARY)
 
 
-def offset_witnesses(planner: Planner, binding: bool) -> tuple[Witness, ...]:
+def offset_witnesses(planner: Planner, missed: Set[Value]) -> tuple[Witness, ...]:
+    """None wraps an offset of the patched kernel, unless it wraps one of `missed`, which the patch claims to cure."""
     found: list[Witness] = []
     for sizes in [*planner.ranked([(6, 512), (5, 2048)])[:1], *planner.small()[:1]]:
         with suppress(NoLaunch):
-            found += _Offsets(planner, planner.sizer.laid_out(sizes), binding).witnesses()
+            found += _Offsets(planner, planner.sizer.laid_out(sizes), missed).witnesses()
         if found:
             break
     return tuple(found[:_MAX_WITNESSES])
 
 
 class _Offsets:
-    def __init__(self, planner: Planner, sizes: Sizes, binding: bool) -> None:
-        self.planner, self.sizer, self.sizes, self.binding = planner, planner.sizer, sizes, binding
+    def __init__(self, planner: Planner, sizes: Sizes, missed: Set[Value]) -> None:
+        self.planner, self.sizer, self.sizes, self.missed = planner, planner.sizer, sizes, missed
         self.near = planner.launches(sizes)[0]
         self.whole = Window(self.near, (0, 0, 0), self.near.grid)
 
@@ -83,9 +84,10 @@ class _Offsets:
             if not wrapping:
                 control = window
             elif max(evaluation.of(value).high for value in wrapping) > 2**32:
-                if not self.planner.wrapping(self.planner.patched[patched.program - 1], evaluation):
+                remaining = self.planner.wrapping(self.planner.patched[patched.program - 1], evaluation)
+                if not remaining or not self.missed.isdisjoint(remaining):
                     text, far = describe(sizes), replace(window, launch=patched)
-                    yield Witness(text, self.planner.buffers, self.whole, control, window, far, self.binding)
+                    yield Witness(text, self.planner.buffers, self.whole, control, window, far, bool(remaining))
                 return
 
     def _first_block(self, launch: Launch, at_end: bool) -> Triple | None:

@@ -1,9 +1,10 @@
 """Launches on which 32-bit offsets wrap, yet whose right answer is that of a small launch.
 
 Each takes the small launch's data and moves it: apart, by a huge stride; to the end of a huge batch; or to where
-huge indices point.
+huge indices point. A patch that is wrong on one is rejected, so none may wrap an offset that it is not meant to cure.
 """
 
+import ast
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,9 +13,10 @@ from functools import partial
 
 from codemods.sizes import INT32_LIMIT, ORDINARY, Role
 from codemods.triton.addresses import magnitude_inputs
+from codemods.triton.analysis import Kernel
 from codemods.triton.overflows import Overflows
 from codemods.triton.values import Op, Value, ancestors
-from codemods.triton.widths import width_inputs
+from codemods.triton.widths import wide_values, width_inputs
 from patcher.verify.jobs import Placement, Spread, Trial, Witness
 from patcher.verify.plan.pairing import Pairing
 from patcher.verify.plan.ranges import Ranges
@@ -52,7 +54,11 @@ class Stretch:
 
 class Witnesses:
     def __init__(self, pairing: Pairing, overflows: Overflows, cures_all: bool) -> None:
-        self.pairing, self.sketcher, self.overflows, self.cures_all = pairing, pairing.sketcher, overflows, cures_all
+        self.pairing, self.sketcher = pairing, pairing.sketcher
+        untouched = _untouched(self.sketcher.kernel, pairing.patched)
+        self._left = set() if cures_all else untouched & overflows.risks.keys()
+        self._safe_within_model = untouched - overflows.risks.keys()
+        self.overflows = overflows.without(self._left.intersection(overflows.starts))
         self.scenarios = Scenarios(self.sketcher)
 
     def plan(self, sketches: Sequence[Sketch]) -> tuple[Witness, ...]:
@@ -61,9 +67,15 @@ class Witnesses:
         for sketch in sketches:
             if len(found) < _MAX_WITNESSES - 1:
                 stretches = (*self._strides(sketch), *self._indices(sketch), *self._counts(sketch))
-                found += [(len(self._wrapping(s.at(s.far)[0]) & self.overflows.risks.keys()), s) for s in stretches]
+                found += [(self._hits(stretch), stretch) for stretch in stretches]
         ranked = sorted((item for item in found if item[0]), key=lambda item: -item[0])
         return tuple(self._witness(stretch) for _, stretch in ranked[:_MAX_WITNESSES])
+
+    def _hits(self, stretch: Stretch) -> int:
+        """How many of the offsets that the patch claims to cure wrap. 0 if one that it does not claim wraps too."""
+        wrapping = self._wrapping(stretch.at(stretch.far)[0])
+        unclaimed = self._left if stretch.within_model else self._left | self._safe_within_model
+        return 0 if wrapping & unclaimed else len(wrapping & self.overflows.risks.keys())
 
     def _witness(self, stretch: Stretch) -> Witness:
         compact = self.pairing.trial(stretch.base)
@@ -73,8 +85,7 @@ class Witnesses:
             return Spread(self.pairing.trial(sketch, compact), placements)
 
         far, edge = spread(stretch.far), _last_like(compact, spread, stretch)
-        binding = self.cures_all and stretch.within_model
-        return Witness(stretch.description, compact, spread(stretch.control), far, edge, binding, stretch.racing)
+        return Witness(stretch.description, compact, spread(stretch.control), far, edge, stretch.racing)
 
     def _wrapping(self, sketch: Sketch) -> set[Value]:
         """The 32-bit offsets that pass 2^31."""
@@ -232,6 +243,25 @@ class Witnesses:
             if control and linear and small and valid and (within or far == needed[0]):
                 yield Stretch(description.format(f"{far * granule:,}"), base, at, control, far, within)
                 return
+
+
+def _untouched(original: Kernel, patched: Kernel) -> set[Value]:
+    """The original's offsets that the patched kernel spells the same, and still computes in 32 bits."""
+    wide, after = wide_values(patched.addresses, trust_names=False), _by_spelling(patched)
+    return {
+        old
+        for spelling, values in _by_spelling(original).items()
+        for old, new in zip(values, after.get(spelling, ()), strict=False)
+        if new not in wide and new not in patched.flow.gated
+    }
+
+
+def _by_spelling(kernel: Kernel) -> dict[tuple[Op, str], list[Value]]:
+    spelled: dict[tuple[Op, str], list[Value]] = {}
+    for value in kernel.flow.values:
+        if value.syntax and value in kernel.addresses.offsets:
+            spelled.setdefault((value.op, ast.unparse(value.syntax)), []).append(value)
+    return spelled
 
 
 def moved_up(

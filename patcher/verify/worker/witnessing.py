@@ -90,34 +90,33 @@ class _Run:
         with ExitStack() as scope:
             memory = self.space.lay_out(witness.control, False, scope)
             self._leave_out(self._wrong(self.original, witness.control.trial.original, witness.control, memory))
-        if witness.edge:
-            self._check_edge(witness.edge)
+        right_at_edge = witness.edge is None or self._check_edge(witness.edge)
         with ExitStack() as scope:
             far, memory = witness.far, self.space.lay_out(witness.far, True, scope)
-            self.progress.stage(
-                f"running the patch on {witness.description}", RUN_SECONDS, blames_patch=witness.binding
-            )
+            self.progress.stage(f"running the patch on {witness.description}", RUN_SECONDS, blames_patch=True)
             wrong = self._wrong(self.patched, far.trial.patched, far, memory)
             if blamed := [name for name in wrong if name not in witness.racing]:
-                failure = Rejected if witness.binding else Inconclusive
-                raise failure(f"the patch is still wrong in {blamed[0]} on {witness.description}")
+                raise Rejected(f"the patch is still wrong in {blamed[0]} on {witness.description}")
+            if not right_at_edge:
+                raise Inconclusive("the kernel's results depend on where its data lies")
             self._leave_out(wrong)
             fault = self._original_fault(far, memory)
         left_out = [name for name in self.reference.written if name not in self.compared]
         caveat = f" (not compared: {', '.join(left_out)}, which that changes)" if left_out else ""
         return f"on {witness.description} the original {fault} and the patch is right{caveat}"
 
-    def _check_edge(self, edge: Spread) -> None:
-        """Just under its limit, the 32-bit arm has to be right wherever the 64-bit one is."""
+    def _check_edge(self, edge: Spread) -> bool:
+        """Just under its limit, the 32-bit arm has to be right wherever the 64-bit one is. False if that is not."""
         assert edge.trial.unseen is not None
         self.progress.stage("running the patch just under its 32-bit limit", RUN_SECONDS)
         with ExitStack() as scope:
             memory = self.space.lay_out(edge, True, scope)
             if self._wrong(self.patched, edge.trial.unseen, edge, memory):
-                raise Inconclusive("the kernel's results depend on where its data lies")
+                return False
             self.progress.stage("running the patch just under its 32-bit limit", RUN_SECONDS, blames_patch=True)
             if wrong := self._wrong(self.patched, edge.trial.patched, edge, memory):
                 raise Rejected(f"the launch chooses 32 bits at a size where {wrong[0]} comes out wrong")
+        return True
 
     def _original_fault(self, far: Spread, memory: Memory) -> str:
         self.progress.stage("running the original on a witness", RUN_SECONDS)

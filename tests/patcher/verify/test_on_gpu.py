@@ -41,8 +41,8 @@ def pool():
 def check(pool, change):
     """Speed is left out of it unless a budget is given."""
 
-    def run(before, after, max_slowdown=1000):
-        return Checker(pool, Policy(max_slowdown=max_slowdown, cache=False)).check(change(before, after))
+    def run(before, after, max_slowdown=1000, cures_all=True):
+        return Checker(pool, Policy(max_slowdown=max_slowdown, cache=False)).check(change(before, after, cures_all))
 
     return run
 
@@ -69,6 +69,14 @@ def test_a_wrong_patch_is_rejected(check, example, old, new, cause):
     evidence = check(source, source.replace("row = tl.program_id(0)", WIDE).replace(old, new))
     assert evidence.verdict is Verdict.REJECTED
     assert cause in evidence.reason
+
+
+@pytest.mark.parametrize(("width", "verdict"), [("int64", Verdict.PROVED), ("int32", Verdict.REJECTED)])
+def test_a_patch_that_leaves_one_finding_stands_or_falls_by_the_other(check, example, width, verdict):
+    source = example("scale_rows")
+    evidence = check(source, source.replace("row * x_stride", f"row.to(tl.{width}) * x_stride"), cures_all=False)
+    assert evidence.verdict is verdict, evidence
+    assert "x_stride =" in (evidence.witness or evidence.reason)
 
 
 def test_a_patch_that_does_a_tenth_more_work_is_rejected(check):

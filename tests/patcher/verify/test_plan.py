@@ -61,6 +61,25 @@ def test_a_gate_is_off_for_small_launches_and_on_for_its_witness(change, candida
     assert math.prod(job.timings[0][-1].original.grid) > 1000
 
 
+def stretched(change):
+    """The strides that the witnesses make huge."""
+    witnesses = first_plan(change)[1].job.witnesses
+    scalars = [(w.compact.original.scalars, w.far.trial.original.scalars) for w in witnesses]
+    return [{name for name in ("x_stride", "out_stride") if near[name] != far[name]} for near, far in scalars]
+
+
+@pytest.mark.parametrize("cast", ["row.to(tl.int64) * x_stride", "row.to(tl.int32) * x_stride"])
+def test_no_witness_wraps_a_finding_that_the_patch_leaves(change, example, cast):
+    source = example("scale_rows")
+    assert stretched(change(source, source.replace("row * x_stride", cast), cures_all=False)) == [{"x_stride"}]
+
+
+def test_a_patch_that_claims_every_finding_is_tried_on_one_that_it_missed(change, example):
+    source = example("scale_rows")
+    missed = source.replace("row * x_stride", "row.to(tl.int64) * x_stride")
+    assert stretched(change(source, missed))[0] == {"x_stride", "out_stride"}
+
+
 def test_the_patched_launch_is_read_from_its_own_text(change, example):
     source = example("bias_add")
     (trial,) = first_plan(change(source, source.replace("1024", "512")))[1].job.trials

@@ -62,7 +62,7 @@ def run_witness(witness: Witness, bench: Bench) -> str:
 
     try:
         moves = witness.control is not None and bool(differences(witness.control))
-        binding = witness.binding and witness.control is not None and not moves
+        binding = witness.blames_patch and not moves
     except Inconclusive:
         moves = binding = False
     with bench.running_patch(f"running the patch on {description}", binding):

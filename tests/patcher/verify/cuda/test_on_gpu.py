@@ -42,7 +42,7 @@ def check():
     """The evidence for a fixture's candidate, with one piece of its text replaced."""
     with Pool(1) as pool, Builder() as builder:
 
-        def evidence(rule, case, candidate=0, old="", new=""):
+        def evidence(rule, case, candidate=0, old="", new="", cures_all=True):
             file = FIXTURES / rule / case / "before/kernel.cu"
             text = file.read_text()
             patched = texts(text, rule)[candidate]
@@ -50,7 +50,7 @@ def check():
             before = Project({file: text.encode()})
             after = before.edited([Edit(file, 0, len(text), patched.replace(old, new))])
             (kernel,) = before.cuda.kernels_in([file])
-            change = Change(kernel, after.cuda.named(kernel.id), before, after, SizeModel(), True, False)
+            change = Change(kernel, after.cuda.named(kernel.id), before, after, SizeModel(), cures_all, False)
             return Check(change, builder, pool.machine, pool.run, threading.RLock()).evidence(ANY_SLOWDOWN)
 
         yield evidence
@@ -76,3 +76,10 @@ def test_a_broken_patch_is_rejected(check, rule, case, old, new):
     evidence = check(rule, case, old=old, new=new)
     assert (evidence.verdict, evidence.too_slow) == (Verdict.REJECTED, False), evidence
     assert "does not compile" not in evidence.reason
+
+
+@pytest.mark.parametrize("cures_all", [True, False])
+def test_a_patch_that_still_wraps_is_rejected_whatever_else_it_leaves(check, cures_all):
+    evidence = check(OFFSETS, "row-times-size", old="(int64_t)token", new="(int)token", cures_all=cures_all)
+    assert evidence.verdict is Verdict.REJECTED, evidence
+    assert "still wrong" in evidence.reason

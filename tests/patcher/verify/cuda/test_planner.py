@@ -122,19 +122,19 @@ def plan(builder, tmp_path_factory):
     """The evidence for a candidate, and the jobs that were sent to a worker that passes them all."""
     files = {}
 
-    def jobs(text, rule, candidate=0, runs_all=True):
+    def jobs(text, rule, candidate=0, runs_all=True, patched=None, cures_all=True):
         if text not in files:
             files[text] = tmp_path_factory.mktemp("plan") / "kernel.cu"
             files[text].write_text(text)
         before, sent = Project({files[text]: text.encode()}), []
-        after = before.edited([Edit(files[text], 0, len(text), texts(text, rule)[candidate])])
+        after = before.edited([Edit(files[text], 0, len(text), patched or texts(text, rule)[candidate])])
         (kernel,) = before.cuda.kernels_in([files[text]])
 
         def run(job):
             sent.append(job)
             return Result(Evidence(Verdict.VERIFIED), ran=frozenset(range(len(job.lines) * runs_all)))
 
-        change = Change(kernel, after.cuda.named(kernel.id), before, after, SizeModel(), True, rule == ATOMICS)
+        change = Change(kernel, after.cuda.named(kernel.id), before, after, SizeModel(), cures_all, rule == ATOMICS)
         machine = Machine(None, "a GPU", arch="sm_90")
         return Check(change, builder, machine, run, contextlib.nullcontext()).evidence(2.0), sent
 
@@ -174,7 +174,20 @@ def test_a_witness_wraps_by_whole_periods_and_its_control_does_not_wrap(plan):
         assert (last_offset(witness.far_original) - last_offset(witness.near)) % PERIOD == 0
         assert witness.control is None or last_offset(witness.control) < 2**31
         assert (witness.far_original.launch.program, witness.far_patched.launch.program) == (0, 1)
-        assert witness.binding
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cures_all", "tried"),
+    [
+        ("blockIdx.x * hidden_size", "(int)blockIdx.x * hidden_size", False, True),
+        ("x[i] = 1", "x[(int64_t)i] = 1", True, True),
+        ("x[i] = 1", "x[(int64_t)i] = 1", False, False),
+    ],
+    ids=["rewritten", "claimed", "left"],
+)
+def test_an_offset_that_still_wraps_gets_a_witness_unless_the_patch_leaves_it(plan, old, new, cures_all, tried):
+    _, (job,) = plan(ROWS, OFFSETS, patched=ROWS.replace(old, new), cures_all=cures_all)
+    assert {witness.blames_patch for witness in job.witnesses} == ({True} if tried else set())
 
 
 def test_a_width_chosen_at_launch_is_narrow_in_trials_and_wide_in_witnesses(plan):

@@ -74,10 +74,10 @@ def trial(original, patched, *grid, **arguments):
     return Trial(BUFFERS, launch(original, *grid, **arguments), launch(patched, *grid, **arguments))
 
 
-def witness(original, patched, place, binding=True):
+def witness(original, patched, place):
     """`place` gives a window that is moved by some number of periods."""
     windows = place(original, 0), place(original, 1), place(original, 1000), place(patched, 1000)
-    return Witness("a large input", BUFFERS, *windows, binding)
+    return Witness("a large input", BUFFERS, *windows)
 
 
 def by_stride(name, periods):
@@ -182,15 +182,14 @@ class TestOnGpu:
         assert evidence.verdict is Verdict.PROVED, evidence
 
     @pytest.mark.parametrize(
-        ("original", "patched", "binding", "verdict", "reason"),
+        ("original", "patched", "verdict", "reason"),
         [
-            ("narrow", "late", True, Verdict.REJECTED, "the patch is still wrong"),
-            ("narrow", "late", False, Verdict.VERIFIED, "no witness: the results on"),
-            ("wide", "wide", True, Verdict.VERIFIED, "no witness: the original is right"),
+            ("narrow", "late", Verdict.REJECTED, "the patch is still wrong"),
+            ("wide", "wide", Verdict.VERIFIED, "no witness: the original is right"),
         ],
     )
-    def test_a_witness_that_proves_nothing(self, run, original, patched, binding, verdict, reason):
-        small, witnesses = trial(original, patched), (witness(original, patched, by_stride, binding),)
+    def test_a_witness_that_proves_nothing(self, run, original, patched, verdict, reason):
+        small, witnesses = trial(original, patched), (witness(original, patched, by_stride),)
         evidence = run(small, timings=(small,), witnesses=witnesses).evidence
         assert (evidence.verdict, evidence.reason[: len(reason)]) == (verdict, reason)
 
