@@ -59,6 +59,7 @@ def _received(connection: Any) -> Any:
 def _answer(task: Callable[[], object], connection: Connection, inherited: Sequence[Connection]) -> None:
     # The parent stops it. If that is killed outright, the broken pipe does.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     gc.disable()
     for other in inherited:

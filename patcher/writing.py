@@ -16,7 +16,19 @@ from patcher.report.paths import shown
 
 
 def write_patches(project: Project, outcomes: Sequence[Outcome]) -> list[Outcome]:
-    """Write the patches that are not held back. One that touches a file which cannot be replaced is held back whole."""
+    """Write the patches that are not held back, and whose files can be replaced."""
+    settled = hold_back_unwritable(project, outcomes)
+    files = final_files(project, settled)
+    # A formatter takes long enough for an editor to save in between.
+    if any(_obstacle(path, project.files[path]) for path in files):
+        return write_patches(project, settled)
+    with _uninterrupted():
+        replace_all(files)
+    return settled
+
+
+def hold_back_unwritable(project: Project, outcomes: Sequence[Outcome]) -> list[Outcome]:
+    """A patch that touches a file which cannot be replaced is held back whole."""
     paths = {path for outcome in outcomes for path in outcome.candidate.paths}
     obstacles = {path: _obstacle(path, project.files[path]) for path in paths}
     settled: list[Outcome] = []
@@ -30,12 +42,6 @@ def write_patches(project: Project, outcomes: Sequence[Outcome]) -> list[Outcome
             }
             outcome = replace(outcome, held_back=obstacle)
         settled.append(outcome)
-    files = final_files(project, settled)
-    # A formatter takes long enough for an editor to save in between.
-    if any(_obstacle(path, project.files[path]) for path in files):
-        return write_patches(project, settled)
-    with _uninterrupted():
-        replace_all(files)
     return settled
 
 
@@ -49,9 +55,9 @@ def _obstacle(path: Path, expected: bytes) -> str | None:
 
 @contextmanager
 def _uninterrupted() -> Iterator[None]:
-    """Hold Ctrl-C and `kill` back until the block ends."""
+    """Hold Ctrl-C, `kill` and a hangup back until the block ends."""
     received: list[int] = []
-    numbers = (signal.SIGINT, signal.SIGTERM)
+    numbers = [n for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) is not signal.SIG_IGN]
     handlers = [signal.signal(number, lambda number, _: received.append(number)) for number in numbers]
     try:
         yield

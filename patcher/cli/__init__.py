@@ -47,6 +47,9 @@ def __getattr__(name: str) -> typer.Typer:
 def main() -> None:
     # `kill` unwinds as Ctrl-C does, which stops the workers and removes temporary files.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # So does a closed terminal, which does not reach the commands that kpatch runs in sessions of their own.
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, _hang_up)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
@@ -66,6 +69,12 @@ def main() -> None:
 
         print(f"kpatch: {printable(_describe(error))}", file=sys.stderr)
         sys.exit(2)
+
+
+def _hang_up(*_: object) -> None:
+    """The shell and the terminal may each send SIGHUP, and the second must not cut the clean-up short."""
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    raise KeyboardInterrupt
 
 
 def _flush() -> None:

@@ -1,6 +1,5 @@
 """`kpatch diagnose`."""
 
-import signal
 import sys
 from enum import Enum
 from pathlib import Path
@@ -50,9 +49,6 @@ def diagnose(
     from patcher.diagnose.session import diagnose_command
     from patcher.report import diagnosis_json, diagnosis_text
 
-    # The command has a session of its own, so a closed terminal would not end it.
-    if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:
-        signal.signal(signal.SIGHUP, signal.default_int_handler)
     wanted = {Sanitizer.ALWAYS: True, Sanitizer.NEVER: False}.get(sanitizer or Sanitizer.AUTO)
     diagnosis = diagnose_command(arguments, repeat or 1, wanted, repository)
     if output is Format.JSON:
