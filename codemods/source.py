@@ -3,10 +3,12 @@
 import ast
 import io
 import tokenize
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
+
+from codemods.saved_bytes import spelled_as_saved
 
 Located = ast.expr | ast.stmt | ast.arg | ast.keyword
 
@@ -17,15 +19,17 @@ class Source:
     text: str
     """With its line ends as they were saved."""
     encoding: str = "utf-8"
+    saved: bytes = field(default=b"", repr=False, compare=False)
+    """What `decode` was given, before any edit."""
 
     @classmethod
     def decode(cls, path: Path, data: bytes) -> "Source":
         encoding, _ = tokenize.detect_encoding(io.BytesIO(data).readline)
-        return cls(path, data.decode(encoding), encoding)
+        return cls(path, data.decode(encoding), encoding, data)
 
     def encode(self) -> bytes:
         """C++ declares no encoding, so bytes that are not UTF-8 are carried through as they are."""
-        return self.text.encode(self.encoding, "surrogateescape")
+        return spelled_as_saved(self.text, self.saved, self.encoding)
 
     @cached_property
     def lines(self) -> list[str]:

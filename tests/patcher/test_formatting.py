@@ -116,6 +116,32 @@ def test_a_file_stays_as_it_was_saved(final, saved):
     assert final(RUFF, saved(PYTHON)) == saved(WRAPPED)
 
 
+# Each has a spelling that Python reads and does not write. The cp932 one has both spellings of one character.
+SPELLINGS = {
+    "cp932": b"\x87\x90\x81\xe0\xfb\xfc",
+    "big5": b"\xa2\x40",
+    "euc_jp": b"\x8f\xa2\xb7",
+    "iso2022_jp": b"\x1b$@0!\x1b(J",
+    "utf-7": b"+AGEA6Q-",
+}
+
+
+@pytest.mark.parametrize("configs", [{}, RUFF, BLACK], ids=["no formatter", "ruff", "black"])
+@pytest.mark.parametrize("encoding", SPELLINGS)
+def test_comments_keep_their_bytes_on_and_off_the_patched_line(final, configs, encoding):
+    def saved(text):
+        lines = text.replace("é", "e").replace(" + ", " - ").encode().splitlines()
+        commented = [line + (b"  # " + SPELLINGS[encoding]) * line.endswith((b")", b"1", b"3")) for line in lines]
+        return b"\n".join([f"# coding: {encoding}".encode(), *commented, b""])
+
+    assert final(configs, saved(PYTHON)) == saved(WRAPPED if configs else PATCHED)
+
+
+def test_lines_that_read_alike_keep_their_own_bytes(final):
+    data = b"# coding: cp932\nx = ROW  # \x87\x90\nx = ROW  # \x81\xe0\nx = ROW  # \x87\x90\n"
+    assert final({}, data, new="row") == data.replace(b"ROW", b"row", 1)
+
+
 def test_cpp_keeps_its_neighbours_and_its_bytes(final):
     def saved(text):
         return b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode("latin-1")

@@ -29,6 +29,8 @@ SAVED = {
     "latin-1": lambda text: (
         ("// é\n" if "#include" in text else "# coding: latin-1\n# é\n").encode("latin-1") + text.encode()
     ),
+    # Python would write this character as 81 E0.
+    "cp932": lambda text: (b"// " if "#include" in text else b"# coding: cp932\n# ") + b"\x87\x90\n" + text.encode(),
     "no last newline": lambda text: text.rstrip().encode(),
 }
 
@@ -116,6 +118,29 @@ def test_ctrl_c_waits_for_the_last_file(files, write, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         write()
     assert (patched(files), sorted(files[0].parent.iterdir())) == ([True, True], files)
+
+
+@pytest.fixture
+def on_hangup():
+    before = signal.getsignal(signal.SIGHUP)
+    yield lambda handler: signal.signal(signal.SIGHUP, handler)
+    signal.signal(signal.SIGHUP, before)
+
+
+def test_a_hangup_waits_for_the_last_file(files, write, monkeypatch, on_hangup):
+    on_hangup(signal.default_int_handler)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: signal.raise_signal(signal.SIGHUP))
+    with pytest.raises(KeyboardInterrupt):
+        write()
+    assert patched(files) == [True, True]
+
+
+def test_an_ignored_hangup_does_not_swallow_ctrl_c(files, write, monkeypatch, on_hangup):
+    on_hangup(signal.SIG_IGN)
+    monkeypatch.setattr(os, "fsync", lambda _: [signal.raise_signal(n) for n in (signal.SIGHUP, signal.SIGINT)])
+    with pytest.raises(KeyboardInterrupt):
+        write()
+    assert (patched(files), signal.getsignal(signal.SIGHUP)) == ([True, True], signal.SIG_IGN)
 
 
 def test_a_patch_made_on_top_of_a_held_back_one_is_held_back_too(repo):
