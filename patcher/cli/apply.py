@@ -19,7 +19,7 @@ from patcher.review import Review, need_terminal
 from patcher.settings import nearest
 from patcher.survey import Survey, survey
 from patcher.verify.verdicts import Verdict
-from patcher.writing import write_patches
+from patcher.writing import hold_back_unwritable, write_patches
 
 
 def apply(
@@ -48,8 +48,7 @@ def apply(
         text.say(Console(), recovery)
     found = survey(paths, select, possible, fixes=True, force_exclude=force_exclude)
     outcomes = decide(found, policy, ask=Review(found.project, Console(stderr=True)).ask if interactive else None)
-    if not dry_run:
-        outcomes = write_patches(found.project, outcomes)
+    outcomes = (hold_back_unwritable if dry_run else write_patches)(found.project, outcomes)
     if report:
         entries = [schema.patch_entry(outcome, written=not dry_run) for outcome in outcomes]
         report.write_text(schema.document(found.findings, found.skipped, entries, found.unused))

@@ -11,6 +11,7 @@ from rich.console import Console
 from unidiff import PatchSet
 
 from patcher.discovery import repository_root
+from patcher.report.checkout import checkout_of
 from patcher.report.paths import shown
 from patcher.report.text import say
 
@@ -19,8 +20,12 @@ _STYLES = {"+": "green", "-": "red", "@": "cyan", "\\": "dim"}
 
 
 def unified_diff(before: Mapping[Path, bytes], after: Mapping[Path, bytes]) -> bytes:
-    """Paths start at the repository's root, since `git apply` silently skips any others."""
-    return b"".join(line for path in sorted(after) for line in _file_diff(path, before[path], after[path]))
+    """Paths start where `git apply` expects them to in the working directory, since it silently skips any others."""
+    root = repository_root(Path.cwd()) or Path.cwd()
+    if not all(path.is_relative_to(root) for path in after):
+        root = checkout_of(list(after))
+    diffs = (_file_diff(os.fsencode(shown(path, root)), before[path], after[path]) for path in sorted(after))
+    return b"".join(line for diff in diffs for line in diff)
 
 
 def show_diff(console: Console, diff: bytes) -> None:
@@ -38,8 +43,7 @@ def size_of(diff: bytes) -> str:
     return f"+{patches.added} -{patches.removed}"
 
 
-def _file_diff(path: Path, old: bytes, new: bytes) -> Iterator[bytes]:
-    name = os.fsencode(shown(path, repository_root(path)))
+def _file_diff(name: bytes, old: bytes, new: bytes) -> Iterator[bytes]:
     labels = [_quoted(side + name) for side in (b"a/", b"b/")]
     lines = (io.BytesIO(data).readlines() for data in (old, new))
     # The tab tells `patch` where a name with spaces ends.
