@@ -1,17 +1,19 @@
 """The host's half of a grid patch: cap the grid, and pass the true counts."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from codemods.cuda import spelling
+from codemods.cuda.bounds import Bounds
 from codemods.cuda.launches import Launch, Passing
 from codemods.cuda.sources import Sources
 from codemods.cuda.spelling import span_of
 from codemods.cuda.syntax import Syntax
+from codemods.cuda.types import Kind
 from codemods.cuda.values import PASSING, Op, Value, Variable, ancestors
 from codemods.patches import Edit, NoFix
-from codemods.sizes import GRID_YZ_LIMIT
+from codemods.sizes import GRID_YZ_LIMIT, SizeModel
 
 _CARRYING = (Op.STRUCT, Op.ADDRESS, Op.MERGE, Op.CARRY, Op.LIST)
 _TOGETHER = re.compile(r"ClusterDim|AttributeCooperative|(?:\.|->)\w*(?i:cluster|cooperative)\w*\s*\(")
@@ -23,6 +25,20 @@ class Cap:
     edits: tuple[Edit, ...]
     counts: tuple[str, ...]
     """The true size of each looped axis, as it is spelled at the launch."""
+    cut: Collection[int]
+    """The axes whose size is passed as the 32 bits that a `dim3` keeps of it."""
+
+
+def is_wide(size: Value) -> bool:
+    """Whether a grid's size may have 64 bits."""
+    return size.number is None and not size.type.is_narrow and size.type.kind is not Kind.FLOAT
+
+
+def require_fitting(launch: Launch, axes: Collection[int], model: SizeModel) -> None:
+    """For axes whose count reaches the kernel in 32 bits."""
+    sizes = [size for axis, size in enumerate(launch.extents("grid")) if axis in axes and is_wide(size)]
+    if any(Bounds(model, launch).largest(size) >= 2**32 for size in sizes):
+        raise NoFix("its grid's size can pass 2^32, and cannot be handed to the kernel in 64 bits")
 
 
 def cap_grid(sources: Sources, launch: Launch, axes: Sequence[int], all_launches: Sequence[Launch]) -> Cap:
@@ -31,17 +47,18 @@ def cap_grid(sources: Sources, launch: Launch, axes: Sequence[int], all_launches
     capper = _Capper(sources, launch, axes, all_launches)
     edits, counts = capper.at_definition() or capper.at_use()
     if launch.passing is Passing.ARRAY:
-        return Cap((*edits, capper.extend_array(counts)), counts)
+        return Cap((*edits, capper.extend_array(counts)), counts, capper.cut)
     listing, last = launch.site["arguments"], [argument.syntax for argument in launch.arguments[-1:]]
     if last and not (last[0] and listing.children[-1].holds(last[0])):
         raise NoFix("the kernel's arguments are put together in another function")
-    return Cap((*edits, spelling.append_to(sources, listing, counts)), counts)
+    return Cap((*edits, spelling.append_to(sources, listing, counts)), counts, capper.cut)
 
 
 class _Capper:
     def __init__(self, sources: Sources, launch: Launch, axes: Sequence[int], all_launches: Sequence[Launch]) -> None:
         self.sources, self.launch, self.axes, self.launches = sources, launch, axes, all_launches
         self.function = launch.trace.function.syntax
+        self.cut: set[int] = set()
         # One wrapper may launch several kernels, so a call is known by the calls that lead to it.
         paths = [(*other.call.calls, other.call.syntax) for other in all_launches]
         self.own_calls = {path[: depth + 1] for path in paths for depth in range(len(path))}
@@ -52,6 +69,16 @@ class _Capper:
                 f"std::min({text}, {GRID_YZ_LIMIT}u)" if is_unsigned else f"std::min<unsigned>({text}, {GRID_YZ_LIMIT})"
             )
         return f"min({text if is_unsigned else f'unsigned({text})'}, {GRID_YZ_LIMIT}u)"
+
+    def _capped_size(self, size: Value) -> str:
+        text = spelling.text_of(self.sources, size.syntax)
+        if not is_wide(size):
+            return self._capped(text, False)
+        if spelling.uses(self.sources, self.function.file, r"<algorithm>|std::min\b"):
+            return f"std::min<{spelling.wide_name(self.sources, self.function.file, True)}>({text}, {GRID_YZ_LIMIT})"
+        # In host code, HIP's `min` takes only `int`.
+        operand = comparable(text)
+        return f"{operand} < {GRID_YZ_LIMIT} ? {operand} : {GRID_YZ_LIMIT}"
 
     def _only_launches_this(self, value: Value) -> bool:
         constructors = {call.syntax for call in self.launch.trace.calls if call.callee.op is Op.STRUCT}
@@ -108,7 +135,7 @@ class _Capper:
                 movable and self._is_current(size.syntax, launch.site) and self._only_launches_this(launch.grid.origin)
             ):
                 counts.append(spelling.text_of(self.sources, size.syntax))
-                edits.append(spelling.replacing(span_of(size.syntax), self._capped(counts[-1], False)))
+                edits.append(spelling.replacing(span_of(size.syntax), self._capped_size(size)))
             else:
                 return None
         return edits, tuple(counts)
@@ -120,7 +147,15 @@ class _Capper:
             if named and self._is_current(read.syntax, self.launch.site) and self._only_launches_this(read):
                 name = spelling.text_of(self.sources, read.syntax)
                 parts = [f"{name}.{axis}" for axis in "xyz"]
-                capped = [self._capped(part, True) if axis in self.axes else part for axis, part in enumerate(parts)]
+                capped = parts.copy()
+                for axis in self.axes:
+                    size = self.launch.extents("grid")[axis]
+                    is_listed = self.launch.passing is Passing.LISTED and not self.launch.site.is_from_macro
+                    if is_wide(size) and is_listed and self._is_current(size.syntax, self.launch.site):
+                        parts[axis], capped[axis] = spelling.text_of(self.sources, size.syntax), self._capped_size(size)
+                    else:
+                        capped[axis] = self._capped(parts[axis], True)
+                        self.cut.add(axis)
                 self._variable = read.data
                 edit = spelling.replacing(span_of(read.syntax), f"dim3({', '.join(capped)})")
                 return [edit], tuple(parts[axis] for axis in self.axes)
@@ -134,6 +169,11 @@ class _Capper:
         if not (grid.parent and self.function.holds(listing) and grid.node.end_byte <= listing.node.start_byte):
             raise NoFix("its arguments are listed before its grid is known")
         return spelling.append_to(self.sources, listing, (f"(void*)&{count}" for count in counts))
+
+
+def comparable(count: str) -> str:
+    """In parentheses, if it binds no more tightly than a comparison."""
+    return f"({count})" if re.search(r"[&|^?=,<]|(?<!-)>", count) else count
 
 
 def _chain(launch: Launch) -> list[Value]:

@@ -4,23 +4,25 @@ import re
 from collections.abc import Mapping
 
 from codemods.cuda import spelling
-from codemods.cuda.analysis import Analysis
+from codemods.cuda.analysis import Analysis, Kernel
 from codemods.cuda.declarations import Function
+from codemods.cuda.grid_calls import ANY_READ, require_no_hidden_reads
 from codemods.cuda.macros import Span
 from codemods.cuda.references import namesakes
 from codemods.cuda.spelling import span_of
-from codemods.cuda.values import Effect, Op, Trace
+from codemods.cuda.values import Op, Trace
 from codemods.patches import Edit, NoFix
 
 Builtin = tuple[str, int]
-_READ = re.compile(r"\b(blockIdx|gridDim)\s*\.\s*([yz])\b")
-_UNFOLLOWABLE = re.compile(r"%n?(?:ctaid|cluster)|this_grid|this_cluster|__cluster_dims__|mbarrier|setmaxnreg|tcgen05")
-_ANY_READ = re.compile(r"\b(?:blockIdx|gridDim)\b(?!\s*\.\s*x)|hip(?:BlockIdx|GridDim)_[yz]|group_index")
+_READ = re.compile(r"\b(blockIdx|gridDim)\s*\.\s*([yz])\b|\bhip(BlockIdx|GridDim)_([yz])\b")
+_WHOLE = re.compile(r"\b(?:blockIdx|gridDim)\b(?!\s*\.\s*[xyz]\b)")
 
 
-def redirect(analysis: Analysis, trace: Trace, names: Mapping[Builtin, str]) -> list[Edit]:
+def redirect(analysis: Analysis, kernel: Kernel, names: Mapping[Builtin, str]) -> list[Edit]:
     """A helper gains parameters that default to what it read before, so its other callers stay as they are."""
-    _require_all_seen(analysis, trace)
+    trace = kernel.views[0].trace
+    require_no_hidden_reads(analysis, kernel)
+    _require_no_implicit_reads(analysis, trace)
     reads = {function: _reads(analysis, trace, function, names) for function in trace.functions}
     needs = {function: set(found.values()) for function, found in reads.items()}
     calls = [call for call in trace.calls if call.followed]
@@ -49,15 +51,19 @@ def redirect(analysis: Analysis, trace: Trace, names: Mapping[Builtin, str]) -> 
 
 def _reads(analysis: Analysis, trace: Trace, function: Function, names: Mapping[Builtin, str]) -> dict[Span, Builtin]:
     assert function.body is not None
-    if hazard := _UNFOLLOWABLE.search(function.header + function.body.text):
-        raise NoFix(f"{function.name} uses {hazard[0]}, which a loop over blocks would upset")
     found: dict[Span, Builtin] = {}
-    if not _ANY_READ.search(function.syntax.text):
+    if not ANY_READ.search(function.syntax.text) and not any(b.hidden for b in function.syntax.file.branches):
         return found
+    if read := _WHOLE.search(function.syntax.text):
+        raise NoFix(f"{function.name} uses {read[0]} as a whole")
     whole = span_of(function.body)
     # By text, so that no branch of an `#if` and no lambda is missed.
     for match in _READ.finditer(analysis.sources.file(whole.path).bare, whole.start, whole.end):
-        found[Span(whole.path, *match.span())] = (match[1], "xyz".index(match[2]))
+        name = match[1] or match[3][0].lower() + match[3][1:]
+        found[Span(whole.path, *match.span())] = (name, "xyz".index(match[2] or match[4]))
+    spelled = (part for part in function.syntax.walk() if part.kind in ("field_expression", "identifier"))
+    if any(_READ.fullmatch(part.text) and not whole.holds(span_of(part)) for part in spelled):
+        raise NoFix(f"{function.name} reads the grid in a macro, a default argument or an initialiser")
     for value in trace.values:
         if (
             value.op is Op.BUILTIN
@@ -67,8 +73,6 @@ def _reads(analysis: Analysis, trace: Trace, function: Function, names: Mapping[
             and function.syntax.holds(value.syntax)
         ):
             span = span_of(value.syntax)
-            if value.syntax.text in ("blockIdx", "gridDim"):
-                raise NoFix(f"{function.name} uses {value.syntax.text} as a whole")
             if not whole.holds(span):
                 raise NoFix(f"{function.name} reads the grid in a macro, a default argument or an initialiser")
             found[span] = value.data
@@ -78,26 +82,17 @@ def _reads(analysis: Analysis, trace: Trace, function: Function, names: Mapping[
     return {span: read for span, read in found.items() if read in names}
 
 
-def _require_all_seen(analysis: Analysis, trace: Trace) -> None:
+def _require_no_implicit_reads(analysis: Analysis, trace: Trace) -> None:
     sources, home = analysis.sources, trace.function.syntax.file.path
-    unknown = [event for event in trace.events if event.effect is Effect.UNKNOWN_CALL and event.value]
-    followed = {call.syntax for call in trace.calls if call.followed}
-    words = {e.value.data.names[0] for e in unknown if e.value and e.syntax not in followed}
-    variables = {value.data.name for value in trace.values if value.op is Op.ASSIGN}
-    suspects = sorted(word for word in words if word in variables or sources.functions(home, word))
-    for word in suspects:
-        declared = sources.functions(home, word)
-        if declared and not any(function.body for function in declared):
-            raise NoFix(f"it calls {word}, whose body is not in sight and may read the grid")
     used = {word for function in trace.functions for word in re.findall(r"\w+", function.syntax.text)}
     for file in (
-        sources.declarations(path) for path in sources.closure(home) if _ANY_READ.search(sources.file(path).bare)
+        sources.declarations(path) for path in sources.closure(home) if ANY_READ.search(sources.file(path).bare)
     ):
         unread = [f for f in file.functions if f.body and f.on_device and not f.is_kernel and f not in trace.functions]
-        for other in (function for function in unread if _ANY_READ.search(function.syntax.text)):
+        for other in (function for function in unread if ANY_READ.search(function.syntax.text)):
             # Operators and constructors are called with no sign of it in the text.
-            if suspects or (other.owner or other.name) in used or not (other.owner or other.name.isidentifier()):
+            if (other.owner or other.name) in used or not (other.owner or other.name.isidentifier()):
                 raise NoFix(f"it may reach {other.name}, which reads the grid, through a call that is not read")
         for struct in (struct for struct in file.structs if struct.name in used):
-            if any(_ANY_READ.search(member.declaration.text) for member in struct.fields.values()):
+            if any(ANY_READ.search(member.declaration.text) for member in struct.fields.values()):
                 raise NoFix(f"{struct.name} reads the grid in an initialiser")

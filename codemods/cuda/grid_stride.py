@@ -5,18 +5,20 @@ The fix caps the grid and loops inside the kernel, so that it stays one launch, 
 
 import contextlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 
 from codemods.cuda import spelling
 from codemods.cuda.analysis import Analysis, Kernel
 from codemods.cuda.declarations import Function
-from codemods.cuda.edits import checked
-from codemods.cuda.grid_caps import cap_grid
+from codemods.cuda.edits import checked, read_again
+from codemods.cuda.grid_caps import cap_grid, comparable, is_wide, require_fitting
 from codemods.cuda.grid_loop import loop_edits
-from codemods.cuda.grid_reads import redirect
+from codemods.cuda.grid_reads import Builtin, redirect
 from codemods.cuda.grids import oversized
-from codemods.cuda.int64_offsets import casts_for
+from codemods.cuda.int64_offsets import casts_for, widened, wrapping
+from codemods.cuda.launches import Passing
 from codemods.cuda.protocols import spin_waits
 from codemods.cuda.references import namesakes, require_known_launches
 from codemods.cuda.variants import with_variants
@@ -24,7 +26,7 @@ from codemods.findings import Confidence, Finding
 from codemods.grids import AXES, grid_message
 from codemods.groups import grouped
 from codemods.ignores import ignored_in_cpp
-from codemods.patches import Candidate, Edit, NoFix, Patch, apply_edits, compose
+from codemods.patches import Candidate, Edit, NoFix, Patch, compose
 from codemods.request import Request
 from codemods.sizes import GRID_YZ_LIMIT
 
@@ -48,8 +50,9 @@ def run(analysis: Analysis, kernels: Sequence[Kernel], request: Request) -> Iter
         axes = sorted({o.axis for k in group for launch in k.launches for o in oversized(launch, request.model)})
         try:
             group = _with_overloads(analysis, group)
-            edits = checked(_edits(analysis, group, axes, None), request)
-            candidates = request.wanted(_candidates(analysis, group, axes, edits, request))
+            summary = f"a loop over grid {' and '.join(AXES[axis] for axis in axes)}"
+            plain = Candidate(summary, _patch(analysis, group, kernels, axes, None, request))
+            candidates = request.wanted(chain([plain], _gated(analysis, group, kernels, axes, summary, request)))
         except NoFix as reason:
             findings = tuple(replace(finding, no_fix=str(reason)) for finding in findings)
         changes = frozenset(code for kernel in group for code in (*map(analysis.id_of, shared(kernel)), *sites(kernel)))
@@ -81,16 +84,65 @@ def _with_overloads(analysis: Analysis, group: list[Kernel]) -> list[Kernel]:
     return list(dict.fromkeys((*group, *kernels)))
 
 
-def _edits(analysis: Analysis, group: list[Kernel], axes: list[int], flag: str | None) -> list[Edit]:
-    sources, edits = analysis.sources, list[Edit]()
+def _gated(
+    analysis: Analysis, group: list[Kernel], kernels: Sequence[Kernel], axes: list[int], summary: str, request: Request
+) -> Iterator[Candidate]:
+    flag = spelling.unused_name("strided", *(kernel.function.syntax.text for kernel in group))
+    with contextlib.suppress(NoFix):
+        yield Candidate(f"{summary}, in launches that need it", _patch(analysis, group, kernels, axes, flag, request))
+
+
+def _patch(
+    analysis: Analysis,
+    group: list[Kernel],
+    kernels: Sequence[Kernel],
+    axes: list[int],
+    flag: str | None,
+    request: Request,
+) -> tuple[Edit, ...]:
+    """The loop is written with the type of `blockIdx`, and then made as wide as its count."""
     texts = [function.syntax.text for kernel in group for function in kernel.views[0].trace.functions]
     prefixes = {"blockIdx": "block", "gridDim": "grid"}
     names = {(n, a): spelling.unused_name(f"{p}_{AXES[a]}", *texts) for n, p in prefixes.items() for a in axes}
+    wide = _wide_axes(group, axes)
+    edits = checked(_edits(analysis, group, axes, wide, names, flag, request), request)
+    if wide:
+        after, between = read_again(analysis, edits)
+        wanted = [name for (_, axis), name in names.items() if axis in wide]
+        edits = compose(edits, checked(widened(after, _found_in(after, group), wanted, request), request), between)
+    return _with_casts(analysis, group, kernels, edits, names, request)
+
+
+def _wide_axes(group: list[Kernel], axes: list[int]) -> list[int]:
+    """An array of arguments points at the `dim3`'s own field, which has 32 bits."""
+    launches = [launch for kernel in group for launch in kernel.launches]
+    if any(launch.passing is Passing.ARRAY for launch in launches):
+        return []
+    return [axis for axis in axes if any(is_wide(launch.extents("grid")[axis]) for launch in launches)]
+
+
+def _found_in(analysis: Analysis, kernels: Sequence[Kernel]) -> list[Kernel]:
+    found = [own for kernel in kernels if (own := analysis.named(kernel.id))]
+    if len(found) < len(kernels):
+        raise NoFix("it could not be read again with its loop")
+    return found
+
+
+def _edits(
+    analysis: Analysis,
+    group: list[Kernel],
+    axes: list[int],
+    wide: list[int],
+    names: Mapping[Builtin, str],
+    flag: str | None,
+    request: Request,
+) -> list[Edit]:
+    sources, edits = analysis.sources, list[Edit]()
     for kernel in group:
         trace = kernel.views[0].trace
         if spin_waits(trace):
             raise NoFix("its blocks wait for one another, so each has to stay a block of its own")
-        edits += [*redirect(analysis, trace, names), *loop_edits(sources, trace, axes, names, flag)]
+        edits += [*redirect(analysis, kernel, names), *loop_edits(sources, trace, axes, names, flag)]
         for other in namesakes(analysis, kernel.function):
             if other.is_variadic or any(parameter.initializer for parameter in other.parameters):
                 raise NoFix("it has default or variadic parameters, which no other may follow")
@@ -99,6 +151,8 @@ def _edits(analysis: Analysis, group: list[Kernel], axes: list[int], flag: str |
             edits.append(spelling.append_to(sources, other.parameter_list, added))
         launches = require_known_launches(analysis, kernel.function, [other.function.name for other in group])
         caps = {launch: cap_grid(sources, launch, axes, launches) for launch in launches}
+        for launch, cap in caps.items():
+            require_fitting(launch, [axis for axis in axes if axis in cap.cut or axis not in wide], request.model)
         by_site = {(launch.site.span, cap.counts) for launch, cap in caps.items()}
         if len(by_site) > len({site for site, _ in by_site}):
             raise NoFix("one launch in a macro is given its grid in several ways")
@@ -115,24 +169,28 @@ def _edits(analysis: Analysis, group: list[Kernel], axes: list[int], flag: str |
 
 
 def _too_long(count: str) -> str:
-    return f"({count}) > {GRID_YZ_LIMIT}" if re.search(r"[&|^?=,<]|(?<!-)>", count) else f"{count} > {GRID_YZ_LIMIT}"
+    return f"{comparable(count)} > {GRID_YZ_LIMIT}"
 
 
-def _candidates(
-    analysis: Analysis, group: list[Kernel], axes: list[int], edits: tuple[Edit, ...], request: Request
-) -> Iterator[Candidate]:
-    summary = f"a loop over grid {' and '.join(AXES[axis] for axis in axes)}"
-    yield Candidate(summary, _with_casts(analysis, group, edits, request))
-    with contextlib.suppress(NoFix):
-        flag = spelling.unused_name("strided", *(kernel.function.syntax.text for kernel in group))
-        edits = checked(_edits(analysis, group, axes, flag), request)
-        yield Candidate(f"{summary}, in launches that need it", _with_casts(analysis, group, edits, request))
-
-
-def _with_casts(analysis: Analysis, group: list[Kernel], edits: tuple[Edit, ...], request: Request) -> tuple[Edit, ...]:
+def _with_casts(
+    analysis: Analysis,
+    group: list[Kernel],
+    kernels: Sequence[Kernel],
+    edits: tuple[Edit, ...],
+    names: Mapping[Builtin, str],
+    request: Request,
+) -> tuple[Edit, ...]:
     """A longer grid can make offsets wrap that did not before."""
-    originals = [analysis.sources.file(path).source for path in {edit.path for edit in edits}]
-    texts = {s.path: apply_edits(s.text, (edit for edit in edits if edit.path == s.path)) for s in originals}
-    after = Analysis(analysis.sources.replaced(replace(source, text=texts[source.path]) for source in originals))
-    looped = filter(None, (after.named(kernel.id) for kernel in group))
-    return compose(edits, [edit for kernel in looped for edit in casts_for(after, kernel, request)], texts)
+    after, between = read_again(analysis, edits)
+    looped = _found_in(after, group)
+    if not any(wrapping(after, kernel, request) for kernel in looped):
+        return edits
+    code = frozenset().union(*map(analysis.code_of, group))
+    others = [kernel for kernel in kernels if kernel not in group and code & analysis.code_of(kernel)]
+    casts, left = casts_for(after, looped, _found_in(after, others), request)
+    known = {text for kernel in group for text in wrapping(analysis, kernel, request)}
+    builtins = {name: f"{builtin}.{AXES[axis]}" for (builtin, axis), name in names.items()}
+    for text, reason in left.items():
+        if (original := re.sub(r"\w+", lambda word: builtins.get(word[0], word[0]), text)) not in known:
+            raise NoFix(f"{original} would wrap on a longer grid, and {reason}")
+    return compose(edits, checked(casts, request), between)

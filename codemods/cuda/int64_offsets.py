@@ -6,8 +6,8 @@ multiply, and then every place that the value passes through.
 
 import contextlib
 import textwrap
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 from codemods.cuda import spelling
 from codemods.cuda.analysis import Analysis, Kernel
@@ -40,6 +40,8 @@ class _Fix:
     consulted: list[Kernel] = field(default_factory=list)
     """Those that any attempt would have changed. One of them may be why it failed."""
     partial: bool = False
+    left: dict[str, str] = field(default_factory=dict)
+    """The expressions that have no fix, each with the reason."""
 
 
 def run(analysis: Analysis, kernels: Sequence[Kernel], request: Request) -> Iterator[Patch]:
@@ -56,12 +58,36 @@ def run(analysis: Analysis, kernels: Sequence[Kernel], request: Request) -> Iter
         yield Patch(RULE, listed, tuple(affected), candidates, tuple(context), partial, changes)
 
 
-def casts_for(analysis: Analysis, kernel: Kernel, request: Request) -> list[Edit]:
-    """For a rule whose own patch exposes offsets. None if they would reach into another kernel's code."""
-    fix = _fix(analysis, kernel, [kernel], request)
-    whole = spelling.span_of(kernel.function.syntax)
-    inside = all(map(whole.holds, fix.plan.spans))
-    return fix.plan.edits(analysis) if inside else []
+def wrapping(analysis: Analysis, kernel: Kernel, request: Request) -> set[str]:
+    """The expressions that wrap."""
+    found = (overflow for view in kernel.views for overflow in find_overflows(view, request.model, request.possible))
+    return {_spelled(analysis, start) for overflow in found for start in overflow.starts}
+
+
+def casts_for(
+    analysis: Analysis, group: Sequence[Kernel], others: Sequence[Kernel], request: Request
+) -> tuple[list[Edit], dict[str, str]]:
+    """For a rule whose own patch exposes offsets: the casts, and why each expression that is left has none."""
+    plan, left = Plan(), dict[str, str]()
+    for kernel in group:
+        fix = _fix(analysis, kernel, [*group, *others], replace(request, fixes=True))
+        left |= fix.left
+        if outside := [other for other in fix.affected if other not in group]:
+            reason = f"its cast would change {outside[0].function.name} too"
+            left |= {_spelled(analysis, start): reason for overflow in fix.cured for start in overflow.starts}
+        else:
+            plan.add(fix.plan)
+    return plan.edits(analysis), left
+
+
+def widened(analysis: Analysis, group: Sequence[Kernel], names: Collection[str], request: Request) -> list[Edit]:
+    """Edits that give the unsigned variables of these names 64 bits, and mend what their values reach."""
+    widener = Widener(analysis, Plan())
+    traces = [view.trace for kernel in group for view in kernel.views]
+    widener.widen_variables(traces, names)
+    for view in (view for kernel in group for view in kernel.views):
+        Repairs(widener, view.trace, Bounds.within(view, request.model)).run()
+    return widener.plan.edits(analysis)
 
 
 def _fix(analysis: Analysis, kernel: Kernel, kernels: Sequence[Kernel], request: Request) -> _Fix:
@@ -86,6 +112,7 @@ def _fix(analysis: Analysis, kernel: Kernel, kernels: Sequence[Kernel], request:
                 pending += [overflows[len(overflows) // 2 :], overflows[: len(overflows) // 2]]
                 continue
             no_fix = str(reason)
+            fix.left |= {_spelled(analysis, start): no_fix for start in overflows[0].starts}
         findings = (_finding(analysis, kernel, o, start, no_fix) for o in overflows for start in o.starts)
         fix.findings += [finding for finding in findings if finding.path in request.paths]
     if fix.cured and request.fixes and fix.affected == [kernel]:
@@ -126,9 +153,7 @@ def _widen(
 def _candidates(analysis: Analysis, group: list[_Fix], request: Request) -> Iterator[Candidate]:
     plan = Plan()
     for fix in group:
-        plan.retyped |= fix.plan.retyped
-        plan.casts |= fix.plan.casts
-        plan.others += fix.plan.others
+        plan.add(fix.plan)
     counts = [(len(plan.casts), "cast"), (len(plan.retyped), "wider type")]
     summary = " and ".join(f"{count} {noun}{'s' * (count > 1)}" for count, noun in counts if count)
     with contextlib.suppress(NoFix):
@@ -152,11 +177,16 @@ def _syntax(start: Value) -> Syntax:
     return syntax
 
 
-def _finding(analysis: Analysis, kernel: Kernel, overflow: Overflow, start: Value, no_fix: str | None) -> Finding:
+def _spelled(analysis: Analysis, start: Value) -> str:
     shown, syntax = _shown(start), _syntax(start)
-    what = shown.data.name if shown.op is Op.ASSIGN and shown.data.name else " ".join(syntax.text.split())
+    what: str = shown.data.name if shown.op is Op.ASSIGN and shown.data.name else " ".join(syntax.text.split())
     with contextlib.suppress(NoFix):
         what = what if shown.op is Op.ASSIGN else spelling.text_of(analysis.sources, syntax)
+    return what
+
+
+def _finding(analysis: Analysis, kernel: Kernel, overflow: Overflow, start: Value, no_fix: str | None) -> Finding:
+    what, syntax = _spelled(analysis, start), _syntax(start)
     when = "wraps once" if overflow.confidence is Confidence.LIKELY else "can wrap with an unusual layout or size, once"
     message = f"{textwrap.shorten(what, 70, placeholder=' …')} {when} {overflow.starts[start]}"
     message += f" holds more than 2^{31 if start.type.signed else 32} elements"

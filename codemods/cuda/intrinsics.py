@@ -22,6 +22,38 @@ WIDTH_BLIND = re.compile(
     r"__shfl\w*|__builtin_(?:expect|assume)|curand\w*|hiprand\w*|[a-z0-9_]+f|pow|sqrt|log2?|exp|ceil|floor|abs"
     r"|__(?:u?int|float)2\w+|make_(?:coord|shape|stride)|\w*(?:ASSERT|CHECK|UNUSED|LOG)\w*|assert|empty|zeros"
 )
+_MATH = (
+    r"a?(?:sin|cos|tan)h?|atan2|sincos(?:pi)?|(?:sin|cos)pi|exp(?:2|10|m1)?|log(?:2|10|1p|b)?|pow|r?sqrt|r?cbrt|r?hypot"
+    r"|erf(?:c|cx|inv|cinv)?|[lt]gamma|normcdf(?:inv)?|ceil|floor|trunc|l{0,2}round|l{0,2}rint|nearbyint|fabs|fmod|fma"
+    r"|fmin|fmax|fdim|fdivide|remainder|copysign|frexp|ldexp|modf|scalbn|nan|nextafter|saturate|rcp"
+)
+_FORMAT = r"(?:u?(?:int|short|ll|char|longlong)|float|double|half|bfloat16|low|high)s?"
+GRID_FREE = re.compile(
+    rf"(?:__|h2?)?(?:{_MATH})f?|(?:u|ll|ull)?(?:min|max)|l{{0,2}}abs|clamp|is(?:nan|inf|finite)|signbit"
+    rf"|__(?:{_FORMAT}|halves)2?(?:2|_as_){_FORMAT}2?(?:_r[nzud])?|__(?:nv|hip)_cvt_\w+|__(?:double2(?:hi|lo)int|hiloint2double)"
+    rf"|make_(?:{_FORMAT}[1-4]|cu\w*Complex)|cuC(?:real|imag|add|sub|mul|div|abs|fma)f?|cuConjf?"
+    r"|__[fd](?:add|sub|mul|div|rcp|r?sqrt|maf?)_r[nzud]|__fma_r[nzud]"
+    r"|__hb?(?:add|sub|mul|2?div|fma|neg|abs|min|max|eq|ne|[lg][te]|isnan|isinf)u?2?(?:_sat|_relu|_rn|_nan)?"
+    r"|__(?:popc|clz|ffs|brev)(?:ll)?|__u?(?:mul(?:24|hi|64hi)|sad|r?hadd)|__byte_perm|__funnelshift_[lr]c?|__dp[24]a\w*"
+    r"|__v(?:abs|add|avg|cmp|hadd|max|min|neg|sad|set|sub)[a-z]*[24]"
+    r"|__(?:shfl|ballot|any|all|match|reduce|syncthreads|threadfence)(?:_\w+)?|__syncwarp|__activemask|__lane_id"
+    r"|__pipeline_\w+|__cvta_\w+|__nanosleep|__trap|__brkpt|clock(?:64)?|memcpy|memset|printf|puts"
+    r"|assert|static_assert|abort"
+    r"|__builtin_(?:expect|assume\w*|unreachable|trap|mem(?:cpy|set)|nontemporal_store|bit_cast|elementwise_\w+)"
+    r"|__builtin_amdgcn_(?:s_barrier|s_waitcnt|fence|read(?:first)?lane|ds_\w+|perm|[su]+dot\d|mfma_\w+|wmma_\w+|rcpf?)"
+    r"|(?:cu|hip)rand(?:4|_init|_(?:uniform|normal|log_normal|poisson)\w*)?|alignof|forward|move|swap|bit_cast"
+    r"|(?:load|store)_matrix_sync|fill_fragment|mma_sync|atomic_thread_fence"
+    r"|this_thread_block|tiled_partition|coalesced_threads|sync|reduce|plus|less|greater|lowest|infinity|epsilon"
+)
+"""The toolkits' functions that never look at the block's index or the grid's size."""
+LIBRARY_SCOPE = re.compile(r"(?:(?:std|cuda|nvcuda|wmma|rocwmma|cg|cooperative_groups|numeric_limits)(?:::|$))*")
+GRID_FREE_TYPES = re.compile(
+    r"(?:(?:cg|cooperative_groups)::)?"
+    r"(?:(?:this_)?thread_block|(?:thread_block_tile|tiled_partition)<.*>|coalesced_(?:group|threads))"
+    r"|(?:typename)?(?:hip)?cub::(?:(?:Block|Warp)\w+<.*|Sum|Max|Min)|cuda::(?:std::)?atomic(?:_ref)?<.*>"
+    r"|(?:nvcuda::)?(?:roc)?wmma::fragment<.*>|(?:cu|hip)randState\w*|cu\w*Complex|u?(?:int|float|char|short|long)[1-4]"
+    r"|_*(?:nv|hip)_(?:fp8\w*|bfloat162?)|(?:at|torch)::PackedTensorAccessor(?:32|64)?<.*>"
+)
 _ARITHMETIC = (
     (Op.MIN, re.compile(r"(?:u|ll|ull)?min|MIN")),
     (Op.MAX, re.compile(r"(?:u|ll|ull)?max|MAX")),

@@ -1,6 +1,6 @@
 """Choosing what to widen: an operand before each multiply, and each variable and cast on the way from there."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from codemods.cuda import spelling
@@ -39,6 +39,11 @@ class Plan:
         return replace(
             self, retyped={**self.retyped}, casts={**self.casts}, others=[*self.others], traces={**self.traces}
         )
+
+    def add(self, other: "Plan") -> None:
+        self.retyped |= other.retyped
+        self.casts |= other.casts
+        self.others += other.others
 
     @property
     def spans(self) -> list[Span]:
@@ -169,6 +174,16 @@ class Widener:
                 self.cast_within(value, not unsigned)
             elif value.op is Op.ASSIGN and value in wrapping and not self.widths.grew(value):
                 self.retype(value.data)
+
+    def widen_variables(self, traces: Sequence[Trace], names: Collection[str]) -> None:
+        """They become signed, unless a test or a quotient relies on an unsigned difference wrapping."""
+        values = [value for trace in traces for value in trace.values]
+        for variable in dict.fromkeys(v.data for v in values if v.op is Op.ASSIGN and v.data.name in names):
+            self.retype(variable)
+        ordering = (v for v in values if v.op in _SIGN_SENSITIVE and v.data not in ("==", "!="))
+        if not any(is_wrapped(part) and self.widths.grew(part) for value in ordering for part in value.args):
+            self.plan.retyped = dict.fromkeys(self.plan.retyped, True)
+            self.widths.forget()
 
     def _retype_at(self, spelled: Syntax, signed: bool) -> None:
         self.plan.retyped[span_of(spelled)] = signed

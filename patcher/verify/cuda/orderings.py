@@ -175,7 +175,7 @@ class _Flow:
         return f"the scope of the {'system' if system else 'GPU'}" if ordered or fenced(bool) else order
 
     def covers_writers(self, signal: int, is_barrier: Callable[[Statement], bool]) -> bool:
-        """After the barrier a thread may still store, if every test of the thread before the signal came before that."""
+        """After the barrier, only threads that passed the same tests as the signalling ones may still store."""
         seen = self._walk(signal, self.before, lambda index: is_barrier(self.statements[index]))
         stores = (index for index in seen.difference(self.own) if _writes(self.statements[index]))
         choosers = self._choosers(signal)

@@ -29,6 +29,15 @@ def launched(launch, above=""):
     return tall_kernel(launch=launch, above=above)
 
 
+def counted(body="x[blockIdx.y] = 1;", above="", launch=f"dim3 grid(1, num_tokens * hidden_size);\n{LAUNCH}"):
+    """The host's count has 64 bits."""
+    return tall_kernel(body, above, launch).replace("launch(float* x, int ", "launch(float* x, int64_t ")
+
+
+WIDE = [HEAD.replace("unsigned", "int64_t"), LOOP.replace("unsigned", "int64_t")]
+COUNT = "num_tokens * hidden_size"
+WIDE_CAP = f"{COUNT} < 65535 ? {COUNT} : 65535"
+WIDE_LAUNCH = [f"dim3 grid(1, {WIDE_CAP});", f"kernel<<<grid, 256>>>({GIVEN}, {COUNT});"]
 LAUNCHER = """
     struct Launcher {
       Launcher(dim3 grid, dim3 block) : config(configured(grid, block)) {}
@@ -138,6 +147,49 @@ CHANGED = {
         tall_kernel("x[blockIdx.y * 4096] = 1;"),
         [HEAD, LOOP, "x[(int64_t)block_y * 4096] = 1;", CAPPED],
     ),
+    "an offset that wraps in a helper": (
+        tall_kernel("x[start(blockIdx.y)] = 1;", "__device__ int start(int row) { return row * 4096; }"),
+        [
+            "__device__ int64_t start(int row) { return (int64_t)row * 4096; }",
+            *(HEAD, LOOP, "x[start(block_y)] = 1;", CAPPED),
+        ],
+    ),
+    "a macro that is not expanded": (
+        tall_kernel("UNUSED(hidden_size);\nx[blockIdx.y] = 1;", "#define UNUSED(v) (void)(v)"),
+        [HEAD, LOOP, STORE, CAPPED],
+    ),
+    "known intrinsics": (
+        tall_kernel("atomicAdd(x + blockIdx.y, __shfl_sync(~0u, __expf(std::sqrt(__int2float_rn(__popc(3)))), 0));"),
+        [
+            *(HEAD, LOOP),
+            "atomicAdd(x + block_y, __shfl_sync(~0u, __expf(std::sqrt(__int2float_rn(__popc(3)))), 0));",
+            CAPPED,
+        ],
+    ),
+    "the block's own group": (
+        tall_kernel("auto block = cg::this_thread_block();\nblock.sync();\nx[block.group_index().y] = 1;"),
+        [HEAD, LOOP, STORE, CAPPED],
+    ),
+    "a 64-bit count": (counted(), [*WIDE, STORE, *WIDE_LAUNCH]),
+    "a 64-bit count at the launch": (
+        counted(launch=f"kernel<<<dim3(1, {COUNT}), 256>>>({GIVEN});"),
+        [*WIDE, STORE, f"kernel<<<dim3(1, {WIDE_CAP}), 256>>>({GIVEN}, {COUNT});"],
+    ),
+    "a 64-bit count in a grid that the host reads": (
+        counted(above="#include <algorithm>", launch=f"dim3 grid(1, {COUNT});\nreserve(grid.y);\n{LAUNCH}"),
+        [*WIDE, STORE, f"kernel<<<dim3(grid.x, std::min<int64_t>({COUNT}, 65535), grid.z), 256>>>({GIVEN}, {COUNT});"],
+    ),
+    "a 64-bit count in a helper, a local and a minimum": (
+        counted("int at = row();\nx[at] = min(blockIdx.y, 7u);", "__device__ unsigned row() { return blockIdx.y; }"),
+        [
+            "__device__ uint64_t row(const int64_t block_y = blockIdx.y) { return block_y; }",
+            *(*WIDE, "int64_t at = row(block_y);", "x[at] = min(block_y, (int64_t)7u);", *WIDE_LAUNCH),
+        ],
+    ),
+    "a 64-bit count whose index is tested by wrapping": (
+        counted("if (blockIdx.y - 1 < 7) x[0] = 1;"),
+        [*(line.replace("int64_t", "uint64_t") for line in WIDE), "if (block_y - 1 < 7) x[0] = 1;", *WIDE_LAUNCH],
+    ),
     "an explicit instantiation": (
         tall_kernel(above="template <int N>", launch=f"kernel<1><<<dim3(1, num_tokens), 256>>>({GIVEN});")
         + "template __global__ void kernel<2>(float*, int, int);\n",
@@ -188,6 +240,70 @@ NO_FIX = {
     "the index in assembly": (tall_kernel('int y;\nasm("mov.u32 %0, %%ctaid.y;" : "=r"(y));\nx[y] = 1;'), "%ctaid"),
     "cooperative groups": (tall_kernel("x[cg::this_grid().block_rank()] = 1;"), "this_grid"),
     "blockIdx as a whole": (tall_kernel("const uint3 at = blockIdx;\nx[at.y] = 1;"), "as a whole"),
+    "blockIdx in a reference": (tall_kernel("const auto& at = blockIdx;\nx[at.y] = 1;"), "as a whole"),
+    "gridDim passed on": (
+        tall_kernel("x[blockIdx.y] = rows(gridDim);", "__device__ int rows(dim3 grid) { return grid.y; }"),
+        "as a whole",
+    ),
+    **{
+        call: (tall_kernel(f"x[{call}] = 1;"), "may read the grid")
+        for call in (
+            "cuda::ptx::get_sreg_ctaid_y()",
+            "__nvvm_read_ptx_sreg_nctaid_y()",
+            "__builtin_amdgcn_workgroup_id_y()",
+            "__ockl_get_group_id(1)",
+            "row_of(1.0f)",
+            "tiles::min(1, 2)",
+            "ceil_div(1, 2)",
+            "LOGICAL_ROW(1)",
+            "scheduler.size()",
+        )
+    },
+    "a method that is named like one of the project's": (
+        tall_kernel("tiles::Cursor* at = 0;\nx[at->row()] = 1;", "struct Own { __device__ int row() { return 0; } };"),
+        "uses Cursor",
+    ),
+    "an unknown constructor": (tall_kernel("tiles::Cursor at;\nx[at.row] = 1;"), "constructs Cursor"),
+    "a register in two strings": (
+        tall_kernel('int y;\nasm("mov.u32 %0, %%cta" "id.y;" : "=r"(y));\nx[y] = 1;'),
+        "ctaid",
+    ),
+    "an unknown call in a helper of floats": (
+        tall_kernel("x[0] = scaled(1.0f);", "__device__ float scaled(float v) { return v * row_of(); }"),
+        "calls row_of",
+    ),
+    "a read in a helper that is named like arithmetic": (
+        tall_kernel("x[cdiv(1, 2)] = 1;", "__device__ int cdiv(int a, int b) { return a / b + blockIdx.y; }"),
+        "reads the grid",
+    ),
+    "a read in the function that another launch hands in": (
+        tall_kernel(
+            "x[blockIdx.y] = pick();",
+            "__device__ int one() { return 1; }\n__device__ int row() { return blockIdx.y; }\ntemplate <int (*pick)()>",
+            f"{GRID}kernel<one><<<grid, 256>>>({GIVEN});\nkernel<row><<<grid, 256>>>({GIVEN});",
+        ),
+        "may reach row",
+    ),
+    "a read in a macro that is not expanded": (
+        tall_kernel("CHECK_ROW(x);", "#define CHECK_ROW(p) if (blockIdx.y == 0) *p = 0"),
+        "a macro that is not expanded",
+    ),
+    "a read in a macro's other definition": (
+        tall_kernel("x[ROW] = 1;", "#if TALL\n#define ROW blockIdx.y\n#else\n#define ROW 0\n#endif"),
+        "several definitions",
+    ),
+    "a call in an unread branch": (
+        tall_kernel("#if A\nif (x) {\n#else\nif (row_of()) {\n#endif\nx[blockIdx.y] = 1;\n}"),
+        "#if branch",
+    ),
+    "an offset that would wrap and has no cast": (
+        tall_kernel('int at = blockIdx.y * 4096;\nasm("" :: "r"(at));\nx[at] = 1;'),
+        "would wrap on a longer grid",
+    ),
+    "a 64-bit count that is lost in its dim3": (
+        counted(launch=f"dim3 grid(1, num_tokens * hidden_size);\nnum_tokens = 0;\n{LAUNCH}"),
+        "can pass 2^32",
+    ),
     "a read in a macro": (tall_kernel("x[ROW + 1] = 1;", "#define ROW (2 * blockIdx.y)"), "in a macro"),
     "a read in a default argument": (
         tall_kernel("x[row()] = 1;", "__device__ int row(int y = blockIdx.y) { return y; }"),
