@@ -1,8 +1,11 @@
 """What a rule reports."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
+from traceback import format_exception
+
+from codemods.limits import TOO_LARGE
 
 
 class Confidence(Enum):
@@ -38,3 +41,18 @@ class Skipped:
     path: Path
     line: int
     reason: str
+    unread: bool = True
+    """Whether it may hide a fault that was asked about. A generated file does not, nor does one with no kernels."""
+    kernel: str | None = None
+    """The name of the one kernel that it is about, if there is one."""
+    traceback: str = field(default="", compare=False)
+
+    @classmethod
+    def after(cls, error: Exception, path: Path, line: int = 1, kernel: str | None = None) -> "Skipped":
+        """What an exception costs: one kernel if that is named, or else one file."""
+        subject = kernel or "this file"
+        if isinstance(error, TOO_LARGE):
+            return cls(path, line, f"{subject} is too large to follow", kernel=kernel)
+        cause = f"{type(error).__name__}: {error}"
+        reason = f"internal error on {subject}, {cause}. Set KPATCH_DEBUG=1 for a traceback"
+        return cls(path, line, reason, kernel=kernel, traceback="".join(format_exception(error)))

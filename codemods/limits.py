@@ -4,6 +4,8 @@ RECURSION = 4000
 """Python frames. Following one operation takes two to four."""
 TRITON_VALUES = 50_000
 CUDA_VALUES = 150_000
+HOST_CALLS = 2000
+"""Calls that the Python helpers around one launch make in turn."""
 OVERFLOWS = 1000
 """Operations at risk in one kernel. Planning their casts takes time by the square."""
 

@@ -8,9 +8,11 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from codemods.cuda import analysis as cuda
 from codemods.findings import Skipped
@@ -24,6 +26,7 @@ from codemods.triton import analysis as triton
 PART_BYTES = 500_000
 """Of files with kernels. Reading them takes about 200 times that in memory."""
 _DEVICE_CODE = re.compile(cuda.DEVICE_CODE.pattern.encode())
+_Piece = TypeVar("_Piece", Path, KernelId)
 
 
 @dataclass(frozen=True)
@@ -94,14 +97,42 @@ def shared_helpers(reading: Reading) -> frozenset[KernelId]:
 
 
 def _read_files(project: Project, request: Request, rules: Collection[str], paths: Sequence[Path]) -> Reading:
-    kernels = triton.kernels_in(project, [path for path in paths if not is_cpp(path)], request.paths.difference(paths))
-    return _read(project, request, rules, kernels, project.cuda.kernels_in(filter(is_cpp, paths)))
+    def read(some: Sequence[Path]) -> Reading:
+        kernels = triton.kernels_in(project, [p for p in some if not is_cpp(p)], request.paths.difference(some))
+        return _read(project, request, rules, kernels, project.cuda.kernels_in(filter(is_cpp, some)))
+
+    return _without_failures(project, paths, read)
 
 
 def _read_kernels(project: Project, request: Request, rules: Collection[str], names: Sequence[KernelId]) -> Reading:
-    kernels = (triton.kernel_named(project, name) for name in names if not is_cpp(name.path))
-    native = (project.cuda.named(name) for name in names if is_cpp(name.path))
-    return _read(project, request, rules, [*filter(None, kernels)], [*filter(None, native)])
+    def read(some: Sequence[KernelId]) -> Reading:
+        kernels = (triton.kernel_named(project, name) for name in some if not is_cpp(name.path))
+        native = (project.cuda.named(name) for name in some if is_cpp(name.path))
+        return _read(project, request, rules, [*filter(None, kernels)], [*filter(None, native)])
+
+    return _without_failures(project, names, read)
+
+
+def _without_failures(
+    project: Project, pieces: Sequence[_Piece], read: Callable[[Sequence[_Piece]], Reading]
+) -> Reading:
+    """The files or kernels that raise an error are listed, and the others are read without them."""
+
+    def attempt(some: Sequence[_Piece]) -> Reading | None:
+        try:
+            return read(some)
+        except Exception as error:
+            for piece in some:
+                if isinstance(piece, Path):
+                    project.skipped[piece] = Skipped.after(error, piece)
+                else:
+                    project.skipped[piece] = Skipped.after(error, piece.path, kernel=piece.name)
+            return None
+
+    with suppress(Exception):
+        return read(pieces)
+    sound = [piece for piece in pieces if attempt([piece])]
+    return attempt(sound) or Reading([], {}, {}, frozenset(), project.unread)
 
 
 def _read(

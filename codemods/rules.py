@@ -1,6 +1,7 @@
 """The rules, by name."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -11,9 +12,8 @@ from codemods.cuda import analysis as cuda
 from codemods.cuda import grid_stride as cuda_grid_stride
 from codemods.cuda import int64_offsets as cuda_int64_offsets
 from codemods.cuda import release_atomics as cuda_release_atomics
-from codemods.findings import Finding
+from codemods.findings import Finding, Skipped
 from codemods.ignores import Ignore
-from codemods.limits import TOO_LARGE
 from codemods.patches import Patch
 from codemods.project import Project, is_cpp
 from codemods.request import Request
@@ -59,7 +59,7 @@ def patches_for(
     patches: list[Patch] = []
     for rule in (rule for rule in RULES if rule in rules):
         own = replace(request, fixes=request.fixes and not patches)
-        found = _within_limits(RULES[rule], project, kernels, own, lambda k: give_up_on(project, k.function))
+        found = _within_limits(RULES[rule], project, kernels, own, lambda k, e: give_up_on(project, k.function, e))
         if isinstance(project, Project) and rule in CUDA_RULES:
             found += _within_limits(CUDA_RULES[rule], project.cuda, native, own, project.cuda.give_up_on)
         heeded = (_heeding_ignores(patch, project) if request.ignores else patch for patch in found)
@@ -72,23 +72,23 @@ def _within_limits(
     code: _Code,
     kernels: Sequence[_Kernel],
     request: Request,
-    give_up: Callable[[_Kernel], None],
+    give_up: Callable[[_Kernel, Exception], None],
 ) -> list[Patch]:
-    """A kernel that is too large for a rule is listed as skipped, and the others go on without it."""
+    """A kernel on which a rule fails, or that is too large for it, is listed. The others go on without it."""
 
     def attempt(some: Sequence[_Kernel]) -> list[Patch] | None:
         try:
             return list(run(code, some, request))
-        except TOO_LARGE:
+        except Exception as error:
+            for kernel in some:
+                give_up(kernel, error)
             return None
 
-    if (patches := attempt(kernels)) is None:
-        fitting = [kernel for kernel in kernels if len(kernels) > 1 and attempt([kernel]) is not None]
-        patches = attempt(fitting)
-        for kernel in kernels:
-            if patches is None or kernel not in fitting:
-                give_up(kernel)
-    return patches or []
+    if len(kernels) > 1:
+        with suppress(Exception):
+            return list(run(code, kernels, request))
+        kernels = [kernel for kernel in kernels if attempt([kernel]) is not None]
+    return attempt(kernels) or []
 
 
 def _heeding_ignores(patch: Patch, project: modules.Project) -> Patch:
@@ -115,6 +115,16 @@ def _covers(ignore: Ignore, finding: Finding, patch: Patch) -> bool:
     return ignore.rule == finding.rule and any(ignore.covers(finding.path, finding.line, kernel) for kernel in own)
 
 
+def written_ignores(project: modules.Project, paths: Iterable[Path]) -> list[Ignore]:
+    written: list[Ignore] = []
+    for path in sorted(path for path in paths if ignores.MARK.encode() in project.files.get(path, b"")):
+        try:
+            written += _ignores(project, path)
+        except Exception as error:
+            project.skipped[path] = Skipped.after(error, path)
+    return written
+
+
 def unused_ignores(
     project: modules.Project,
     request: Request,
@@ -125,12 +135,12 @@ def unused_ignores(
 
     `find` need only give the patches of kernels with code or launches in the paths that it is given.
     """
-    marked = [path for path in sorted(request.paths) if ignores.MARK.encode() in project.files.get(path, b"")]
-    written = [i for path in marked for i in _ignores(project, path) if i.rule in rules or i.rule not in RULES]
+    written = [i for i in written_ignores(project, request.paths) if i.rule in rules or i.rule not in RULES]
     if not written:
         return []
     everything = replace(request, possible=True, fixes=False, ignores=False)
     named = {ignore.rule for ignore in written}
+    marked = {ignore.path for ignore in written}
     patches = find(everything, named, marked) if find else find_patches(project, everything, named)
     return [i for i in written if not any(_covers(i, f, patch) for patch in patches for f in patch.findings)]
 
@@ -142,13 +152,23 @@ def prepare_to_replan(patches: Sequence[Patch]) -> None:
 
 
 def replanned(patch: Patch, project: modules.Project, request: Request) -> Patch:
-    """`patch` with candidates for `project`, which earlier rules may have edited."""
-    names, request = (*patch.kernels, *patch.context), replace(request, context=frozenset(patch.context))
-    if isinstance(project, Project) and is_cpp(patch.kernels[0].path):
-        native = [*filter(None, map(project.cuda.named, names))]
-        found = _within_limits(CUDA_RULES[patch.rule], project.cuda, native, request, lambda _: None)
-    else:
-        kernels = [kernel for name in names if (kernel := kernel_named(project, name))]
-        found = _within_limits(RULES[patch.rule], project, kernels, request, lambda _: None)
+    """`patch` with candidates for `project`, which earlier rules may have edited.
+
+    An error leaves it with none, and is listed in `project.unplanned`.
+    """
+    try:
+        found = _run_again(patch, project, replace(request, context=frozenset(patch.context)))
+    except Exception as error:
+        first = patch.findings[0]
+        project.unplanned.append(Skipped.after(error, first.path, first.line, first.kernel))
+        found = []
     own = (other.candidates for other in found if patch.kernels[0] in other.kernels and other.fixable)
     return replace(patch, candidates=next(own, ()))
+
+
+def _run_again(patch: Patch, project: modules.Project, request: Request) -> list[Patch]:
+    names = (*patch.kernels, *patch.context)
+    if isinstance(project, Project) and is_cpp(patch.kernels[0].path):
+        return list(CUDA_RULES[patch.rule](project.cuda, [*filter(None, map(project.cuda.named, names))], request))
+    kernels = [kernel for name in names if (kernel := kernel_named(project, name))]
+    return list(RULES[patch.rule](project, kernels, request))

@@ -1,6 +1,8 @@
 """Finding the files to work on, and the project around them."""
 
 import codecs
+import json
+import mmap
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -11,9 +13,11 @@ from typing import Any
 
 from pathspec import GitIgnoreSpec
 
+from codemods.cuda.analysis import DEVICE_CODE
 from codemods.findings import Skipped
 from codemods.parts import may_hold_kernels
 from codemods.project import Project, is_cpp
+from codemods.triton.modules import TRITON_CODE
 from patcher.errors import KpatchError
 from patcher.generated import sign_of_generation, stands_alone
 from patcher.settings import Settings
@@ -26,6 +30,8 @@ _EXCLUDED = re.compile(
     r"|\.(?:mypy|pytest|ruff)_cache|__pycache__|__pypackages__|_build|buck-out|dist|node_modules|site-packages|venv"
 )
 _MARKS = ("CMakeLists.txt", "pyproject.toml", "setup.py", "kpatch.toml", "compile_commands.json")
+_CPP_CODE = re.compile(DEVICE_CODE.pattern.encode() + rb"|<<<")
+_KERNEL_IN_CELL = re.compile(r"(?:triton|gluon)\.jit\b|tl\.program_id\b|__global__\b")
 _Ignore = tuple[Path, GitIgnoreSpec]
 
 
@@ -33,12 +39,13 @@ _Ignore = tuple[Path, GitIgnoreSpec]
 class Workspace:
     project: Project
     paths: frozenset[Path]
-    """The files inside the paths that the user gave."""
-    generated: Sequence[Skipped] = ()
+    """The files inside the paths that the user gave, less those in `left_out`."""
+    left_out: Sequence[Skipped] = ()
+    """Generated files, notebooks, and what could not be opened."""
 
     @property
     def skipped(self) -> list[Skipped]:
-        return [*(item for item in self.project.unread if item.path in self.paths), *self.generated]
+        return [*(item for item in self.project.unread if item.path in self.paths), *self.left_out]
 
 
 def repository_root(path: Path) -> Path | None:
@@ -55,7 +62,7 @@ def open_workspace(
     for argument in arguments:
         if not argument.exists():
             raise KpatchError(f"{argument}: no such file or folder")
-        if not argument.is_dir() and not (argument.is_file() and is_source(argument.resolve())):
+        if not argument.is_dir() and not (argument.is_file() and _is_listed(argument.resolve())):
             raise KpatchError(f"{argument}: not a Python file, nor a CUDA, HIP or C++ one")
     given = [argument.resolve() for argument in arguments]
     inside = {path: list(source_files(path)) for path in given}
@@ -66,23 +73,66 @@ def open_workspace(
         for root in {roots(path) for path in given} - {*given} if any(map(wanted, chosen)) else ():
             around.update(filter(wanted, source_files(root)))
     files: dict[Path, bytes] = {}
-    project, generated = Project(files), list[Skipped]()
+    left_out: list[Skipped] = []
     for path in sorted(around):
+        searched = chosen.get(path)
+        is_named = searched == path and not force_exclude
         try:
             files[path] = data = _read(path)
         except (OSError, ValueError) as error:
-            project.skipped[path] = Skipped(path, 1, getattr(error, "strerror", None) or str(error))
+            if chosen.pop(path, None):
+                left_out += _unopened(path, error, None if is_named else searched)
             continue
-        is_named = chosen.get(path) == path and not force_exclude
-        if not is_named and (sign := sign_of_generation(path, data, chosen.get(path, path))):
+        if not is_named and (sign := sign_of_generation(path, data, searched or path)):
             if chosen.pop(path, None) and may_hold_kernels(path, data):
-                generated.append(Skipped(path, 1, f"generated, as {sign}; name the file to check it"))
+                left_out.append(Skipped(path, 1, f"generated, as {sign}; name the file to check it", unread=False))
             if stands_alone(path, data):
                 del files[path]
-    return Workspace(project, frozenset(chosen), generated)
+    return Workspace(Project(files), frozenset(chosen), left_out)
+
+
+def _unopened(path: Path, error: Exception, searched: Path | None) -> list[Skipped]:
+    """`searched` is None for a file that is checked even if it is generated."""
+    reason = getattr(error, "strerror", None) or str(error)
+    try:
+        with path.open("rb") as file:
+            head = _without_zeros(file.read(MAX_FILE_BYTES))
+        may_hold = _notebook_holds_kernels(path) if _is_notebook(path) else _shows_kernels(path, head)
+    except OSError:
+        head, may_hold = b"", True
+    if _is_notebook(path) and not may_hold:
+        return []
+    is_generated = searched is not None and sign_of_generation(path, head, searched) is not None
+    return [Skipped(path, 1, reason, unread=may_hold and not is_generated)]
+
+
+def _without_zeros(data: bytes) -> bytes:
+    """ASCII words can then be searched for in UTF-16 and UTF-32."""
+    return data.replace(b"\0", b"")
+
+
+def _shows_kernels(path: Path, head: bytes) -> bool:
+    signs = _CPP_CODE if is_cpp(path) else TRITON_CODE
+    if path.suffix in (".cu", ".hip") or signs.search(head):
+        return True
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as whole:
+        return signs.search(whole) is not None
+
+
+def _notebook_holds_kernels(path: Path) -> bool:
+    text = path.read_text("utf-8", "replace")
+    # Prose and outputs may speak of kernels. In a notebook that is broken, any sign has to count.
+    with suppress(ValueError, LookupError, TypeError, RecursionError):
+        cells = json.loads(text)["cells"]
+        text = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    return _KERNEL_IN_CELL.search(text) is not None
 
 
 def _read(path: Path) -> bytes:
+    if path.is_dir():
+        raise ValueError("this folder cannot be listed")
+    if _is_notebook(path):
+        raise ValueError("notebooks are not read; move its kernels to a .py or .cu file")
     if path.stat().st_size > MAX_FILE_BYTES:
         raise ValueError(f"larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
     data = path.read_bytes()
@@ -97,11 +147,19 @@ def _unexcluded(given: Path, files: list[Path], settings: Settings | None, force
     ignores = [(settings.folder, GitIgnoreSpec.from_lines(settings.exclude))]
     if not force and given != settings.folder and _ignored(given, given.is_dir(), ignores):
         return files
-    return [file for file in files if not _ignored(file, False, ignores)]
+    return [file for file in files if not _ignored(file, os.path.isdir(file), ignores)]
 
 
 def _is_python(path: Path) -> bool:
     return path.suffix == ".py"
+
+
+def _is_notebook(path: Path) -> bool:
+    return path.suffix == ".ipynb"
+
+
+def _is_listed(path: Path) -> bool:
+    return is_source(path) or _is_notebook(path)
 
 
 def is_source(path: Path) -> bool:
@@ -123,6 +181,7 @@ def _package_root(path: Path) -> Path:
 
 
 def source_files(path: Path) -> Iterator[Path]:
+    """With notebooks, and each folder that cannot be listed in the place of its files."""
     if path.name == "*":
         return (sibling for sibling in path.parent.glob("*.py") if sibling.is_file() and not sibling.is_symlink())
     if path.is_file():
@@ -136,7 +195,7 @@ def source_files(path: Path) -> Iterator[Path]:
 
 
 def _read_ignore(folder: Path, file: Path) -> list[_Ignore]:
-    if not file.is_file():
+    if not os.path.isfile(file):
         return []
     patterns: list[Any] = []
     for line in file.read_text("utf-8-sig", "surrogateescape").splitlines():
@@ -157,14 +216,15 @@ def _ignored(path: Path, is_folder: bool, ignores: Sequence[_Ignore]) -> bool:
 def _walk(folder: Path, ignores: list[_Ignore]) -> Iterator[Path]:
     try:
         entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
-    except PermissionError:
+    except OSError:
+        yield folder
         return
     ignores = [*ignores, *_read_ignore(folder, folder / ".gitignore")]
     for entry in entries:
         path = folder / entry.name
         if entry.is_dir(follow_symlinks=False):
-            environment = (path / "pyvenv.cfg").exists() or (path / "conda-meta").exists()
+            environment = os.path.exists(path / "pyvenv.cfg") or os.path.exists(path / "conda-meta")
             if not _EXCLUDED.fullmatch(entry.name) and not environment and not _ignored(path, True, ignores):
                 yield from _walk(path, ignores)
-        elif is_source(path) and entry.is_file(follow_symlinks=False) and not _ignored(path, False, ignores):
+        elif _is_listed(path) and entry.is_file(follow_symlinks=False) and not _ignored(path, False, ignores):
             yield path

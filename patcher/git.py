@@ -58,5 +58,15 @@ def project_at(commit: str, root: Path, now: Project, follow_moves: bool = False
     return Project(files)
 
 
+def changed_among(paths: Sequence[Path], commit: str, root: Path) -> set[Path]:
+    """Those of some files and folders that are new since `commit`, or differ from it."""
+    if not paths:
+        return set()
+    kept = {root / name for name in _names(git(root, "ls-tree", "-r", "-t", "--name-only", "-z", commit))}
+    edited = [root / name for name in _names(git(root, "diff", "--name-only", "--no-renames", "-z", commit))]
+    touched = {holder for path in edited for holder in (path, *path.parents)}
+    return {path for path in paths if path in touched or path not in kept}
+
+
 def _names(listing: bytes) -> list[str]:
     return [os.fsdecode(name) for name in listing.split(b"\0") if name]

@@ -96,7 +96,7 @@ def replace_all(files: Mapping[Path, bytes]) -> None:
 def interruptions(files: Iterable[Path]) -> list[Skipped]:
     """A remark for each interrupted run in the folders of `files`, or above them. Writes nothing."""
     reason = "a run was interrupted while it wrote patches; `kpatch apply` finishes or undoes them"
-    return [Skipped(journal, 1, reason) for journal in _journals(files)]
+    return [Skipped(journal, 1, reason, unread=False) for journal in _journals(files)]
 
 
 def recover(paths: Sequence[Path]) -> list[str]:

@@ -17,7 +17,7 @@ from codemods.parts import Reading, read_parts, shared_helpers, split
 from codemods.patches import KernelId, Patch
 from codemods.project import Project
 from codemods.request import Request
-from codemods.rules import RULES, unused_ignores
+from codemods.rules import RULES, unused_ignores, written_ignores
 from patcher import git
 from patcher.changes import has_changed
 from patcher.discovery import open_workspace
@@ -44,6 +44,17 @@ class Survey:
     settings: Settings = field(default_factory=Settings)
     kernels: list[KernelId] = field(default_factory=list)
     """All that were read."""
+    hidden: int = 0
+    """How many `possible` findings were not asked for. Counted only where there is no other finding."""
+
+    @property
+    def all_skipped(self) -> list[Skipped]:
+        """With the kernels whose patches have failed to be planned since."""
+        return [*self.skipped, *dict.fromkeys(self.project.unplanned)]
+
+    @property
+    def unread(self) -> list[Skipped]:
+        return [item for item in self.all_skipped if item.unread]
 
     @property
     def findings(self) -> list[Finding]:
@@ -65,6 +76,7 @@ def survey(
     *,
     since: str | None = None,
     force_exclude: bool = False,
+    count_hidden: bool = False,
 ) -> Survey:
     settings = nearest(paths)
     rules = selected_rules(select, settings.select)
@@ -77,9 +89,12 @@ def survey(
         workspace = open_workspace(paths, settings, force_exclude)
         request = Request(workspace.paths, possible, fixes, settings.model)
         found = _read(workspace.project, request, rules, settings)
-        found = replace(found, skipped=[*found.skipped, *workspace.generated])
-        if root and commit:
-            found = _changed(found, git.project_at(commit, root, found.project, True))
+        found = replace(found, skipped=[*found.skipped, *workspace.left_out])
+        then = git.project_at(commit, root, found.project, True) if root and commit else None
+        if root and commit and then:
+            found = _changed(found, then, git.changed_among([item.path for item in workspace.left_out], commit, root))
+        if count_hidden and not possible and found.kernels and not found.findings:
+            found = replace(found, hidden=_count_possible(found, rules, then))
         return replace(found, skipped=[*found.skipped, *interruptions(workspace.paths)])
     finally:
         gc.freeze()
@@ -88,23 +103,49 @@ def survey(
 
 
 def _read(project: Project, request: Request, rules: Collection[str], settings: Settings) -> Survey:
-    def read(request: Request, rules: Collection[str], paths: Iterable[Path]) -> Reading:
-        parts = split(project, paths, cores())
-        if len(parts) > _MANY_PARTS:
-            _warn_of_size(project, [path for part in parts for path in part])
-        with progress("Reading kernels", len(parts) if len(parts) > _FEW_PARTS else None) as advance:
-            return read_parts(project, request, rules, parts, partial(run_all, done=advance))
-
     def near(request: Request, rules: Collection[str], paths: Collection[Path]) -> list[Patch]:
         homes = {kernel.path for kernel, files in reading.files.items() if not files.isdisjoint(paths)}
-        return read(request, rules, homes).patches
+        return _read_in_parts(project, request, rules, homes).patches
 
-    reading = read(request, rules, request.paths)
-    unread = {item for item in (*reading.skipped, *project.unread) if item.path in request.paths}
-    skipped = sorted(unread, key=lambda item: (item.path, item.line, item.reason))
+    reading = _read_in_parts(project, request, rules, request.paths)
     unused = unused_ignores(project, request, rules, near)
+    skipped = _each_once(item for item in (*reading.skipped, *project.unread) if item.path in request.paths)
+    # What a comment would cover in an unread kernel is not known.
+    unused = [ignore for ignore in unused if not any(_excuses(ignore, item) for item in skipped)]
     request = replace(request, shared=shared_helpers(reading))
-    return Survey(project, request, reading.patches, skipped, unused, settings, list(reading.runs))
+    return Survey(project, request, reading.patches, excused(skipped, project), unused, settings, list(reading.runs))
+
+
+def _read_in_parts(project: Project, request: Request, rules: Collection[str], paths: Iterable[Path]) -> Reading:
+    parts = split(project, paths, cores())
+    if len(parts) > _MANY_PARTS:
+        _warn_of_size(project, [path for part in parts for path in part])
+    with progress("Reading kernels", len(parts) if len(parts) > _FEW_PARTS else None) as advance:
+        return read_parts(project, request, rules, parts, partial(run_all, done=advance))
+
+
+def _each_once(skipped: Iterable[Skipped]) -> list[Skipped]:
+    """Only one part may have seen that a file holds a launch, and so is unread."""
+    ordered = sorted(skipped, key=lambda item: (item.path, item.line, item.reason, item.unread))
+    return list({(item.path, item.line, item.reason): item for item in ordered}.values())
+
+
+def excused(skipped: Sequence[Skipped], project: Project) -> list[Skipped]:
+    """A kernel with an ignore comment stays listed, and does not count as unread."""
+    ignores = written_ignores(project, {item.path for item in skipped})
+    return [replace(item, unread=False) if any(_excuses(i, item) for i in ignores) else item for item in skipped]
+
+
+def _excuses(ignore: Ignore, item: Skipped) -> bool:
+    return ignore.rule in RULES and ignore.path == item.path and item.line in ignore.lines
+
+
+def _count_possible(found: Survey, rules: Collection[str], then: Project | None) -> int:
+    request = replace(found.request, possible=True, fixes=False, shared=frozenset())
+    patches = _read_in_parts(found.project, request, rules, request.paths).patches
+    return sum(
+        len(patch.findings) for patch in (_of_changed_kernels(patches, then, found.project) if then else patches)
+    )
 
 
 def _warn_of_size(project: Project, paths: Sequence[Path]) -> None:
@@ -116,13 +157,22 @@ def _warn_of_size(project: Project, paths: Sequence[Path]) -> None:
     say(Console(stderr=True), f"{sizes.total() >> 20} MiB of kernels can take hours. Most are in {largest}. {advice}")
 
 
-def _changed(found: Survey, then: Project) -> Survey:
-    """Only the findings of kernels that have changed, and the remarks on files that have."""
-    now, patches = found.project, []
-    for patch in found.patches:
+def _changed(found: Survey, then: Project, left_out: set[Path]) -> Survey:
+    """Only the findings of kernels that have changed, and the remarks on files that have. `left_out` are such too."""
+    now = found.project
+    touched = left_out | {path for path in found.request.paths if then.files.get(path) != now.files.get(path)}
+    return replace(
+        found,
+        patches=_of_changed_kernels(found.patches, then, now),
+        skipped=[item for item in found.skipped if item.path in touched],
+        unused=[ignore for ignore in found.unused if ignore.path in touched],
+    )
+
+
+def _of_changed_kernels(patches: Iterable[Patch], then: Project, now: Project) -> list[Patch]:
+    kept = []
+    for patch in patches:
         changed = {kernel.name for kernel in patch.kernels if has_changed(kernel, then, now)}
         if findings := tuple(finding for finding in patch.findings if finding.kernel in changed):
-            patches.append(replace(patch, findings=findings))
-    touched = {path for path in found.request.paths if then.files.get(path) != now.files.get(path)}
-    skipped = [item for item in found.skipped if item.path in touched]
-    return replace(found, patches=patches, skipped=skipped, unused=[i for i in found.unused if i.path in touched])
+            kept.append(replace(patch, findings=findings))
+    return kept

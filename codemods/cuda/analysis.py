@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -13,11 +13,12 @@ from codemods.cuda.macros import Span
 from codemods.cuda.sources import Sources
 from codemods.cuda.syntax import Syntax, Unreadable
 from codemods.cuda.values import Op, Trace, Value
+from codemods.findings import Skipped
 from codemods.patches import KernelId, NoFix
 
-_VALUES = 6000
+_VALUES = 60_000
 """A kernel is read for further launches until it has this many."""
-_MAX_CALLING_FILES = 6
+_MAX_CALLING_FILES = 30
 DEVICE_CODE = re.compile(r"__global__|blockIdx")
 
 
@@ -92,20 +93,39 @@ class Analysis:
         return [f for f in self.sources.declarations(path).functions if f.name == name and f.body]
 
     def _kernel(self, function: Function) -> Kernel | None:
-        launches = [launch for launch in self.launches_of(function) if launch.may_start(function)]
-        distinct = {_shape(launch): launch for launch in reversed(launches)}
         try:
-            others = [*distinct.values()][::-1]
-            views = [self.view(function, others.pop(0) if others else None)]
-            views += [self.view(function, other) for other in others[: _VALUES // (len(views[0].trace.values) + 1)][:3]]
-        except Unreadable as error:
-            self.sources.skip(error.syntax.file, error.syntax.site, f"{function.name} is not read: {error}")
+            launches = [launch for launch in self.launches_of(function) if launch.may_start(function)]
+            return Kernel(function, self.id_of(function), launches, self._views(function, launches))
+        except Exception as error:
+            self._give_up(function, error)
             return None
-        return Kernel(function, self.id_of(function), launches, views)
 
-    def give_up_on(self, kernel: Kernel) -> None:
-        syntax = kernel.function.syntax
-        self.sources.skip(syntax.file, syntax.site, f"{kernel.id.name} is too large to follow")
+    def _views(self, function: Function, launches: Sequence[Launch]) -> list[View]:
+        distinct = {_shape(launch): launch for launch in reversed(launches)}
+        others = [*distinct.values()][::-1]
+        views = [self.view(function, others.pop(0) if others else None)]
+        room = _VALUES // (len(views[0].trace.values) + 1)
+        views += [self.view(function, other) for other in others[:room]]
+        gaps = [gap for view in views for gap in view.trace.unfollowed]
+        if len(others) > room:
+            gaps.append(f"only {len(views)} of its {len(others) + 1} launches fit in {_VALUES:,} operations")
+        if gaps:
+            reason = f"{function.name} is read in part: {gaps[0]}"
+            self.sources.skip(function.syntax.file, function.syntax.site, reason, function.name)
+        return views
+
+    def give_up_on(self, kernel: Kernel, error: Exception) -> None:
+        self._give_up(kernel.function, error)
+
+    def _give_up(self, function: Function, error: Exception) -> None:
+        """It is listed inside the function, since a helper's file may lie outside the paths that are reported on."""
+        syntax, kernel = function.syntax, function.name if function.on_device else None
+        if isinstance(error, Unreadable):
+            site = error.syntax.site if syntax.holds(error.syntax) else syntax.site
+            self.sources.skip(syntax.file, site, f"{function.name} is not read: {error}", kernel)
+        else:
+            item = Skipped.after(error, syntax.file.path, syntax.file.line(syntax.site), function.name)
+            self.sources.note(replace(item, kernel=kernel))
 
     def id_of(self, function: Function) -> KernelId:
         path = function.syntax.file.path
@@ -195,9 +215,9 @@ class Analysis:
     def _host(self, function: Function) -> Trace | None:
         try:
             trace = Flow(self.sources, function, None).read_function((), ())
-        except Unreadable as error:
-            if re.search("<<<|Launch", function.syntax.text):
-                self.sources.skip(error.syntax.file, error.syntax.site, f"{function.name} is not read: {error}")
+        except Exception as error:
+            if not isinstance(error, Unreadable) or re.search("<<<|Launch", function.syntax.text):
+                self._give_up(function, error)
             return None
         for index, parameter in enumerate(trace.parameters):
             for assigned in parameter.assignments[:1]:
@@ -206,9 +226,12 @@ class Analysis:
         return trace
 
     def _arguments_for(self, function: Function, index: int) -> list[Value]:
-        home = function.syntax.file.path
-        common = len(self.sources.mentioning(function.name)) > 5 * _MAX_CALLING_FILES
-        paths = sorted([home] if common else self.sources.reach(function), key=home.__ne__)[:_MAX_CALLING_FILES]
+        """What all of its callers pass. With too many to read, nothing is known: a few would pass for all."""
+        is_common = len(self.sources.mentioning(function.name)) > _MAX_CALLING_FILES
+        if is_common and not function.declared.has("static"):
+            return []
+        if len(paths := self.sources.reach(function)) > _MAX_CALLING_FILES:
+            return []
         calls = (call for trace in self.traces_naming(function.name, paths) for call in trace.calls)
         return [
             call.arguments[index]

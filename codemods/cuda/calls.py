@@ -8,12 +8,12 @@ from dataclasses import replace
 from codemods.cuda import intrinsics, types
 from codemods.cuda.declarations import Declared, Function, parameters_of
 from codemods.cuda.known_calls import KnownCalls
+from codemods.cuda.sources import MAX_DECLARING
 from codemods.cuda.state import Frame, Place
 from codemods.cuda.syntax import Syntax
 from codemods.cuda.types import UNKNOWN, Kind, Type
 from codemods.cuda.values import PASSING, Call, Callee, Effect, Op, Value, Variable, ancestors
 
-_MAX_DEPTH = 8
 _LIBRARY_DEPTH = 1
 """How far calls are followed inside headers that are found on the include path."""
 _MAX_OVERLOADS = 4
@@ -23,6 +23,8 @@ _LARGE = 8000
 _MAX_HOST_HELPER = 1500
 """Characters. A longer host function is followed only if it is handed a kernel or a struct to fill in."""
 _INDEXING = re.compile(r"\[|Idx|Dim|&|sync|shfl|\bint\b|int\d+_t")
+_ACTS_ALONE = re.compile(r"\bblockIdx\b|\batomic[A-Z]")
+_LAUNCHES = re.compile(r"<<<|Launch(?!Config|Attribute)")
 Argument = tuple[Place | Value, Value]
 """What a reference would bind to, and the value."""
 
@@ -128,13 +130,10 @@ class Calls(KnownCalls):
         origin = call.callee.origin
         if call.callee.type.struct and not owner:
             owner, origin = self._argument(function)[0], self._method(call.callee, "operator()", function)
-        if origin.op is not Op.FUNCTION or len(self.calls) >= _MAX_DEPTH or call.syntax in self.calls:
+        if origin.op is not Op.FUNCTION or call.syntax in self.calls:
             return None
-        folders = self.sources.closure(self.trace.function.syntax.file.path)
-        if sum(folders.get(site.file.path) is not None for site in (*self.calls, call.syntax)) > _LIBRARY_DEPTH:
-            return None
-        self.visits[call.syntax] += 1
-        if self.visits[call.syntax] > (_MAX_VISITS if len(self.trace.values) < _LARGE else 1):
+        if limit := self._limit_on(call.syntax):
+            self._leave_unread(call, origin.data, limit)
             return None
         callee: Callee = origin.data
         if callee.closure:
@@ -143,7 +142,10 @@ class Calls(KnownCalls):
         if not self.on_device:
             handed = [*call.arguments, *callee.template_arguments]
             fitting = [f for f in fitting if self._matters_on_host(f, handed)][:1]
-        if not fitting or len(fitting) > _MAX_OVERLOADS:
+        if len(fitting) > _MAX_OVERLOADS:
+            self._leave_unread(call, callee, f"it fits over {_MAX_OVERLOADS} overloads")
+            return None
+        if not fitting:
             return None
         on_floats = call.arguments and all(value.type.kind is Kind.FLOAT for value in call.arguments) and not owner
         if on_floats and not any(_INDEXING.search(f.syntax.text) for f in fitting):
@@ -154,6 +156,28 @@ class Calls(KnownCalls):
         this = self._this(owner) if owner else self.frame.this
         results = [self._enter(f, callee.template_arguments, arguments, this, call.syntax) for f in fitting]
         return self.new(Op.READ if len(results) == 1 else Op.MERGE, results, results[0].type, call.syntax)
+
+    def _limit_on(self, call: Syntax) -> str | None:
+        folders = self.sources.closure(self.trace.function.syntax.file.path)
+        if sum(folders.get(site.file.path) is not None for site in (*self.calls, call)) > _LIBRARY_DEPTH:
+            return f"calls are followed {_LIBRARY_DEPTH} deep inside headers on the include path"
+        self.visits[call] += 1
+        if self.visits[call] > 1 and len(self.trace.values) >= _LARGE:
+            return f"past {_LARGE:,} operations each call is followed only once"
+        if self.visits[call] > _MAX_VISITS:
+            return f"each call is followed at most {_MAX_VISITS} times"
+        return None
+
+    def _leave_unread(self, call: Call, callee: Callee, limit: str) -> None:
+        """Most calls that go unread only make a value unknown. Those that may hide an access or a launch are noted."""
+        gap = f"a call of {callee.name or 'a lambda'} is not read, since {limit}"
+        unread = [f.syntax.text for f in callee.functions if f.body and f not in self.trace.functions]
+        if self.on_device and (any(map(_ACTS_ALONE.search, unread)) or _may_address(call.arguments)):
+            self.trace.unfollowed.append(gap)
+        if any(map(_LAUNCHES.search, unread)):
+            for kernel in _kernels_among([*call.arguments, *callee.template_arguments]):
+                reason = f"{kernel.name} is read in part: {gap}"
+                self.sources.skip(kernel.syntax.file, kernel.syntax.site, reason, kernel.name)
 
     def _this(self, owner: Argument) -> Place:
         place, value = owner
@@ -172,7 +196,7 @@ class Calls(KnownCalls):
         if any(callee.closure or any(f.is_kernel for f in callee.functions) for callee in callees):
             return True
         text = function.body.text
-        if re.search(r"<<<|Launch(?!Config|Attribute)", text):
+        if _LAUNCHES.search(text):
             return False
         if re.search(r"LaunchConfig|return\s*\*\s*this", text):
             return True  # It builds a launch's configuration, or is a link in a chain of calls that does.
@@ -185,7 +209,8 @@ class Calls(KnownCalls):
         self, function: Function, given: Sequence[Value], arguments: list[Argument], this: Place | None, syntax: Syntax
     ) -> Value:
         if error := function.syntax.error:
-            self.sources.skip(error.file, error.site, f"{function.name} does not parse")
+            place = f"{error.file.path.name}:{error.file.line(error.site)}"
+            self.trace.unfollowed.append(f"{function.name} does not parse, at {place}")
             return self._unreadable_call(function.name, [value for _, value in arguments], syntax)
         self.trace.functions[function] = None
         frame = Frame(function, this=this if function.owner else None)
@@ -294,7 +319,7 @@ class Calls(KnownCalls):
     def _unfollowed(self, call: Call, name: str, owner: Value | None) -> Value:
         values = list(call.arguments)
         for value in values:
-            if value.op is Op.FUNCTION and value.data.closure and len(self.calls) < _MAX_DEPTH:
+            if value.op is Op.FUNCTION and value.data.closure and call.syntax not in self.calls:
                 self.under(None, lambda value=value: self._enter_lambda(value, None, call.syntax))  # type: ignore[misc]
         if effect := self.on_device and intrinsics.synchronising(name):
             order = intrinsics.call_order(f"_{name}", call.syntax["arguments"].children, None)
@@ -305,6 +330,8 @@ class Calls(KnownCalls):
                 variable = value.data
                 self.current[variable] = self.opaque(call.syntax, variable.name, [], variable.type)
         declared = list(call.callee.data.functions) if call.callee.op is Op.FUNCTION else []
+        if not declared and (self.trace.function.syntax.file.path, name) in self.sources.crowded:
+            self._leave_unread(call, Callee(name, ()), f"over {MAX_DECLARING} headers declare that name")
         result = self._unreadable_call(name, [*filter(None, [owner]), *values], call.syntax)
         result.type = self.types.of(declared[0].declared, {}) if declared else result.type
         result.type = UNKNOWN if result.type.kind is Kind.AUTO else result.type
@@ -318,3 +345,15 @@ class Calls(KnownCalls):
         if self.on_device and not intrinsics.WIDTH_BLIND.fullmatch(name):
             self.emit(Effect.UNKNOWN_CALL, syntax, result)
         return result
+
+
+def _kernels_among(values: Sequence[Value]) -> list[Function]:
+    callees = (value.origin.data for value in values if value.origin.op is Op.FUNCTION)
+    return [function for callee in callees for function in callee.functions if function.is_kernel and function.body]
+
+
+def _may_address(arguments: Sequence[Value]) -> bool:
+    """Whether a function that is given these has a pointer, and an integer that grows with the grid."""
+    has_pointer = any(value.type.is_pointer and value.origin.op is not Op.ADDRESS for value in arguments)
+    integers = [value for value in arguments if value.type.kind is Kind.INTEGER]
+    return has_pointer and any(v.op is Op.BUILTIN and v.data[0] == "blockIdx" for v in ancestors(integers))

@@ -17,6 +17,7 @@ _CALL_LIKE = re.compile(r"ASSERT|CHECK|UNUSED|ABORT|ERROR|_LOG|^LOG|^assert$|^hi
 _KEYWORDS = re.compile(
     r"__(?:global|device|host|shared|forceinline|restrict|launch_bounds|align|attribute)__|__(?:sync|shfl|threadfence|ballot|ldg)\w*|(?:cuda|cublas|hip)[A-Z]\w*|min|max|int|inline"
 )
+_DEVICE_CODE = re.compile(r"<<<|__global__|\bblockIdx\b")
 _MAX_TOKENS = 60_000
 _MAX_NESTED_FAILURES = 4
 
@@ -84,6 +85,8 @@ class Expansion:
                 if len(failed) > _MAX_NESTED_FAILURES:
                     self.abandoned.append(match.start())
                     resume = failed[0]
+                elif self._holds_device_code(match):
+                    self.abandoned.append(match.start())
                 continue
             if tokens == call:
                 continue
@@ -102,6 +105,10 @@ class Expansion:
     def _macro(self, name: str, offset: int) -> Macro | None:
         macro = self._lookup(name, offset)
         return None if macro is None or _KEYWORDS.fullmatch(name) else macro
+
+    def _holds_device_code(self, name: re.Match[str]) -> bool:
+        macro = self._macro(name[0], name.start())
+        return bool(macro and _DEVICE_CODE.search(macro.file.bare, macro.start, macro.end))
 
     def _invocation(self, name: re.Match[str]) -> list[_Token]:
         """The name, with its arguments if it has any."""

@@ -14,7 +14,7 @@ from codemods.findings import Skipped
 from codemods.source import Source
 
 # A name that more headers than this declare belongs to a library, and which one is meant is the compiler's secret.
-_MAX_DECLARING = 12
+MAX_DECLARING = 12
 _DECLARED = re.compile(
     r"(?:\b|(?<=[>*&]))(?:(?:struct|class|union)\s+(?:\w+\s*\([^{;]*\)\s*)?(\w+)|(\w+)\s*(?:=[^=]|;|\[\w*\];)"
     r"|(?<!return)(?<!else)(?<=[\w>*&])(?:\s+|(?<=[*&]))(?:\w+::)*(\w+)\s*(?:<[^<>;]*>\s*)?\()"
@@ -33,7 +33,9 @@ class Sources:
 
     def __init__(self, files: Mapping[Path, bytes]) -> None:
         self._data = self._words = files
-        self.skipped: dict[tuple[Path, int], Skipped] = {}
+        self.skipped: dict[tuple[Path, int, str | None], Skipped] = {}
+        self.crowded: set[tuple[Path, str]] = set()
+        """The names that too many of a file's headers declare, so that only those in its own folder were read."""
         self._files: dict[Path, File] = {}
         self._edited: dict[Path, File] = {}
         self._closures: dict[Path, dict[Path, Path | None]] = {}
@@ -157,8 +159,9 @@ class Sources:
     def _declaring(self, path: Path, name: str) -> list[Declarations]:
         if (path, name) not in self._found:
             headers = [header for header in list(self.closure(path))[1:] if self._may_declare(header, name)]
-            if len(headers) > _MAX_DECLARING:
-                headers = [header for header in headers if header.parent == path.parent][:_MAX_DECLARING]
+            if len(headers) > MAX_DECLARING:
+                self.crowded.add((path, name))
+                headers = [header for header in headers if header.parent == path.parent]
             self._found[path, name] = [self.declarations(file) for file in (path, *headers)]
         return self._found[path, name]
 
@@ -187,5 +190,8 @@ class Sources:
         # A prototype belongs to the nearest definition, where a tree holds copies of a file.
         return found + [p for p in unsure if all(nearness(p, home) >= nearness(p, rival) for rival in rivals)]
 
-    def skip(self, file: File, offset: int, reason: str) -> None:
-        self.skipped[file.path, file.line(offset)] = Skipped(file.path, file.line(offset), reason)
+    def skip(self, file: File, offset: int, reason: str, kernel: str | None = None) -> None:
+        self.note(Skipped(file.path, file.line(offset), reason, kernel=kernel))
+
+    def note(self, item: Skipped) -> None:
+        self.skipped[item.path, item.line, item.kernel] = item

@@ -209,6 +209,8 @@ class Trace:
     parameters: list[Variable] = field(default_factory=list)
     template_parameters: dict[str, Value] = field(default_factory=dict)
     functions: dict[Function, None] = field(default_factory=dict)
+    unfollowed: list[str] = field(default_factory=list)
+    """The calls that were not read though they may hide a fault, each with the reason."""
 
 
 def ancestors(

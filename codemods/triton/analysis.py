@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from codemods.findings import Skipped
 from codemods.groups import grouped
-from codemods.limits import TOO_LARGE, TRITON_VALUES
+from codemods.limits import TRITON_VALUES
 from codemods.patches import KernelId
 from codemods.triton.addresses import Addresses
 from codemods.triton.flow import Flow, trace
@@ -55,9 +55,13 @@ def kernels_in(project: Project, paths: Collection[Path], elsewhere: Container[P
     flows = _each(project, reaching, lambda function: trace(project, function, TRITON_VALUES))
     helpers = {helper for flow in flows.values() for helper in flow.functions if helper is not flow.kernel}
     sites = find_sites(project, reaching)
+    failed = [function for function in reaching if function not in flows]
+    for function in failed:
+        # A helper that cannot be read is listed through its caller.
+        if not sites[function] and any(_names_any(project, f, {function}) for f in failed if f is not function):
+            del project.skipped[function.id]
     roots = [f for f in flows if sites[f] or f not in helpers]
-    launches = _each(project, roots, lambda function: read_launches(project, function, sites[function]))
-    return [_kernel(flows[function], own) for function, own in launches.items()]
+    return list(_each(project, roots, lambda f: _kernel(flows[f], read_launches(project, f, sites[f]))).values())
 
 
 def _names_any(project: Project, function: JitFunction, wanted: set[JitFunction]) -> bool:
@@ -74,12 +78,15 @@ def _names_any(project: Project, function: JitFunction, wanted: set[JitFunction]
 
 
 def kernel_named(project: Project, kernel: KernelId) -> Kernel | None:
+    """None if it is gone, or cannot be read."""
+
+    def read(function: JitFunction) -> Kernel:
+        # A patch adds to a kernel, which must not take it past the limit.
+        flow = trace(project, function, 2 * TRITON_VALUES)
+        return _kernel(flow, read_launches(project, function, find_sites(project, [function])[function]))
+
     function = find_function(project, kernel)
-    if function is None:
-        return None
-    return _kernel(
-        trace(project, function), read_launches(project, function, find_sites(project, [function])[function])
-    )
+    return _each(project, [function], read).get(function) if function else None
 
 
 def sharing_code(kernels: Sequence[Kernel], edited: Mapping[Kernel, set[JitFunction]]) -> list[list[Kernel]]:
@@ -102,11 +109,10 @@ def _each(
     for function in functions:
         try:
             readings[function] = read(function)
-        except TOO_LARGE:
-            give_up_on(project, function)
+        except Exception as error:
+            give_up_on(project, function, error)
     return readings
 
 
-def give_up_on(project: Project, function: JitFunction) -> None:
-    path = function.module.path
-    project.skipped[path] = Skipped(path, function.node.lineno, f"{function.name} is too large to follow")
+def give_up_on(project: Project, function: JitFunction, error: Exception) -> None:
+    project.skipped[function.id] = Skipped.after(error, function.module.path, function.node.lineno, function.name)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 
+from codemods.limits import HOST_CALLS
 from codemods.triton import tensors
 from codemods.triton.folding import (
     MAX_ITEMS,
@@ -25,9 +26,6 @@ from codemods.triton.modules import Definition, Module, Project
 from codemods.triton.syntax import bound_names, dotted, scope_statements
 from codemods.triton.tensors import sequence, symbol_of
 from codemods.triton.values import BINARY, Condition, Op, Symbol, Value, compute, const
-
-_MAX_CALL_DEPTH = 3
-_MAX_INLINED_LINES = 80
 
 
 @dataclass
@@ -58,6 +56,13 @@ class Host:
         self._watch = watch
         self._keys: dict[str, int] = {}
         self._known: dict[tuple[object, str], Value] = {}
+        self._entered: set[ast.AST] = set()
+        self._calls = 0
+
+    @property
+    def is_exhausted(self) -> bool:
+        """Whether it has stopped following calls."""
+        return self._calls > HOST_CALLS
 
     def symbol(self, key: str, *names: str) -> Value:
         count = self._keys[key] = self._keys.get(key, 0) + 1
@@ -245,7 +250,7 @@ class Host:
                 case [*_, Definition(module, ast.FunctionDef() as function)]:
                     jit = jit_functions(module).get(function)
                     self._known[key] = Value(Op.FUNCTION, data=jit or Closure(function, Frame(module, function)))
-                case [*_, Definition(module, ast.Assign() | ast.AnnAssign() as statement, own)] if frame.depth < 8:
+                case [*_, Definition(module, ast.Assign() | ast.AnnAssign() as statement, own)]:
                     scope = module.tree if statement in module.bindings(module.tree).get(own, ()) else frame.scope
                     inner = Frame(module, scope, depth=frame.depth + 1)
                     self._statement(statement, inner)
@@ -288,7 +293,7 @@ class Host:
     def _stored(self, name: str, frame: Frame) -> Value | None:
         """`self.x` or `ctx.x`, as another method of the class sets it."""
         owner = next((s for s in frame.module.scopes.get(frame.scope, ()) if isinstance(s, ast.ClassDef)), None)
-        if owner is None or frame.depth >= _MAX_CALL_DEPTH:
+        if owner is None:
             return None
         for method in owner.body:
             if not isinstance(method, ast.FunctionDef) or method is frame.scope or name not in _stores(method):
@@ -444,10 +449,17 @@ class Host:
         return result
 
     def call(self, closure: Closure, given: Arguments, caller: Frame) -> Value | None:
-        """What a lambda or a short function returns."""
-        node = closure.node
-        if caller.depth >= _MAX_CALL_DEPTH or (node.end_lineno or 0) - node.lineno > _MAX_INLINED_LINES:
+        """What a lambda or a function returns. A call of itself is unknown."""
+        self._calls += bool(caller.depth)
+        if closure.node in self._entered or (caller.depth and self.is_exhausted):
             return None
+        self._entered.add(closure.node)
+        result = self._result(closure, given, caller)
+        self._entered.remove(closure.node)
+        return result
+
+    def _result(self, closure: Closure, given: Arguments, caller: Frame) -> Value | None:
+        node = closure.node
         frame = Frame(closure.frame.module, node, dict(closure.frame.names), depth=caller.depth + 1)
         self._bind(node.args, given, frame)
         if isinstance(node, ast.Lambda):

@@ -147,25 +147,25 @@ def _unwrap(node: ast.expr) -> tuple[list[ast.expr], ast.expr]:
 
 
 def functions_named(
-    project: Project, module: Module, node: ast.expr, scope: ast.AST | None, depth: int = 0
+    project: Project, module: Module, node: ast.expr, scope: ast.AST | None, followed: set[ast.expr] | None = None
 ) -> list[JitFunction]:
     """The jit functions that an expression may mean, through imports, variables and wrappers."""
-    if depth > 4:
-        return []
+    followed = set() if followed is None else followed
     match node:
         case ast.Call(args=[inner, *_]):
-            return functions_named(project, module, inner, scope, depth + 1)
+            return functions_named(project, module, inner, scope, followed)
         case ast.IfExp(body=first, orelse=second):
-            return [f for arm in (first, second) for f in functions_named(project, module, arm, scope, depth + 1)]
+            return [f for arm in (first, second) for f in functions_named(project, module, arm, scope, followed)]
         case ast.Attribute(value=inner, attr="fn"):
-            return functions_named(project, module, inner, scope, depth + 1)
+            return functions_named(project, module, inner, scope, followed)
     found: list[JitFunction] = []
     for referent in project.resolve(module, dotted(node), scope):
         match referent:
             case Definition(owner, ast.FunctionDef() as definition) if definition in jit_functions(owner):
                 found.append(jit_functions(owner)[definition])
-            case Definition(owner, ast.Assign(value=value)):
-                found += functions_named(project, owner, value, scope if owner is module else None, depth + 1)
+            case Definition(owner, ast.Assign(value=value)) if value not in followed:
+                followed.add(value)
+                found += functions_named(project, owner, value, scope if owner is module else None, followed)
     return list(dict.fromkeys(found))
 
 

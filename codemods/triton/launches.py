@@ -5,9 +5,11 @@ import re
 import sys
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from codemods.findings import Skipped
+from codemods.limits import HOST_CALLS
 from codemods.triton import tensors
 from codemods.triton.folding import entries, give_name, is_spread, mapping
 from codemods.triton.host import Arguments, Closure, Frame, Host
@@ -17,7 +19,6 @@ from codemods.triton.syntax import dotted
 from codemods.triton.values import Condition, Op, Value, const
 
 LAUNCH = re.compile(rb"\]\(|\.run\(")
-_MAX_CALLERS = 4
 _IMPORTED = re.compile(rb" import\b[ \t]*(\((?:#[^\r\n]*|[^)#])*\)|(?:\\\s*|[^\r\n])*)")
 
 
@@ -99,13 +100,25 @@ def _may_launch(data: bytes, word: bytes) -> bool:
 
 def find_sites(project: Project, kernels: Collection[JitFunction]) -> dict[JitFunction, list[Site]]:
     sites: dict[JitFunction, list[Site]] = {kernel: [] for kernel in kernels}
-    for module in filter(None, map(project.module, mentioning(project, LAUNCH, kernels, _may_launch))):
-        for call, scope, target, grid in _launch_calls(module):
-            launched = tuple(functions_named(project, module, target, scope))
-            site = Site(module, scope, call, grid, launched)
-            for kernel in filter(sites.__contains__, launched):
+    for path in mentioning(project, LAUNCH, kernels, _may_launch):
+        for site in _sites_in(project, path):
+            for kernel in filter(sites.__contains__, site.kernels):
                 sites[kernel].append(site)
     return sites
+
+
+def _sites_in(project: Project, path: Path) -> list[Site]:
+    if (module := project.module(path)) is None:
+        project.skipped[path] = replace(project.skipped[path], unread=True)
+        return []
+    try:
+        return [
+            Site(module, scope, call, grid, tuple(functions_named(project, module, target, scope)))
+            for call, scope, target, grid in _launch_calls(module)
+        ]
+    except Exception as error:
+        project.skipped[path] = Skipped.after(error, path)
+        return []
 
 
 def _calls(module: Module, *hints: str) -> Iterator[tuple[ast.Call, ast.AST]]:
@@ -196,7 +209,7 @@ def _private_callers(site: Site) -> list[tuple[ast.Call, ast.AST]]:
     ]
     spread = any(isinstance(arg, ast.Starred) for call, _ in calls for arg in call.args)
     hidden = any(keyword.arg is None for call, _ in calls for keyword in call.keywords)
-    return [] if spread or hidden or len(calls) > _MAX_CALLERS else calls
+    return [] if spread or hidden else calls
 
 
 def _bind(host: Host, kernel: JitFunction, site: Site | None, given: Arguments, frame: Frame) -> Launch:
@@ -223,6 +236,9 @@ def _bind(host: Host, kernel: JitFunction, site: Site | None, given: Arguments, 
     for name, value in arguments.items():
         give_name(value, name)
     grid = _grid(host, host.value(site.grid, frame), arguments, frame) if site else None
+    if host.is_exhausted:
+        reason = f"{kernel.name} is read in part: the helpers of a launch make over {HOST_CALLS:,} calls"
+        host.project.skipped[kernel.id] = Skipped(kernel.module.path, kernel.node.lineno, reason, kernel=kernel.name)
     return Launch(kernel, site, arguments, grid, options, configs, list(frame.conditions), dict(frame.names))
 
 

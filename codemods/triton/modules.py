@@ -2,6 +2,8 @@
 
 import ast
 import copy
+import re
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -10,13 +12,17 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from codemods.findings import Skipped
-from codemods.patches import Edit, apply_edits
+from codemods.patches import Edit, KernelId, apply_edits
 from codemods.source import Source
 from codemods.triton.file_index import FileIndex
 from codemods.triton.syntax import SCOPES, bound_names, dotted, scope_statements
 
 _Project = TypeVar("_Project", bound="Project")
 _Reading = TypeVar("_Reading")
+TRITON_CODE = re.compile(
+    rb"\b(?:import|from)\s+triton\b|\b(?:triton|gluon)\.jit\b|\btl\.(?:load|store|program_id|constexpr)\b|\[grid\w*\]\("
+)
+"""Signs of a kernel or a launch, in a file that cannot be parsed."""
 
 
 @dataclass(eq=False)
@@ -79,6 +85,7 @@ class Definition:
 
 Referent = Definition | Module | str
 """A string is the dotted name of something outside the project."""
+_Answers = dict[tuple[Module, str, ast.AST | None], list[Referent]]
 
 
 class Project:
@@ -86,11 +93,13 @@ class Project:
 
     def __init__(self, files: Mapping[Path, bytes]) -> None:
         self.files = files
-        self.skipped: dict[Path, Skipped] = {}
+        self.skipped: dict[Path | KernelId, Skipped] = {}
+        self.unplanned: list[Skipped] = []
+        """Kernels whose patch raised an error while it was planned, here or in an edited copy."""
         self._modules: dict[Path, Module | None] = {}
         self._edited: dict[Path, Module] = {}
         self.index = FileIndex(files)
-        self._resolved: dict[tuple[Module, str, ast.AST | None], list[Referent]] = {}
+        self._resolved: _Answers = {}
 
     def source(self, path: Path) -> Source:
         return self._edited[path].source if path in self._edited else Source.decode(path, self.files[path])
@@ -117,56 +126,50 @@ class Project:
         if path in self._edited:
             return self._edited[path]
         if path not in self._modules:
-            self._modules[path] = None
+            self._modules[path], data = None, self.files[path]
             try:
-                self._modules[path] = _parse(Source.decode(path, self.files[path]))
-            except SyntaxError as error:
-                self.skipped[path] = Skipped(path, error.lineno or 1, error.msg)
-            except UnicodeDecodeError as error:
-                line = error.object.count(b"\n", 0, error.start) + 1
-                self.skipped[path] = Skipped(
-                    path, line, f"not valid {error.encoding}, and no coding line says otherwise"
-                )
-            except ValueError as error:
-                self.skipped[path] = Skipped(path, 1, str(error))
-            except (RecursionError, MemoryError):
-                self.skipped[path] = Skipped(path, 1, "it is too deeply nested for Python's parser")
+                self._modules[path] = _parse(Source.decode(path, data))
+            except Exception as error:
+                self.skipped[path] = replace(_unparsed(path, data, error), unread=bool(TRITON_CODE.search(data)))
         return self._modules[path]
 
     def imported(self, importer: Module, name: str, level: int = 0) -> Module | None:
         """The project's module that `import name` means in `importer`."""
         return self.module(path) if (path := self.index.imported(importer.path, name, level)) else None
 
-    def resolve(self, module: Module, name: str, scope: ast.AST | None = None, depth: int = 0) -> list[Referent]:
+    def resolve(self, module: Module, name: str, scope: ast.AST | None = None) -> list[Referent]:
         """All that a dotted name may mean; more than one thing where it is bound under `if` or `try`."""
-        if not name or depth > 12:
-            return []
-        if not depth and (module, name, scope) in self._resolved:
-            return self._resolved[module, name, scope]
-        first, _, rest = name.partition(".")
-        found = self._lookup(module, first, scope, depth)
-        for attribute in filter(None, rest.split(".")):
-            found = [member for owner in found for member in self._member(owner, attribute, depth + 1)]
-        if not depth:
-            self._resolved[module, name, scope] = found
-        return found
+        if (module, name, scope) not in self._resolved:
+            self._resolved[module, name, scope] = self._resolve(module, name, scope, {})
+        return self._resolved[module, name, scope]
 
-    def _lookup(self, module: Module, name: str, scope: ast.AST | None, depth: int) -> list[Referent]:
+    def _resolve(self, module: Module, name: str, scope: ast.AST | None, seen: _Answers) -> list[Referent]:
+        """`seen` ends a cycle of imports or aliases."""
+        if name and (module, name, scope) not in seen:
+            seen[module, name, scope] = []
+            first, _, rest = name.partition(".")
+            found = self._lookup(module, first, scope, seen)
+            for attribute in filter(None, rest.split(".")):
+                found = [member for owner in found for member in self._member(owner, attribute, seen)]
+            seen[module, name, scope] = found
+        return seen.get((module, name, scope), [])
+
+    def _lookup(self, module: Module, name: str, scope: ast.AST | None, seen: _Answers) -> list[Referent]:
         chain = (scope, *module.scopes.get(scope, ())) if scope else (module.tree,)
         if name in ("self", "cls"):
             around = next((owner for owner in chain if isinstance(owner, ast.ClassDef)), None)
             return [Definition(module, around, around.name)] if around else []
         for owner in chain:
             if not isinstance(owner, ast.ClassDef) and (statements := module.bindings(owner).get(name)):
-                return [found for s in statements for found in self._bound(module, s, name, owner, depth + 1)]
+                return [found for s in statements for found in self._bound(module, s, name, owner, seen)]
         for star in module.bindings(module.tree).get("*", ()):
             assert isinstance(star, ast.ImportFrom)
             origin = self.imported(module, star.module or "", star.level)
-            if origin and (found := self.resolve(origin, name, depth=depth + 4)):
+            if origin and (found := self._resolve(origin, name, None, seen)):
                 return found
         return []
 
-    def _bound(self, module: Module, statement: ast.stmt, name: str, scope: ast.AST, depth: int) -> list[Referent]:
+    def _bound(self, module: Module, statement: ast.stmt, name: str, scope: ast.AST, seen: _Answers) -> list[Referent]:
         match statement:
             case ast.Import(names=aliases):
                 target = (
@@ -176,21 +179,21 @@ class Project:
             case ast.ImportFrom(module=origin, level=level, names=aliases):
                 member = next(alias.name for alias in aliases if (alias.asname or alias.name) == name)
                 owner = self.imported(module, origin or "", level)
-                if owner and owner is not module and (found := self.resolve(owner, member, depth=depth + 1)):
+                if owner and owner is not module and (found := self._resolve(owner, member, None, seen)):
                     return found
                 return [self.imported(module, f"{origin or ''}.{member}", level) or f"{origin}.{member}"]
             case ast.Assign(targets=[ast.Name()], value=value) if dotted(value).partition(".")[0] not in ("", name):
-                if found := self.resolve(module, dotted(value), scope, depth + 2):
+                if found := self._resolve(module, dotted(value), scope, seen):
                     return found
         return [Definition(module, statement, name)]
 
-    def _member(self, owner: Referent, name: str, depth: int) -> list[Referent]:
+    def _member(self, owner: Referent, name: str, seen: _Answers) -> list[Referent]:
         match owner:
             case str():
                 return [f"{owner}.{name}"]
             case Module():
                 inner = self.imported(owner, name, 1) if owner.path.stem == "__init__" else None
-                return self.resolve(owner, name, depth=depth) or ([inner] if inner else [])
+                return self._resolve(owner, name, None, seen) or ([inner] if inner else [])
             case Definition(module, ast.ClassDef() as body):
                 return [Definition(module, statement, name) for statement in module.bindings(body).get(name, ())]
         return []
@@ -198,6 +201,37 @@ class Project:
 
 def _renames(aliases: list[ast.alias], name: str) -> bool:
     return any(alias.asname == name for alias in aliases)
+
+
+def _unparsed(path: Path, data: bytes, error: Exception) -> Skipped:
+    match error:
+        case SyntaxError() if _is_newer_syntax(data, error):
+            running = f"{sys.version_info.major}.{sys.version_info.minor}"
+            advice = f"it seems to need a newer Python than {running}, which runs kpatch"
+            return Skipped(path, error.lineno or 1, f"{error.msg}; {advice}")
+        case SyntaxError():
+            return Skipped(path, error.lineno or 1, error.msg)
+        case UnicodeDecodeError():
+            line = error.object.count(b"\n", 0, error.start) + 1
+            return Skipped(path, line, f"not valid {error.encoding}, and no coding line says otherwise")
+        case ValueError():
+            return Skipped(path, 1, str(error))
+        case RecursionError() | MemoryError():
+            return Skipped(path, 1, "it is too deeply nested for Python's parser")
+    return Skipped.after(error, path)
+
+
+def _is_newer_syntax(data: bytes, error: SyntaxError) -> bool:
+    """LibCST has one grammar for every Python 3. It has no limit on nesting, and would overflow its stack."""
+    if isinstance(error, IndentationError) or error.msg.startswith("too many"):
+        return False
+    import libcst
+
+    try:
+        libcst.parse_module(data)
+    except Exception:
+        return False
+    return True
 
 
 def _parse(source: Source) -> Module:

@@ -46,19 +46,20 @@ def apply(
         need_terminal()
     for recovery in () if dry_run else recover(paths):
         text.say(Console(), recovery)
-    found = survey(paths, select, possible, fixes=True, force_exclude=force_exclude)
+    found = survey(paths, select, possible, fixes=True, force_exclude=force_exclude, count_hidden=True)
     outcomes = decide(found, policy, ask=Review(found.project, Console(stderr=True)).ask if interactive else None)
     outcomes = (hold_back_unwritable if dry_run else write_patches)(found.project, outcomes)
     if report:
         entries = [schema.patch_entry(outcome, written=not dry_run) for outcome in outcomes]
-        report.write_text(schema.document(found.findings, found.skipped, entries, found.unused))
+        report.write_text(schema.document(found.findings, found.all_skipped, entries, found.unused))
     console = Console(stderr=dry_run)
     _show(console, found, outcomes, dry_run)
-    summary = text.outcomes_summary(outcomes, found.findings, "Would write" if dry_run else "Wrote")
+    verb = "Would write" if dry_run else "Wrote"
+    summary = text.outcomes_summary(outcomes, found.findings, verb, found.unread, found.hidden)
     if not dry_run:
         text.say(console, summary)
         left = any(outcome.held_back for outcome in outcomes) or not all(f.fixable for f in found.findings)
-        raise typer.Exit(int(left))
+        raise typer.Exit(int(left or bool(found.unread)))
     diff = unified_diff(found.project.files, final_files(found.project, outcomes))
     if sys.stdout.isatty():
         show_diff(Console(), diff)
@@ -69,7 +70,7 @@ def apply(
     if diff:
         unchecked = " Its patches are unchecked: neither compiled nor run." if policy.bar is Verdict.UNCHECKED else ""
         text.say(console, f"The diff is {size_of(diff)} lines.{unchecked}")
-    raise typer.Exit(int(bool(diff)))
+    raise typer.Exit(int(bool(diff or found.unread)))
 
 
 def _show(console: Console, found: Survey, outcomes: Sequence[Outcome], dry_run: bool) -> None:
@@ -84,5 +85,6 @@ def _show(console: Console, found: Survey, outcomes: Sequence[Outcome], dry_run:
         if outcome and not quiet:
             text.show_outcome(console, outcome)
             console.line()
-    text.show_skipped(console, found.skipped)
+    text.show_skipped(console, found.all_skipped)
+    text.show_tracebacks(found.all_skipped)
     text.show_unused(console, found.unused)

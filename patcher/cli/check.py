@@ -31,9 +31,10 @@ def check(
     ] = None,
     force_exclude: ForceExclude = False,
 ) -> None:
-    """Report findings. Exit status: 0 for none, 1 for some."""
+    """Report findings. Exit status: 0 for none, 1 for some, or for code that could not be read."""
     paths = paths or [Path()]
-    found = survey(paths, select, possible, fixes=output is Format.SARIF, since=since, force_exclude=force_exclude)
+    fixes, has_summary = output is Format.SARIF, output in (Format.TEXT, Format.GITHUB)
+    found = survey(paths, select, possible, fixes, since=since, force_exclude=force_exclude, count_hidden=has_summary)
     if output is Format.JSON:
         sys.stdout.write(schema.document(found.findings, found.skipped, unused=found.unused))
     elif output is Format.SARIF:
@@ -47,5 +48,6 @@ def check(
         text.show_findings(console, found.project, found.findings)
         text.show_skipped(console, found.skipped)
         text.show_unused(console, found.unused)
-        text.say(console, text.findings_summary(found.findings))
-    raise typer.Exit(1 if found.findings else 0)
+        text.say(console, text.findings_summary(found.findings, found.unread, found.hidden))
+    text.show_tracebacks(found.all_skipped)
+    raise typer.Exit(1 if found.findings or found.unread else 0)

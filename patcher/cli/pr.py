@@ -104,12 +104,14 @@ def _remote(checkout: Path, name: str) -> Remote:
 def _account(console: Console, found: Survey, outcomes: Sequence[Outcome], report: Path | None) -> None:
     if report:
         entries = [schema.patch_entry(outcome, written=False) for outcome in outcomes]
-        report.write_text(schema.document(found.findings, found.skipped, entries, found.unused))
+        report.write_text(schema.document(found.findings, found.all_skipped, entries, found.unused))
     for outcome in outcomes:
         if outcome.held_back:
             text.show_outcome(console, outcome)
-    text.show_skipped(console, found.skipped)
-    text.say(console, text.outcomes_summary(outcomes, found.findings, "Ready:") if found.findings else "Nothing new.")
+    text.show_skipped(console, found.all_skipped)
+    text.show_tracebacks(found.all_skipped)
+    result = text.outcomes_summary(outcomes, found.findings, "Ready:") if found.findings else "Nothing new."
+    text.say(console, text.summary(result, found.unread))
 
 
 def _preview(console: Console, proposer: Proposer, max_open: int) -> None:

@@ -1,5 +1,6 @@
 """`kpatch verify`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -9,11 +10,11 @@ from rich.console import Console
 from patcher.cli import options
 from patcher.comparison import compare_with
 from patcher.discovery import open_workspace
-from patcher.git import repository_of
+from patcher.git import changed_among, commit_of, repository_of
 from patcher.report import schema, text
 from patcher.report.paths import shown
 from patcher.settings import nearest
-from patcher.survey import selected_rules
+from patcher.survey import excused, selected_rules
 
 
 def verify(
@@ -33,14 +34,21 @@ def verify(
     settings = nearest(paths := paths or [Path()])
     policy = options.policy(settings, require, max_slowdown, run, no_cache, dry_run=False, ray=ray)
     workspace = open_workspace(paths, settings)
-    judged = compare_with(against, repository_of(paths), workspace, policy, possible, settings.model)
+    root = repository_of(paths)
+    judged = compare_with(against, root, workspace, policy, possible, settings.model)
+    skipped = excused(workspace.skipped, workspace.project)
+    changed = changed_among([item.path for item in skipped], commit_of(root, against), root)
+    skipped = [item if item.path in changed else replace(item, unread=False) for item in skipped]
     if report:
         entries = [schema.change_entry([j.kernel.name], [j.kernel.path], j.evidence, j.shortfall) for j in judged]
-        report.write_text(schema.document([], workspace.skipped, entries))
+        report.write_text(schema.document([], skipped, entries))
     console = Console()
     for item in judged:
         text.show_evidence(console, f"{item.kernel.name} in {shown(item.kernel.path)}", item.evidence, item.shortfall)
-    text.show_skipped(console, workspace.skipped)
+    text.show_skipped(console, skipped)
+    text.show_tracebacks(skipped)
+    unread = [item for item in skipped if item.unread]
     short = sum(item.shortfall is not None for item in judged)
-    text.say(console, f"{text.counted(len(judged), 'kernel')} changed since {against}; {short} below the bar.")
-    raise typer.Exit(int(bool(short)))
+    result = f"{text.counted(len(judged), 'kernel')} changed since {against}; {short} below the bar."
+    text.say(console, text.summary(result, unread))
+    raise typer.Exit(int(bool(short or unread)))

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from codemods.project import is_cpp
+from codemods.findings import Skipped
+from patcher.discovery import is_source
 from patcher.forge import markers
 from patcher.forge.api import Refused
 from patcher.forge.branches import Branches, Overtaken, branch_for
@@ -78,11 +79,18 @@ class Bot:
         return None
 
     def _is_unread(self, subject: Subject) -> bool:
-        """C++ is skipped piece by piece, and one unread `#if` says nothing of the rest of its file."""
-        path = self.scope.root / subject.path
-        reasons = [item.reason for item in self.found.skipped if item.path == path]
-        was_read = is_cpp(path) and any(kernel.name == subject.kernel for kernel in self.found.kernels)
-        return any("is not read" in reason or subject.kernel in reason or not was_read for reason in reasons)
+        home = self.scope.root / subject.path
+        return any(self._may_hide(item, subject.kernel, home) for item in self.found.skipped)
+
+    def _may_hide(self, item: Skipped, kernel: str, home: Path) -> bool:
+        """Another file may hold the kernel's launch, or the kernel itself after a move."""
+        if item.kernel:
+            return item.kernel == kernel
+        if home.is_relative_to(item.path):
+            return True
+        data = self.found.project.files.get(item.path)
+        may_name_it = is_source(item.path) if data is None else kernel.encode() in data
+        return item.unread and may_name_it
 
     @cached_property
     def _faulty(self) -> dict[Subject, str]:

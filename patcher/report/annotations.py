@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from codemods.findings import Confidence, Finding
+from codemods.findings import Confidence, Finding, Skipped
 from patcher.report.paths import shown
 from patcher.report.text import findings_summary, gathered, printable, unused_message
 from patcher.survey import Survey
@@ -13,9 +13,9 @@ _PROPERTY = {"%": "%25", "\r": "%0D", "\n": "%0A", ":": "%3A", ",": "%2C"}
 def document(found: Survey, root: Path) -> str:
     lines = [
         *(_command(level(f), shown(f.path, root), f.line, f.column, title(f), sentence(f)) for f in found.findings),
-        *(_command("warning", shown(s.path, root), s.line, 1, "skipped", s.reason) for s in gathered(found.skipped)),
+        *(_command(weight(s), shown(s.path, root), s.line, 1, "skipped", s.reason) for s in gathered(found.skipped)),
         *(_command("warning", shown(i.path, root), i.line, 1, "ignore", unused_message(i)) for i in found.unused),
-        findings_summary(found.findings),
+        findings_summary(found.findings, found.unread, found.hidden),
     ]
     return "".join(f"{line}\n" for line in lines)
 
@@ -23,6 +23,10 @@ def document(found: Survey, root: Path) -> str:
 def level(finding: Finding) -> str:
     """SARIF has the same two words."""
     return "error" if finding.confidence is Confidence.LIKELY else "warning"
+
+
+def weight(item: Skipped) -> str:
+    return "error" if item.unread else "warning"
 
 
 def title(finding: Finding) -> str:

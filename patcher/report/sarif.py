@@ -14,7 +14,7 @@ from urllib.parse import quote
 from codemods.findings import Finding
 from codemods.rules import RULES
 from patcher import __version__
-from patcher.report.annotations import level, sentence
+from patcher.report.annotations import level, sentence, weight
 from patcher.report.fingerprints import fingerprints
 from patcher.report.fixes import Fix, fixes
 from patcher.report.pages import page, without_links
@@ -34,8 +34,8 @@ def document(found: Survey, root: Path) -> str:
         cures |= {finding: entry for outcome in fix.outcomes for finding in outcome.patch.findings if finding.fixable}
     marks = fingerprints(found.project, found.findings, root)
     remarks = [
-        *(_notification(item.path, item.line, f"skipped: {item.reason}", root) for item in found.skipped),
-        *(_notification(item.path, item.line, unused_message(item), root) for item in found.unused),
+        *(_notification(weight(s), s.path, s.line, f"skipped: {s.reason}", root) for s in found.all_skipped),
+        *(_notification("warning", item.path, item.line, unused_message(item), root) for item in found.unused),
     ]
     run = {
         "tool": {"driver": {"name": "kpatch", "version": __version__, "rules": [*map(_rule, RULES)]}},
@@ -75,8 +75,8 @@ def _result(finding: Finding, fingerprint: str, fix: Entry | None, root: Path) -
     return result | {"fixes": [fix]} if fix else result
 
 
-def _notification(path: Path, line: int, text: str, root: Path) -> Entry:
-    return {"level": "warning", "message": _message(text), "locations": [_location(path, {"startLine": line}, root)]}
+def _notification(level: str, path: Path, line: int, text: str, root: Path) -> Entry:
+    return {"level": level, "message": _message(text), "locations": [_location(path, {"startLine": line}, root)]}
 
 
 def _message(text: str) -> Entry:

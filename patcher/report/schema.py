@@ -23,7 +23,7 @@ def document(
     content: Entry = {
         "schema": SCHEMA,
         "findings": [_finding(finding) for finding in findings],
-        "skipped": [{"path": shown(item.path), "line": item.line, "reason": item.reason} for item in skipped],
+        "skipped": [_skipped(item) for item in skipped],
         "unused_ignores": [{"path": shown(item.path), "line": item.line, "rule": item.rule} for item in unused],
     }
     return json.dumps(content if patches is None else content | {"patches": patches}, indent=2) + "\n"
@@ -41,6 +41,10 @@ def _finding(finding: Finding) -> Entry:
         "message": finding.message,
         "no_fix": finding.no_fix,
     }
+
+
+def _skipped(item: Skipped) -> Entry:
+    return {"path": shown(item.path), "line": item.line, "reason": item.reason, "unread": item.unread}
 
 
 def patch_entry(outcome: Outcome, written: bool) -> Entry:

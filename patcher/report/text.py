@@ -1,5 +1,7 @@
 """Findings and verdicts for a person at a terminal."""
 
+import os
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -55,17 +57,22 @@ def show_findings(console: Console, project: Project, findings: Iterable[Finding
 
 def gathered(skipped: Iterable[Skipped]) -> Iterator[Skipped]:
     """Where many files are skipped for one reason, the first stands for all."""
-    by_reason: dict[str, list[Skipped]] = {}
+    by_reason: dict[tuple[str, bool], list[Skipped]] = {}
     for item in skipped:
-        by_reason.setdefault(item.reason, []).append(item)
-    for reason, items in by_reason.items():
+        by_reason.setdefault((item.reason, item.unread), []).append(item)
+    for (reason, _), items in by_reason.items():
         more = f"{reason} (and {len(items) - 1} more, which the JSON output lists)"
         yield from items if len(items) <= _FEW_SKIPPED else [replace(items[0], reason=more)]
 
 
 def show_skipped(console: Console, skipped: Iterable[Skipped]) -> None:
     for item in gathered(skipped):
-        say(console, (f"{shown(item.path)}:{item.line}: skipped: {item.reason}", "yellow"))
+        say(console, (f"{shown(item.path)}:{item.line}: skipped: {item.reason}", "red" if item.unread else "yellow"))
+
+
+def show_tracebacks(skipped: Iterable[Skipped]) -> None:
+    if os.environ.get("KPATCH_DEBUG"):
+        sys.stderr.writelines(dict.fromkeys(item.traceback for item in skipped))
 
 
 def show_unused(console: Console, unused: Iterable[Ignore]) -> None:
@@ -104,18 +111,30 @@ def show_outcome(console: Console, outcome: Outcome) -> None:
     show_evidence(console, subject, outcome.evidence, outcome.held_back and f"held back: {outcome.held_back}")
 
 
-def findings_summary(findings: Sequence[Finding]) -> str:
+def summary(result: str | None, unread: Sequence[Skipped], hidden: int = 0) -> str:
+    """A command's last line. `result` is None where nothing was found."""
+    sentences = [result or ("Nothing found in what was read." if unread else "No findings.")]
+    if unread:
+        sentences.append(f"Code in {counted(len(unread), 'place')} could not be read.")
+    if hidden:
+        sentences.append(f"Add --possible to see {counted(hidden, 'possible finding')}.")
+    return " ".join(sentences)
+
+
+def findings_summary(findings: Sequence[Finding], unread: Sequence[Skipped] = (), hidden: int = 0) -> str:
     if not findings:
-        return "No findings."
+        return summary(None, unread, hidden)
     kernels = {(finding.path, finding.kernel) for finding in findings}
     fixable = sum(finding.fixable for finding in findings)
     where = f"{counted(len(findings), 'finding')} in {counted(len(kernels), 'kernel')}"
-    return f"{where}; `kpatch apply` has a fix for {fixable}."
+    return summary(f"{where}; `kpatch apply` has a fix for {fixable}.", unread)
 
 
-def outcomes_summary(outcomes: Sequence[Outcome], findings: Sequence[Finding], verb: str) -> str:
+def outcomes_summary(
+    outcomes: Sequence[Outcome], findings: Sequence[Finding], verb: str, unread: Sequence[Skipped] = (), hidden: int = 0
+) -> str:
     if not findings:
-        return "No findings."
+        return summary(None, unread, hidden)
     passed = Counter(outcome.evidence.verdict for outcome in outcomes if not outcome.held_back)
     verdicts = ", ".join(f"{count} {verdict!s}" for verdict, count in sorted(passed.items(), reverse=True))
     parts = [f"{verb} {counted(passed.total(), 'patch')}" + (f" ({verdicts})" if verdicts else "")]
@@ -124,4 +143,4 @@ def outcomes_summary(outcomes: Sequence[Outcome], findings: Sequence[Finding], v
     parts += [f"{count} {word}" for word, count in sorted(left.items())]
     if unfixed := sum(not finding.fixable for finding in findings):
         parts.append(f"{counted(unfixed, 'finding')} with no automatic fix")
-    return "; ".join(parts) + "."
+    return summary("; ".join(parts) + ".", unread)

@@ -244,7 +244,7 @@ def test_an_awkward_path_stays_text(here):
     done = run("check", "--format", "github")
     assert done.exit_code == 1
     read = list(commands(done.stdout))
-    assert [level for level, *_ in read] == ["error", "error", "warning"]
+    assert [level for level, *_ in read] == ["error", "error", "error"]
     assert read[0][1] == name.replace("\x1b", "\\x1b") and "100%0A, ::error::d\\n::stop" in read[0][2]
 
     scanned = scan()

@@ -87,7 +87,9 @@ def test_a_fault_that_this_run_cannot_see_or_patch_is_not_gone(site, example):
     assert "does not look for" in site.run("other")
     assert "does not look for" in site.run("--select", "grid-stride")
     site.person.land({"ops/scale.py": example("scale_rows") + "def ("})
-    assert "could not be read" in site.run()
+    assert "one of its files could not be read" in site.run()
+    site.person.land({"ops/scale.py": "", "ops/moved.py": example("scale_rows") + "def ("})
+    assert "one of its files could not be read" in site.run()
     assert not writes(site.mock)
 
 
