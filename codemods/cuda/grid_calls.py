@@ -14,7 +14,7 @@ ANY_READ = re.compile(r"\b(?:blockIdx|gridDim)\b(?!\s*\.\s*x)|hip(?:BlockIdx|Gri
 _PLAIN_READ = re.compile(r"\b(?:blockIdx|gridDim)\s*\.\s*[yz]\b|\bhip(?:BlockIdx|GridDim)_[yz]\b")
 _UPSET = re.compile(r"%n?(?:ctaid|cluster)|this_grid|this_cluster|__cluster_dims__|mbarrier|setmaxnreg|tcgen05")
 # AMD keeps the block's index in scalar registers.
-_IN_ASSEMBLY = re.compile(r"%?n?(?:ctaid|cluster)|\bcall\b|s_getreg|s_swappc|\bttmp|\bs\[?\d")
+_IN_ASSEMBLY = re.compile(r"%?n?(?:ctaid|cluster)|\bcall\b|s_getreg|s_swappc|\bttmp|(?<![.%\w])s\[?\d")
 _CALLED = re.compile(r"\b(?!(?:if|for|while|switch|return|sizeof|constexpr)\b)[A-Za-z_]\w*(?=\s*(?:<[^;()]*>\s*)?\()")
 _DEVICE_LAMBDA = re.compile(r"\]\s*(?:__host__\s+)?__device__")
 _DECLARATIONS = ("declaration", "parameter_declaration", "optional_parameter_declaration", "type_definition")
@@ -104,7 +104,8 @@ class _Search:
         elif any(p.name == name and not p.is_type for p in function.template_parameters) or _local(function, name):
             self._search_indirect(function, call, name)
         elif self._functions(name):
-            self._reach(name, call, methods=False)
+            if not self._is_settled(function, call):
+                self._reach(name, call, methods=False)
         elif not _is_free(name) and self._macro_bodies(name):
             if not self._is_free_text(name):
                 raise NoFix(f"it uses {name}, a macro that is not expanded and may read the grid")
@@ -114,12 +115,24 @@ class _Search:
     def _search_method(self, function: Function, call: Syntax, owner: Syntax, name: str) -> None:
         """The project's methods of that name stand for it only if its object is of one of the project's types."""
         self._reach(name, call, methods=True)
-        while owner.kind == "subscript_expression":
-            owner = owner["argument"]
-        if local := _local(function, owner.text):
+        while owner.kind in ("subscript_expression", "parenthesized_expression"):
+            owner = owner.get("argument") or owner.children[-1]
+        if owner.kind == "cast_expression":
+            self._search_type(function, owner["type"]["type"], "uses")
+        elif local := _local(function, owner.text):
             self._search_type(function, local.declaration["type"], "uses")
         elif call not in self.followed and owner.kind != "this":
             raise NoFix(f"it calls the method {name}, which is not read and may read the grid")
+
+    def _is_settled(self, function: Function, call: Syntax) -> bool:
+        """Floats handed to an overload that takes floats rule out those for vectors and halves, in every launch."""
+        visits = [visit for visit in self.trace.calls if visit.syntax == call]
+        is_fixed = function.template is None and function.owner is None and function not in self.unread
+        on_floats = all(value.type == types.FLOAT for visit in visits for value in visit.arguments)
+        callees = self.followed.get(call, ())
+        taken = (parameter for callee in callees for parameter in callee.parameters)
+        takes_floats = all(p.declaration.compact in (f"float{p.name}", f"constfloat{p.name}") for p in taken)
+        return bool(callees) and is_fixed and on_floats and takes_floats
 
     def _functions(self, name: str) -> list[Function]:
         return self.sources.functions(self.home, name) if name.isidentifier() else []

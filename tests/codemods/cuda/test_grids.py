@@ -158,6 +158,14 @@ CHANGED = {
         tall_kernel("UNUSED(hidden_size);\nx[blockIdx.y] = 1;", "#define UNUSED(v) (void)(v)"),
         [HEAD, LOOP, STORE, CAPPED],
     ),
+    "an unknown call in an overload that is not meant": (
+        tall_kernel(
+            "x[blockIdx.y] = total(x[0]);",
+            "__device__ float total(float v) { return __shfl_sync(~0u, v, 0); }\n"
+            "__device__ float total(float2 v) { return unknown(v); }",
+        ),
+        [HEAD, LOOP, "x[block_y] = total(x[0]);", CAPPED],
+    ),
     "known intrinsics": (
         tall_kernel("atomicAdd(x + blockIdx.y, __shfl_sync(~0u, __expf(std::sqrt(__int2float_rn(__popc(3)))), 0));"),
         [
