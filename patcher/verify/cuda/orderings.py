@@ -111,6 +111,7 @@ class _Flow:
             for index, statement in enumerate(self.statements)
             if line in statement.lines and _STRONG.intersection(statement.opcode) and _accesses(statement)
         ]
+        self.line = line
         self.signals = [index for index in self.own if _writes(self.statements[index])]
 
     def _link(self, source: int, target: int) -> None:
@@ -166,13 +167,20 @@ class _Flow:
         def fenced(wide_enough: Callable[[Statement], bool]) -> bool:
             fences = {i for i, s in enumerate(self.statements) if _is_fence(s, order) and wide_enough(s)}
             seen = self._walk(index, edges, fences.__contains__).difference(self.own)
-            return bool(seen & fences) and not any(needs(self.statements[i]) for i in seen)
+            # A poll may load its flag's address again on each trip.
+            polls = self.own if order == "acquire" else ()
+            looping = {i for poll in polls for i in self._walk(poll, self.before, fences.__contains__)}
+            others = (i for i in seen if not (i in looping and self._is_load_on_line(i)))
+            return bool(seen & fences) and not any(needs(self.statements[i]) for i in others)
 
         if _reaches(access, False) and (
             (ordered and _reaches(access, system)) or fenced(lambda s: _reaches(s, system))
         ):
             return None
         return f"the scope of the {'system' if system else 'GPU'}" if ordered or fenced(bool) else order
+
+    def _is_load_on_line(self, index: int) -> bool:
+        return self.line in self.statements[index].lines and self.statements[index].opcode[:1] == ("ld",)
 
     def covers_writers(self, signal: int, is_barrier: Callable[[Statement], bool]) -> bool:
         """After the barrier, only threads that passed the same tests as the signalling ones may still store."""

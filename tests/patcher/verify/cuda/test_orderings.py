@@ -18,6 +18,7 @@ __device__ __noinline__ void fill(int* data) { data[threadIdx.x] = 1; }
 """
 FIRST = "if (threadIdx.x == 0)"
 POLL = "while (*(volatile int*)flag < n) {}"
+POLL_IN_TABLE = 'while (*((volatile int**)flag)[n] < n) asm volatile("" ::: "memory");'
 ACQUIRE = 'for (int v = 0; v < n;) asm volatile("ld.acquire.gpu.b32 %0, [%1];" : "=r"(v) : "l"(flag) : "memory");'
 # The access is on the line between the bars.
 SIGNALS = [
@@ -61,6 +62,8 @@ WAITS = [
     (f"{FIRST} {{ | {POLL} | fence(); }} __syncthreads(); LOAD", False, None),
     (f"| {POLL} | LOAD __threadfence();", False, "acquire"),
     (f"| {POLL} | __threadfence(); LOAD", True, "the scope of the system"),
+    (f"| {POLL_IN_TABLE} | __threadfence(); LOAD", False, None),
+    (f"| {POLL_IN_TABLE} LOAD | __threadfence();", False, "acquire"),
     (f"| {ACQUIRE} | LOAD", False, None),
     ("| if (atomicAdd(flag, 1) == n) | { __threadfence(); LOAD }", False, None),
     ("__threadfence(); | if (atomicAdd(flag, 1) == n) | { LOAD }", False, "acquire"),
