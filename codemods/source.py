@@ -3,6 +3,7 @@
 import ast
 import io
 import tokenize
+from bisect import bisect_right
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
@@ -51,6 +52,9 @@ class Source:
     def line_start(self, line: int) -> int:
         return self._starts[line - 1]
 
+    def line_at(self, offset: int) -> int:
+        return bisect_right(self._starts, offset)
+
     def span(self, node: Located) -> tuple[int, int]:
         assert node.end_lineno is not None and node.end_col_offset is not None
         return (
@@ -64,7 +68,12 @@ class Source:
 
     def prefix(self, node: Located) -> str:
         """What stands before `node` on its first line."""
-        return self.text[self.line_start(node.lineno) : self.span(node)[0]]
+        return self.text[self.indent_start(node.lineno) : self.span(node)[0]]
+
+    def indent_start(self, line: int) -> int:
+        """Python counts a line's indentation from its last leading form feed."""
+        text = self.lines[line - 1]
+        return self.line_start(line) + text.rfind("\f", 0, len(text) - len(text.lstrip())) + 1
 
     def newline(self, line: int) -> str:
         """The line end in use just above `line`."""

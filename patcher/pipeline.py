@@ -1,6 +1,5 @@
 """From findings to the patches that may be written."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -14,7 +13,8 @@ from codemods.triton import release_atomics
 from codemods.triton.analysis import kernel_named
 from codemods.triton.overflows import find_overflows
 from patcher.outcomes import DECLINED, NOT_REVIEWED, Answer, Outcome, accepted_edits, without_clashes
-from patcher.processes import cores, run_all
+from patcher.processes import BATCH, on_every_core
+from patcher.rereading import reread
 from patcher.runs.gate import hold_back_failures, tested_copy
 from patcher.runs.recordings import record
 from patcher.survey import Survey
@@ -25,8 +25,6 @@ from patcher.verify.plan.planner import Change
 from patcher.verify.policy import NOT_CHECKED, Policy, shortfall
 from patcher.verify.verdicts import Evidence, Verdict, weakest
 
-_BATCH = 20
-"""How many patches one process plans."""
 Ask = Callable[[Outcome, Sequence[Outcome], int, int], Answer]
 """Takes a patch that passed, those accepted so far, and its number out of how many."""
 
@@ -60,7 +58,7 @@ def decide(found: Survey, policy: Policy, *, ask: Ask | None = None) -> list[Out
                 decided = checker.each(f"Checking {rule} patches", own, partial(stage.first_that_passes, checker))
             else:
                 decided = stage.unchecked(own)
-            decided = untested = without_clashes(decided)
+            decided = untested = reread(project, found.request, without_clashes(decided))
             if own and policy.command:
                 decided = hold_back_failures(policy.command, found.project, outcomes, decided, tree)
             decided = choices.among(decided, outcomes)
@@ -106,16 +104,13 @@ class _Stage:
         return patch if patch.candidates else replanned(patch, self.project, request)
 
     def unchecked(self, patches: Sequence[Patch]) -> list[Outcome]:
-        def plan(batch: Sequence[Patch]) -> list[tuple[Candidate, ...]]:
-            return [self._planned(patch, alternatives=False).candidates for patch in batch]
+        def plan(patch: Patch) -> tuple[Candidate, ...]:
+            return self._planned(patch, alternatives=False).candidates
 
-        if sum(not patch.candidates for patch in patches) < _BATCH / 2:
-            planned = plan(patches)
-        else:
+        if len(patches) >= BATCH / 2:
             prepare_to_replan(patches)
-            size = math.ceil(len(patches) / max(cores(), len(patches) // _BATCH))
-            batches = [partial(plan, patches[start : start + size]) for start in range(0, len(patches), size)]
-            planned = [candidates for batch in run_all(batches) for candidates in batch]
+        # An error that a forked process lists is lost with it, so those patches are planned again here.
+        planned = [found or plan(patch) for patch, found in zip(patches, on_every_core(plan, patches), strict=True)]
         return [
             Outcome(patch, candidates[0], NOT_CHECKED) if candidates else _without_candidate(patch)
             for patch, candidates in zip(patches, planned, strict=True)
@@ -179,5 +174,5 @@ class _Stage:
 
 
 def _without_candidate(patch: Patch) -> Outcome:
-    reason = "its edits would overlap each other, or an earlier patch"
+    reason = "no edit could be planned on the text that earlier patches leave"
     return Outcome(patch, Candidate("no edit", ()), Evidence(Verdict.UNCHECKED, reason), reason)

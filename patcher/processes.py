@@ -2,18 +2,23 @@
 
 import contextlib
 import gc
+import math
 import multiprocessing
 import os
 import signal
 import traceback
 from collections.abc import Callable, Sequence
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
 from patcher.errors import KpatchError
 
+Item = TypeVar("Item")
 Answer = TypeVar("Answer")
+BATCH = 20
+"""How many patches one process takes."""
 
 
 def cores() -> int:
@@ -43,6 +48,17 @@ def run_all(tasks: Sequence[Callable[[], Answer]], done: Callable[[], None] = la
             unfinished.kill()
             unfinished.join()
     return [answers[index] for index in range(len(tasks))]
+
+
+def on_every_core(task: Callable[[Item], Answer], items: Sequence[Item]) -> list[Answer]:
+    def run(batch: Sequence[Item]) -> list[Answer]:
+        return list(map(task, batch))
+
+    if len(items) < BATCH / 2:
+        return run(items)
+    size = math.ceil(len(items) / max(cores(), len(items) // BATCH))
+    batches = run_all([partial(run, items[start : start + size]) for start in range(0, len(items), size)])
+    return [answer for batch in batches for answer in batch]
 
 
 def _received(connection: Any) -> Any:

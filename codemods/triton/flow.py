@@ -17,7 +17,6 @@ from codemods.triton.modules import Project
 from codemods.triton.syntax import bound_names, dotted, scope_statements, walk
 from codemods.triton.values import BINARY, COMPARISONS, Access, Condition, Op, Value, ancestors, compute
 
-_MAX_CALL_DEPTH = 8
 _CASTS = re.compile(r"\.to\(\w+\.int(?:32|64)\)|\w+\.cast\(|, \w+\.int(?:32|64)\)|[()]")
 _ALWAYS_RUNTIME = frozenset({Op.PID, Op.PROGRAMS, Op.ARANGE, Op.LOAD, Op.CAST, Op.WHERE, Op.BLOCK, Op.BLOCK_INDEX})
 
@@ -52,19 +51,36 @@ class Flow:
 
 def trace(project: Project, kernel: JitFunction, max_values: float = math.inf) -> Flow:
     flow = Flow(kernel, max_values=max_values)
-    tracer = Tracer(project, flow, kernel, (), 0)
+    tracer = Tracer(project, flow, kernel, (), ())
     for name in kernel.parameters:
         constexpr = "constexpr" in kernel.annotation(name)
         flow.parameters[name] = tracer.make(Op.PARAM, data=name, constexpr=constexpr)
-    tracer.enter(flow.parameters)
+    tracer.enter({name: _as_declared(tracer, parameter) for name, parameter in flow.parameters.items()})
     return flow
+
+
+def _as_declared(tracer: "Tracer", parameter: Value) -> Value:
+    """Triton cuts an argument to 32 bits where the kernel's annotation says so, and from 3.6 on `int` does."""
+    if tracer.function.annotation(parameter.data).rpartition(".")[2] not in ("int", "int32", "i32"):
+        return parameter
+    declared = tracer.make(Op.CAST, parameter, tracer.make(Op.DTYPE, data="int32"), data="declared")
+    declared.syntax = tracer.function.parameters[parameter.data].annotation
+    return declared
 
 
 class Tracer:
     """Reads one call of one jit function."""
 
-    def __init__(self, project: Project, flow: Flow, function: JitFunction, guard: tuple[Condition, ...], depth: int):
-        self.project, self.flow, self.function, self.guard, self.depth = project, flow, function, guard, depth
+    def __init__(
+        self,
+        project: Project,
+        flow: Flow,
+        function: JitFunction,
+        guard: tuple[Condition, ...],
+        callers: tuple[JitFunction, ...],
+    ) -> None:
+        self.project, self.flow, self.function, self.guard = project, flow, function, guard
+        self.stack = (*callers, function)
         self.names: dict[str, Value] = {}
         self._globals: dict[str, Value] = {}
         self.returned: list[tuple[tuple[Condition, ...], Value]] = []
@@ -365,9 +381,9 @@ class Tracer:
             helpers = [passed] if isinstance(passed, JitFunction) else []
         else:
             helpers = functions_named(self.project, module, callee, self.function.node)
-        if helpers and self.depth < _MAX_CALL_DEPTH and self.function not in helpers:
+        if helpers and not any(helper in self.stack for helper in helpers):
             given = [dict(zip(helper.parameters, args, strict=False)) | keywords for helper in helpers]
-            tracers = [Tracer(self.project, self.flow, helper, self.guard, self.depth + 1) for helper in helpers]
+            tracers = [Tracer(self.project, self.flow, helper, self.guard, self.stack) for helper in helpers]
             results = [tracer.enter(arguments) for tracer, arguments in zip(tracers, given, strict=True)]
             return reduce(lambda a, b: self._merge(self.make(Op.OPAQUE, data="global"), a, b), results)
         outside = [r for r in self.project.resolve(module, dotted(callee), self.function.node) if isinstance(r, str)]

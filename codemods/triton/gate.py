@@ -16,6 +16,7 @@ from codemods.triton.overflows import Overflows, find_overflows
 from codemods.triton.passing import keeps_compiled_kernel
 from codemods.triton.signatures import add_arguments, add_parameters
 from codemods.triton.spelling import spell
+from codemods.triton.widths import is_declared
 
 FLAG = "INT64_OFFSETS"
 _LINE_LENGTH = 100
@@ -26,6 +27,8 @@ def gated_edits(planner: Planner, casts: Sequence[Cast], request: Request) -> li
     kernels = [member for member in planner.kernels if any(cast.function is member.kernel.function for cast in casts)]
     functions = {member.kernel.function for member in kernels}
     gated = [cast for cast in casts if cast.function in functions and not cast.narrows]
+    if any(is_declared(value) for cast in casts for value in planner.values_at(cast)):
+        return None  # An annotation cannot depend on a flag.
     if not gated or not planner.is_sound([cast for cast in casts if cast not in gated]):
         return None
     try:

@@ -52,9 +52,10 @@ def name_axes(functions: Sequence[JitFunction], formulas: Mapping[int, str]) -> 
 
 
 class Loop:
-    def __init__(self, kernel: JitFunction, axes: Sequence[Axis], used: Sequence[str]) -> None:
+    def __init__(self, kernel: JitFunction, axes: Sequence[Axis], used: Sequence[str], is_template: bool) -> None:
         """`used` holds the axes' variables that the body reads."""
         self.kernel, self.axes, self.used, self.source = kernel, axes, used, kernel.module.source
+        self.is_template = is_template
         self.body = kernel.node.body[bool(ast.get_docstring(kernel.node)) :]
         self.indent = self.source.prefix(self.body[0])
         self.outer = self.source.prefix(kernel.node)
@@ -77,9 +78,10 @@ class Loop:
 
     @property
     def allows_helper(self) -> bool:
-        """A helper has to be a global of the kernel's module."""
+        """A helper has to be a global of the kernel's module. What rewrites a kernel's source would miss it."""
         module = self.kernel.module
-        return module.scopes[self.kernel.node] == (module.tree,) and self._decorator() is not None
+        is_global = module.scopes[self.kernel.node] == (module.tree,)
+        return is_global and self._decorator() is not None and not self.is_template
 
     @property
     def is_short(self) -> bool:
@@ -118,7 +120,8 @@ class Loop:
         lines = [line for line in range(self.first_line, last + 1) if self.source.lines[line - 1].strip()]
         end = self.source.line_start(last) + len(self.source.lines[last - 1].rstrip("\r\n"))
         closing = self.newline + self._text(after, self.indent).removesuffix(self.newline)
-        indents = (self._at(line, self.step * len(self.axes)) for line in lines)
+        starts = map(self.source.indent_start, lines)
+        indents = (Edit(self.source.path, start, start, self.step * len(self.axes)) for start in starts)
         return [
             self._at(self.first_line, self._text(before, self.indent)),
             *indents,

@@ -1,18 +1,21 @@
 """Making a kernel's reads of `program_id` and `num_programs` follow a strided loop, in its helpers too."""
 
 import ast
+import builtins
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from codemods.patches import Edit, NoFix
-from codemods.triton.kernels import JitFunction, functions_named, is_language
-from codemods.triton.modules import Project
+from codemods.triton.kernels import JitFunction, functions_named, is_language, jit_functions
+from codemods.triton.modules import Definition, Project
 from codemods.triton.signatures import add_arguments, add_parameters
 from codemods.triton.syntax import dotted
 
 Read = tuple[str, int]
 """`program_id` or `num_programs`, and the axis."""
 _READS = ("program_id", "num_programs")
+_GRID_READ = re.compile(rb"program_id|num_programs")
 
 
 @dataclass
@@ -29,6 +32,7 @@ class Redirect:
     def visit(self, function: JitFunction, is_kernel: bool) -> list[str]:
         """The variables that `function` comes to read."""
         used: list[str] = []
+        self._refuse_unfollowed(function)
         for call in (node for node in function.nodes if isinstance(node, ast.Call)):
             kind, wrapper = self._kind(function, call)
             if kind:
@@ -49,6 +53,48 @@ class Redirect:
                 self.forwarded += [(function, call, needs[0])] if any(needs) else []
                 used += needs[0] if needs else []
         return [name for name in self.names.values() if name in used]
+
+    def _refuse_unfollowed(self, function: JitFunction) -> None:
+        """Code that is not read, or is not called by its name, may read the capped grid."""
+        called = {node.func for node in function.nodes if isinstance(node, ast.Call)}
+        owners = {node.value for node in function.nodes if isinstance(node, ast.Attribute)}
+        local = {*function.parameters, *function.module.bindings(function.node)}
+        for node in function.nodes:
+            if not isinstance(node, ast.Name | ast.Attribute) or node in owners:
+                continue
+            name = dotted(node)
+            root = name.partition(".")[0]
+            if is_language(function.module, root):
+                is_unfollowed = node not in called and name.endswith(_READS)
+            elif not root or root in local:
+                is_unfollowed = node in called and (isinstance(node, ast.Name) or self._is_grid_method(node.attr))
+            elif helpers := functions_named(self.project, function.module, node, function.node):
+                is_unfollowed = node not in called and any(map(self._needs, helpers))
+            else:
+                is_unfollowed = node in called and not self._ignores_grid(function, name)
+            if is_unfollowed:
+                raise NoFix(f"it uses {ast.unparse(node)}, which may read the grid in a way that cannot be followed")
+
+    def _is_grid_method(self, name: str) -> bool:
+        """Which class a value has is not known, so any method of that name counts."""
+        for path in () if name == "to" else self.project.index.mentioning(_GRID_READ, {name})[name]:
+            module = self.project.module(path)
+            for function in jit_functions(module).values() if module else ():
+                is_method = isinstance(function.module.scopes[function.node][0], ast.ClassDef)
+                if is_method and function.name == name and self._needs(function):
+                    return True
+        return False
+
+    def _ignores_grid(self, function: JitFunction, name: str) -> bool:
+        """For what is no jit function: Python's own, Triton's own, or the project's plain Python."""
+        referents = self.project.resolve(function.module, name, function.node)
+        for referent in referents:
+            match referent:
+                case str() if referent.endswith(_READS) or not referent.startswith(("triton.", "math.")):
+                    return False
+                case Definition(module, statement) if _GRID_READ.search(module.source.segment(statement).encode()):
+                    return False
+        return bool(referents) or hasattr(builtins, name)
 
     def _needs(self, helper: JitFunction) -> list[str]:
         if helper not in self.helpers:
@@ -72,8 +118,6 @@ class Redirect:
                                 return kind, "{}"
                             if ast.unparse(result) == f"{read}.to({helper.language}.int64)":
                                 return kind, f"{{}}.to({function.language}.int64)"
-            case [] if name.rpartition(".")[2] in _READS:
-                raise NoFix(f"it reads the grid through {name}, whose source is not in the project")
         return None, ""
 
     def edits(self) -> list[Edit]:

@@ -26,8 +26,9 @@ from codemods.triton.launches import Site
 from codemods.triton.modules import Project
 from codemods.triton.overflows import find_overflows
 from codemods.triton.passing import keeps_compiled_kernel
-from codemods.triton.protocols import spin_waits
+from codemods.triton.protocols import may_wait
 from codemods.triton.signatures import add_arguments, add_parameters
+from codemods.triton.templates import is_template
 from codemods.triton.values import Op
 
 RULE = "grid-stride"
@@ -85,7 +86,7 @@ def _findings(kernel: Kernel, found: Sequence[Oversize], no_fix: str | None) -> 
 
 def _refuse_unsafe(kernel: Kernel, sites: Sequence[Site]) -> None:
     calls = [value for value in kernel.flow.values if value.op is Op.OPAQUE]
-    if spin_waits(kernel):
+    if may_wait(kernel):
         raise NoFix("its blocks wait for one another, which could deadlock if one ran several in turn")
     if any("launch_dependents" in str(value.data) for value in calls):
         raise NoFix("it signals a dependent launch, which a loop would do before its work is done")
@@ -110,9 +111,8 @@ def _plan(project: Project, kernel: Kernel, found: Sequence[Oversize], request: 
     axes = name_axes(list(kernel.flow.functions), formulas)
     names = {("program_id", a.number): a.pid for a in axes} | {("num_programs", a.number): a.count for a in axes}
     redirect = Redirect(project, names)
-    rewrite = _Rewrite(
-        kernel, caps, Loop(kernel.function, axes, redirect.visit(kernel.function, is_kernel=True)), redirect
-    )
+    used = redirect.visit(kernel.function, is_kernel=True)
+    rewrite = _Rewrite(kernel, caps, Loop(kernel.function, axes, used, is_template(project, kernel)), redirect)
     reads = {
         value.syntax for value in kernel.flow.values if value.op in (Op.PID, Op.PROGRAMS) and value.data in formulas
     }
@@ -121,7 +121,10 @@ def _plan(project: Project, kernel: Kernel, found: Sequence[Oversize], request: 
     if outside := [function for function in rewrite.functions if function.module.path not in request.paths]:
         raise NoFix(f"{outside[0].name} in {outside[0].module.path.name} has to change, and is outside the given paths")
     if not rewrite.loop.fits_in_place and not rewrite.loop.allows_helper:
-        raise NoFix("it returns early or reassigns a parameter, and is nested too deep to be given a helper")
+        obstacle = "its source is rewritten at run time" if rewrite.loop.is_template else "it is nested too deep"
+        raise NoFix(f"it returns early or reassigns a parameter, and cannot be given a helper, since {obstacle}")
+    if reason := int64_offsets.unfixed_once_lifted(kernel, request):
+        raise NoFix(f"a longer grid would make an offset wrap that has no fix: {reason}")
     return rewrite
 
 

@@ -5,6 +5,7 @@ their product. The fix widens one operand before the multiply.
 """
 
 import ast
+import math
 import textwrap
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -22,6 +23,7 @@ from codemods.triton.modules import Project
 from codemods.triton.overflows import Overflows, find_overflows
 from codemods.triton.spelling import spell
 from codemods.triton.values import Value
+from codemods.triton.widths import is_declared
 
 RULE = "int64-offsets"
 
@@ -68,6 +70,15 @@ def _edited(alone: _Planned) -> set[JitFunction]:
         anywhere = Planner([overflows], lambda path: True)
         casts += (cast for shared in (True, False) for cast in anywhere.plan(shared).casts)
     return {cast.function for cast in casts}
+
+
+def unfixed_once_lifted(kernel: Kernel, request: Request) -> str | None:
+    """Why an offset that only the grid's limit keeps small cannot be widened."""
+    lifted = find_overflows(kernel, replace(request.model, grid_limit=math.inf), request.possible)
+    lifted = _heeded(lifted, request)
+    unfixed = Planner([lifted], request.paths.__contains__).plan(shared=True).unfixed if lifted.risks else {}
+    reported = find_overflows(kernel, request.model, request.possible).risks if unfixed else {}
+    return next((reason for value, reason in unfixed.items() if value not in reported), None)
 
 
 def casts_within(kernel: Kernel, functions: Collection[JitFunction], request: Request) -> list[Edit]:
@@ -124,6 +135,9 @@ def _shown(value: Value) -> tuple[Located, JitFunction]:
 def _finding(member: Overflows, value: Value) -> Finding:
     node, function = _shown(value)
     source, risk = function.module.source, member.risks[value]
+    if is_declared(value):
+        message = f"{value.args[0].data} is cut to 32 bits by its annotation, and wraps from 2^31"
+        return Finding(RULE, *source.place(node), member.kernel.function.name, risk.confidence, message)
     addresses = member.kernel.addresses
     tensor = next(iter(addresses.bases(member.pointers[value])), "its tensor")
     when = "wraps once" if risk.confidence is Confidence.LIKELY else "can wrap with an unusual layout or size, once"

@@ -16,7 +16,7 @@ from codemods.triton.bounds import Bounds
 from codemods.triton.launches import Launch
 from codemods.triton.tiles import block_positions, strided_programs, tile_numbers
 from codemods.triton.values import Op, Value, ancestors
-from codemods.triton.widths import float_values, is_hash_step, wide_values, width_inputs
+from codemods.triton.widths import float_values, is_declared, is_hash_step, wide_values, width_inputs
 
 _GROWING = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.SHL, Op.CAST, Op.CARRIED})
 # Bounds are counts, not last indices, so 2^24 rows of 128 still fit.
@@ -90,7 +90,7 @@ def find_overflows(kernel: Kernel, model: SizeModel, possible: bool) -> Overflow
     addresses, pointers = kernel.addresses, dict(kernel.addresses.offsets)
     floats = cache(lambda: float_values(addresses))
     harmless = cache(lambda: floats() | tile_numbers(kernel.flow) | strided_programs(kernel.flow))
-    offsets = [value for value in kernel.flow.values if value.op in _GROWING and value in pointers]
+    offsets = [v for v in kernel.flow.values if v.op in _GROWING and (v in pointers or is_declared(v))]
     for confidence, sizes in tiers:
         likely = confidence is Confidence.LIKELY
         wide = wide_values(addresses, trust_names=likely)
@@ -107,7 +107,9 @@ def find_overflows(kernel: Kernel, model: SizeModel, possible: bool) -> Overflow
                 del found[value]
             # A 64-bit offset is no use beside a mask's limit, or a divisor, that has wrapped.
             limits = _limits(kernel, found) if found else {}
-            pointers |= {value: pointers[limited] for value, limited in limits.items() if value not in pointers}
+            pointers |= {
+                v: pointers[limited] for v, limited in limits.items() if v not in pointers and limited in pointers
+            }
             _examine([v for v in limits if _may_wrap(kernel, v, wide)], bounds, confidence, harmless, found)
     risks = {v: found[v] for v in kernel.flow.values if v in found and (v.op is not Op.CARRIED or _updates(v, found))}
     return Overflows(kernel, wide, risks, pointers, floats)
@@ -140,6 +142,8 @@ def _in_side_tables(risks: set[Value], bounds: Bounds) -> set[Value]:
         # Gates are often a slice of one wide projection, and then have its stride.
         if any(v.op is Op.PARAM and bounds.is_view_stride(v.data) for v in ancestors([value], magnitude_inputs)):
             return False
+        if value not in addresses.offsets:
+            return False
         term, own = bounds.leading(bounds.of(value)), set(addresses.bases(addresses.offsets[value]))
         return any(
             is_dwarfed(term, bounds.leading(bounds.of(other)), bounds.model, not own.isdisjoint(addresses.bases(other)))
@@ -171,7 +175,7 @@ def _may_wrap(kernel: Kernel, value: Value, wide: set[Value]) -> bool:
 def _can_start(value: Value, wide: set[Value]) -> bool:
     """Whether `value` can wrap though its operands have not. A difference cannot, and bit fields are cut on purpose."""
     if value.op is Op.CAST:
-        return value.args[0] in wide and value.args[0].origin.op not in (Op.AND, Op.OR, Op.SHR)
+        return is_declared(value) or (value.args[0] in wide and value.args[0].origin.op not in (Op.AND, Op.OR, Op.SHR))
     return value.op is not Op.SUB
 
 

@@ -15,6 +15,7 @@ from codemods.triton.analysis import Kernel
 from codemods.triton.values import Access, Op, Value, ancestors, before_loads
 
 _FENCE = re.compile(r"\.acquire|\.acq_rel|fence\.|membar")
+_WAITS_IN_ASSEMBLY = re.compile(r"(?s)^(?=.*\b(?:bra|s_cbranch\w+)\b).*\b(?:ld|atom|\w+_load\w*)\b|barrier\.cluster")
 
 
 class Kind(Enum):
@@ -75,6 +76,18 @@ def spin_waits(kernel: Kernel) -> list[Wait]:
             earlier = [a for a in reads if a not in repeated and _shape(a.address) == _shape(polls[0].address)]
             waits.append(Wait(test, (*earlier, *polls)))
     return waits
+
+
+def may_wait(kernel: Kernel) -> bool:
+    """Whether a block may wait for another, also in ways that `spin_waits` cannot take apart."""
+    if spin_waits(kernel) or any(access.kind == "atomic_poll" for access in kernel.flow.accesses):
+        return True
+    if any(isinstance(v.data, str) and _WAITS_IN_ASSEMBLY.search(v.data) for v in kernel.flow.values):
+        return True
+    tested = ancestors(kernel.flow.while_tests, before_loads)
+    if any(value.op is Op.OPAQUE and str(value.data).startswith(("atomic_", "inline_asm")) for value in tested):
+        return True
+    return any(value.op is Op.LOAD and value.data.kind == "atomic_load" for value in tested)
 
 
 def call_of(access: Access) -> ast.Call:

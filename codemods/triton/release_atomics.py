@@ -14,9 +14,12 @@ from codemods.triton.kernels import JitFunction
 from codemods.triton.modules import Module, Project
 from codemods.triton.protocols import Step, call_of, option, protocol_steps, spin_waits
 from codemods.triton.syntax import scope_statements
+from codemods.triton.tensors import dtype_of
+from codemods.triton.values import Access
 
 RULE = "release-atomics"
 _PLAIN = ("load", "store")
+_WORDS_ONLY = ("atomic_xchg", "atomic_and", "atomic_or", "atomic_xor", "atomic_max", "atomic_min")
 _ORDERS = {(False, False): "relaxed", (True, False): "acquire", (False, True): "release", (True, True): "acq_rel"}
 
 
@@ -36,7 +39,7 @@ def run(project: Project, kernels: Sequence[Kernel], request: Request) -> Iterat
             call_of(step.access): (kernel, step) for kernel in reversed(group) for step in faulty.get(kernel, ())
         }
         try:
-            edits, no_fix = [edit for _, step in by_call.values() for edit in _edits(step)], None
+            edits, no_fix = [edit for kernel, step in by_call.values() for edit in _edits(kernel, step)], None
         except NoFix as reason:
             edits, no_fix = [], str(reason)
         findings = sorted((_finding(kernel, step, no_fix) for kernel, step in by_call.values()), key=lambda f: f.place)
@@ -90,7 +93,7 @@ def _finding(kernel: Kernel, step: Step, no_fix: str | None) -> Finding:
     )
 
 
-def _edits(step: Step) -> Iterator[Edit]:
+def _edits(kernel: Kernel, step: Step) -> Iterator[Edit]:
     function, call, missing = _function(step), call_of(step.access), _missing(step)
     source, tl = function.module.source, function.language
     if "barrier" in missing:
@@ -107,8 +110,20 @@ def _edits(step: Step) -> Iterator[Edit]:
     if written := option(step.access, "sem"):
         start, end = source.span(written)
         yield Edit(source.path, start + 1, end - 1, sem)
-    else:
+    elif _takes_atomics(kernel, step.access):
         yield Edit(source.path, *source.span(call), _as_atomic(step, sem))
+    else:
+        raise NoFix("its flag is not known to have 32 or 64 bits, and smaller types have no atomics")
+
+
+def _takes_atomics(kernel: Kernel, access: Access) -> bool:
+    """By the dtype that each launch passes, or by an atomic that the kernel already uses and small types lack."""
+    tensors = kernel.addresses.bases(access.address)
+    words = (other for other in kernel.flow.accesses if other.kind in _WORDS_ONLY)
+    if tensors and any(kernel.addresses.bases(other.address) == tensors for other in words):
+        return True
+    dtypes = [dtype_of(launch.arguments[name]) or "" for name in tensors for launch in kernel.launches]
+    return bool(dtypes) and all(dtype.endswith(("32", "64")) for dtype in dtypes)
 
 
 def _as_atomic(step: Step, sem: str) -> str:

@@ -4,11 +4,14 @@ import ast
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from codemods import names
 from codemods.patches import NoFix
+from codemods.sizes import INT32_LIMIT
 from codemods.triton.addresses import arms
 from codemods.triton.effects import Cast, Effects
+from codemods.triton.flow import Flow
 from codemods.triton.intrinsics import FLOATS
+from codemods.triton.launches import Launch
+from codemods.triton.stated import stated_limits
 from codemods.triton.values import Op, Value, ancestors
 from codemods.triton.widths import cast_target, is_hash_step, must_agree, width_inputs
 
@@ -104,7 +107,7 @@ class Repairs:
         """A cast back to 32 bits gives `user` the very bits it had before, provided that it had 32."""
         if value.function and isinstance(value.syntax, ast.expr):
             sources = (v for v in ancestors(self._effects.at[value.syntax], width_inputs) if not width_inputs(v))
-            if user.op is Op.BLOCK_INDEX or all(map(_is_int32, sources)):
+            if user.op is Op.BLOCK_INDEX or all(map(self._is_int32, sources)):
                 return [Cast(value.function, (value.syntax,), narrows=True)]
         # In `base + offsets` the base may arrive as 64 bits, so only the offsets can be cut back.
         parts = [part for part in width_inputs(value) if part in wider]
@@ -112,15 +115,23 @@ class Repairs:
             raise NoFix(f"the value also feeds {what}, whose result may depend on its width")
         return [cast for part in parts for cast in self._narrowing(part, user, what, wider)]
 
+    def _is_int32(self, source: Value) -> bool:
+        if source.op is Op.PARAM and not source.constexpr:
+            [kernel] = (member.kernel for member in self._effects.kernels if source in member.kernel.flow.users)
+            return all(_fits(launch.arguments[source.data], launch, kernel.flow) for launch in kernel.launches)
+        if source.op is Op.CAST:
+            return cast_target(source) == {"int32"}
+        return source.constexpr or source.op in (Op.PID, Op.PROGRAMS, Op.ARANGE)
 
-def _is_int32(source: Value) -> bool:
-    if source.op is Op.PARAM and not source.constexpr:
-        # A seed or a flat count may arrive as 64 bits. One dimension or stride does not.
-        annotation = source.function.annotation(source.data) if source.function else ""
-        return names.is_dimension(source.data) and "64" not in annotation
-    if source.op is Op.CAST:
-        return cast_target(source) == {"int32"}
-    return source.constexpr or source.op in (Op.PID, Op.PROGRAMS, Op.ARANGE)
+
+def _fits(argument: Value, launch: Launch, flow: Flow) -> bool:
+    """An argument arrives as 64 bits from 2^31 on, unless a literal, a check or the length of a tile rules that out."""
+    sides = (value.args[1].origin for value in flow.values if value.op is Op.ARANGE and not value.guard)
+    tiles = [launch.arguments[side.data] for side in sides if side.op is Op.PARAM]
+    if argument in ancestors(tiles, lambda tile: tile.args if tile.op is Op.POW2 else ()):
+        return True
+    largest = stated_limits(launch, flow).get(argument) if argument.number is None else abs(argument.number)
+    return largest is not None and largest < INT32_LIMIT
 
 
 def _reads_as_number(user: Value) -> bool:

@@ -9,7 +9,7 @@ from codemods.source import Source
 from codemods.triton.casts import Cast, Planner, is_tensor
 from codemods.triton.syntax import scope_statements
 from codemods.triton.values import Op, Value
-from codemods.triton.widths import cast_target
+from codemods.triton.widths import cast_target, is_declared
 
 _ATOMS = (ast.Name, ast.Call, ast.Subscript, ast.Attribute)
 _OPENS = re.compile(r"(?<![\w\])])\(\s*$")
@@ -99,7 +99,7 @@ class _Speller:
 def retyped(value: Value) -> ast.expr | None:
     """The `tl.int32` to replace, when the value to widen is itself a cast to 32 bits."""
     if value.op is Op.CAST and cast_target(value) <= {"int32", "uint32"}:
-        dtype = value.args[1]
+        dtype = value if is_declared(value) else value.args[1]
         if isinstance(dtype.syntax, ast.expr) and dtype.function is value.function:
             return dtype.syntax
     return None

@@ -103,6 +103,11 @@ def _is_host_float(argument: Value) -> bool:
     return any(map(_is_plain_float, ancestors([argument], width_inputs)))
 
 
+def is_declared(value: Value) -> bool:
+    """Whether this is an argument as its parameter's annotation cuts it."""
+    return value.op is Op.CAST and value.data == "declared"
+
+
 def is_hash_step(value: Value) -> bool:
     """A large odd multiplier is a hash, which is meant to wrap."""
     return value.op is Op.MUL and any(abs(arg.number or 0) > 2**20 and (arg.number or 0) % 2 for arg in value.args)

@@ -5,6 +5,7 @@ import pytest
 from tests.codemods.snippets import IMPORTS, changed_lines, findings, module, patched, patches, row_kernel
 
 EXTRA = "base, scale, FLAG: tl.constexpr"
+FITS = "tl.assume(stride < 2**20 and n_rows < 2**30 and n_cols < 2**20)\n"
 CASTS = {
     "once at the definition": (
         "row = tl.program_id(0)\ntl.store(x_ptr + row * stride, tl.load(ids_ptr + row * n_cols))",
@@ -66,14 +67,14 @@ CASTS = {
         ["start = tl.program_id(0).to(tl.int64) * stride"],
     ),
     "a random counter's own base keeps its width": (
-        "start = tl.program_id(0) * stride\ntl.store(x_ptr + start, tl.rand(0, base + start))",
+        FITS + "start = tl.program_id(0) * stride\ntl.store(x_ptr + start, tl.rand(0, base + start))",
         [
             "start = tl.program_id(0).to(tl.int64) * stride",
             "tl.store(x_ptr + start, tl.rand(0, base + start.to(tl.int32)))",
         ],
     ),
     "a hash of the offset keeps its bits": (
-        "start = tl.program_id(0) * stride\ntl.store(x_ptr + start, start * 1640531527 >> 8)",
+        FITS + "start = tl.program_id(0) * stride\ntl.store(x_ptr + start, start * 1640531527 >> 8)",
         [
             "start = tl.program_id(0).to(tl.int64) * stride",
             "tl.store(x_ptr + start, start.to(tl.int32) * 1640531527 >> 8)",
@@ -164,7 +165,7 @@ NO_FIX = {
         f"{CALL}\ntl.store(ids_ptr + tl.arange(0, times(BLOCK, BLOCK)), 0)", HELPER
     ),
     "the same code must stay 32 bits for another use": row_kernel(
-        f"{CALL}\ntl.store(ids_ptr, times(n_rows, n_cols))", HELPER
+        f"{FITS}{CALL}\ntl.store(ids_ptr, times(n_rows, n_cols))", HELPER
     ),
     "its file does not import triton.language under a name": {
         "kernel.py": row_kernel(CALL, "from maths import times"),
@@ -182,7 +183,7 @@ def test_no_automatic_fix(reason, files):
 def test_no_fix_outside_the_given_paths():
     files = {
         "kernel.py": row_kernel(
-            "start = first(x_ptr)\nfor row in range(n_rows):\n    start += stride\n    clear(x_ptr, start)",
+            FITS + "start = first(x_ptr)\nfor row in range(n_rows):\n    start += stride\n    clear(x_ptr, start)",
             "from memory import clear, first",
         ),
         "memory.py": module("""
@@ -210,3 +211,40 @@ def test_a_changed_helper_brings_in_all_its_callers():
     small = f"from kernel import times\n{IMPORTS}@triton.jit\ndef small(p):\n    tl.store(p + times(2, 3), 0)\n"
     [patch] = patches({"kernel.py": row_kernel(CALL, HELPER), "small.py": small})
     assert sorted(kernel.name for kernel in patch.kernels) == ["kernel", "small"]
+
+
+FLAT = """
+    @triton.jit
+    def kernel(x_ptr, count: {annotation}, BLOCK: tl.constexpr):
+        offsets = tl.program_id(0){cast} * BLOCK + tl.arange(0, BLOCK)
+        tl.store(x_ptr + offsets, 0, mask=offsets < count)
+
+    def launch(x):
+        kernel[(triton.cdiv(x.numel(), 256),)](x, x.numel(), BLOCK=256)
+"""
+
+
+@pytest.mark.parametrize("annotation", ["int", "tl.int32", "'i32'"])
+@pytest.mark.parametrize("cast", ["", ".to(tl.int64)"])
+def test_a_count_that_its_annotation_cuts_is_widened(annotation, cast):
+    after = patched(module(FLAT.format(annotation=annotation, cast=cast)))["kernel.py"]
+    assert after.decode() == module(FLAT.format(annotation="tl.int64", cast=".to(tl.int64)"))
+
+
+@pytest.mark.parametrize("name", ["N", "n_cols", "stride"])
+@pytest.mark.parametrize(("check", "is_cut_back"), [("pass", False), ("assert {name} <= 2**20", True)])
+def test_a_random_counter_is_cut_back_only_where_the_code_shows_that_it_had_32_bits(name, check, is_cut_back):
+    text = module(f"""
+        @triton.jit
+        def kernel(x_ptr, seed, {name}):
+            offsets = tl.program_id(0) * {name} + tl.arange(0, 64)
+            tl.store(x_ptr + offsets, tl.rand(seed, offsets))
+
+        def launch(x, seed):
+            n_rows, {name} = x.shape
+            {check.format(name=name)}
+            kernel[(n_rows,)](x, seed, {name})
+    """)
+    [finding] = findings(text)
+    assert finding.fixable == is_cut_back
+    assert (b"offsets.to(tl.int32)" in patched(text).get("kernel.py", b"")) == is_cut_back

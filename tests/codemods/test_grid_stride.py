@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -92,6 +93,11 @@ def test_is_refused_before_and_right_after_on_the_gpu(case, on_gpu):
     assert after == [["right"] * 4] * 2
 
 
+ROW = "@triton.jit\ndef row():\n    return tl.program_id(1)\n"
+EARLY_RETURN = "if tl.load(x_ptr) == 0:\n        return\n    tl.store(x_ptr, {})"
+BLOCK_OFFSET = "tl.load(tl.make_block_ptr(x_ptr, (1 << 40,), (1,), (tl.program_id(1) * 4096,), (64,), (0,)))"
+
+
 def launching(body="tl.store(x_ptr + tl.program_id(1), 0)", launch="kernel[(1, n_rows)](x)", before=""):
     text = f"@triton.jit\ndef kernel(x_ptr):\n    {body}\n\n{before}\ndef launch(x, batch, heads):\n"
     return module(text + f"    n_rows, n_cols = x.shape\n    {launch}\n")
@@ -101,6 +107,19 @@ def launching(body="tl.store(x_ptr + tl.program_id(1), 0)", launch="kernel[(1, n
     ("text", "cause"),
     [
         (launching("while tl.atomic_cas(x_ptr, 0, 1) == 1:\n        pass"), "wait for one another"),
+        (launching("tl.atomic_poll(x_ptr + tl.program_id(1), 1)"), "wait for one another"),
+        (launching("while tl.atomic_load(x_ptr) == 0:\n        pass"), "wait for one another"),
+        (launching("while tl.atomic_load(x_ptr, sem='acquire') == 0:\n        pass"), "wait for one another"),
+        (launching("tl.inline_asm_elementwise('L: ld.acquire.u32 r, [$1]; @p bra L;')"), "wait for one another"),
+        (launching("tl.store(x_ptr + row_of(), 0)", before="from elsewhere import row_of\n"), "uses row_of"),
+        (launching("x_ptr()"), "uses x_ptr"),
+        (launching("read = tl.program_id\n    tl.store(x_ptr, read(1))"), "uses tl.program_id"),
+        (launching("tl.store(x_ptr, pid(1))", before="from triton.language import program_id as pid\n"), "uses pid"),
+        (launching("tl.warp_specialize(row, ())", before=ROW), "uses row"),
+        (launching("tl.store(x_ptr, x_ptr.row())", before=f"class Tile:\n{textwrap.indent(ROW, '    ')}"), "x_ptr.row"),
+        (launching(EARLY_RETURN.format("FILL")), "rewritten at run time"),
+        (launching(EARLY_RETURN.format(0), before="kernel._unsafe_update_src(kernel.src)\n"), "rewritten at run time"),
+        (launching(BLOCK_OFFSET), "a longer grid would make an offset wrap"),
         (launching("tl.extra.cuda.gdc_launch_dependents()"), "dependent launch"),
         (launching(launch="return kernel[(1, n_rows)](x)"), "compiled kernel is kept"),
         (launching(launch="kernel[(1, x.shape[0] * len(x.split(2)))](x)"), "run twice"),
@@ -133,6 +152,13 @@ def test_a_count_that_may_not_be_a_plain_int_is_made_one():
 def test_line_ends_and_tabs_are_kept(case, old, new):
     before, after = (read(FIXTURES / case / stage)["kernel.py"].replace(old, new) for stage in ("before", "after"))
     assert patched({"kernel.py": before}, **RULES) == {"kernel.py": after}
+
+
+def test_a_form_feed_is_no_indentation():
+    before = launching("row = tl.program_id(1)\n\f    tl.store(x_ptr + row, 0)").replace("\n    row =", "\n\f    row =")
+    after = patched(before, **RULES)["kernel.py"]
+    assert after.count(b"\f") == 2
+    assert after.replace(b"\f", b"") == patched(before.replace("\f", ""), **RULES)["kernel.py"]
 
 
 def test_the_loop_s_own_counter_is_no_finding_for_a_second_run():

@@ -30,6 +30,11 @@ def test_a_flag_between_two_kernels_is_ordered_for_the_whole_system():
                 pass
             tl.store(out + tl.arange(0, 64), tl.load(data + tl.arange(0, 64)))
             tl.store(ready, 0)
+
+        def run(data, out):
+            ready = torch.zeros(1, dtype=torch.int32)
+            send[(1,)](data, ready)
+            receive[(1,)](data, ready, out)
         """
     )
     assert changed_lines(text, **RULES) == [
@@ -37,3 +42,10 @@ def test_a_flag_between_two_kernels_is_ordered_for_the_whole_system():
         'tl.atomic_xchg(ready, 1, sem="release", scope="sys")',
         'while tl.atomic_add(ready, 0, sem="acquire", scope="sys") != 1:',
     ]
+
+
+@pytest.mark.parametrize("dtype", ["torch.bool", "torch.int8", "torch.int16", "like.dtype"])
+def test_a_flag_that_may_be_too_small_for_atomics_has_no_fix(dtype):
+    before = (CASES[0].parent / "volatile-flag/before/kernel.py").read_text().replace("torch.int32", dtype)
+    reasons = {finding.no_fix for finding in findings(before, **RULES)}
+    assert reasons == {"its flag is not known to have 32 or 64 bits, and smaller types have no atomics"}

@@ -16,7 +16,7 @@ from patcher.verify.cuda.jobs import Line
 _HEADER = re.compile(
     r"\n(?:\.(?:visible|weak|extern) +)*\.(entry|func)\s+(?:\.attribute\S* +)?(?:\([^)]*\) *)?([\w$]+)"
 )
-_FILE = re.compile(r'\.file\s+(\d+)\s+"([^"]*)"')
+_FILE = re.compile(r'\.file\s+(\d+)\s+"(.*)"')
 _PLACE = re.compile(r"(?:\.loc|inlined_at)\s+(\d+)\s+(\d+)\s+(\d+)")
 _COMMENT = re.compile(r"//.*|/\*(?s:.*?)\*/")
 _STATEMENT = re.compile(r"\.loc\s.*|[{}]|[\w$]+\s*:(?!:)|[^\s;][^;]*;")
