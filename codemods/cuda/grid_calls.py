@@ -31,6 +31,7 @@ class _Search:
         self.followed = {call.syntax: call.followed for call in self.trace.calls if call.followed}
         self.unread: list[Function] = []
         """Functions that may run, and whose reads the patch does not redirect."""
+        self.seen_types: set[tuple[Function, str]] = set()
 
     def run(self) -> None:
         for function in self.trace.functions:
@@ -177,6 +178,9 @@ class _Search:
         name = spelled.last_name.text
         if _is_plain(spelled) or any(p.name == name for p in function.template_parameters):
             return
+        if (function, name) in self.seen_types:
+            return
+        self.seen_types.add((function, name))
         local = _local(function, name)
         found = [local] if local else self.sources.lookup(self.home, name) if name.isidentifier() else []
         aliases = [item for item in found if isinstance(item, Declared) and is_alias(item)]
@@ -205,7 +209,9 @@ class _Search:
             return True
         local = _local(function, made.text) if made.kind.endswith("identifier") and depth < 3 else None
         if local is None:
-            return False
+            found = self.sources.lookup(self.home, made.last_name.text) if made.last_name.text.isidentifier() else []
+            aliased = [i.declaration["type"].compact if isinstance(i, Declared) and is_alias(i) else "" for i in found]
+            return bool(aliased) and all(map(intrinsics.GRID_FREE_TYPES.fullmatch, aliased))
         spelled = local.declaration["type"]
         source = local.initializer if spelled.text == "auto" else spelled.get("type") or spelled
         return source is not None and self._is_of_library(function, source, depth + 1)

@@ -42,6 +42,7 @@ GRID_FREE = re.compile(
     r"|__builtin_(?:expect|assume\w*|unreachable|trap|mem(?:cpy|set)|nontemporal_store|bit_cast|elementwise_\w+)"
     r"|__builtin_amdgcn_(?:s_barrier|s_waitcnt|fence|read(?:first)?lane|ds_\w+|perm|[su]+dot\d|mfma_\w+|wmma_\w+|rcpf?)"
     r"|(?:cu|hip)rand(?:4|_init|_(?:uniform|normal|log_normal|poisson)\w*)?|alignof|forward|move|swap|bit_cast"
+    r"|(?:min|max)_element|gpuAtomic(?:Add|Mul|Min|Max)(?:NoReturn)?"
     r"|(?:load|store)_matrix_sync|fill_fragment|mma_sync|atomic_thread_fence"
     r"|this_thread_block|tiled_partition|coalesced_threads|sync|reduce|plus|less|greater|lowest|infinity|epsilon"
 )
@@ -53,6 +54,7 @@ GRID_FREE_TYPES = re.compile(
     r"|(?:typename)?(?:hip)?cub::(?:(?:Block|Warp)\w+<.*|Sum|Max|Min)|cuda::(?:std::)?atomic(?:_ref)?<.*>"
     r"|(?:nvcuda::)?(?:roc)?wmma::fragment<.*>|(?:cu|hip)randState\w*|cu\w*Complex|u?(?:int|float|char|short|long)[1-4]"
     r"|_*(?:nv|hip)_(?:fp8\w*|bfloat162?)|(?:at|torch)::PackedTensorAccessor(?:32|64)?<.*>"
+    r"|(?:c10|thrust|(?:cuda::)?std)::complex<.*>"
 )
 _ARITHMETIC = (
     (Op.MIN, re.compile(r"(?:u|ll|ull)?min|MIN")),

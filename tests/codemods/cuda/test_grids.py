@@ -166,6 +166,13 @@ CHANGED = {
         ),
         [HEAD, LOOP, "x[block_y] = total(x[0]);", CAPPED],
     ),
+    "CUB through aliases that name each other": (
+        tall_kernel(
+            "using one = typename Traits::two;\none v;\nTraits::Loader().Load(x + blockIdx.y, v);",
+            "struct Traits { using two = typename Traits::one; using Loader = cub::BlockLoad<float, 256, 1>; };",
+        ),
+        [HEAD, LOOP, "Traits::Loader().Load(x + block_y, v);", CAPPED],
+    ),
     "known intrinsics": (
         tall_kernel("atomicAdd(x + blockIdx.y, __shfl_sync(~0u, __expf(std::sqrt(__int2float_rn(__popc(3)))), 0));"),
         [
