@@ -54,7 +54,7 @@ GRID_FREE_TYPES = re.compile(
     r"|(?:typename)?(?:hip)?cub::(?:(?:Block|Warp)\w+<.*|Sum|Max|Min)|cuda::(?:std::)?atomic(?:_ref)?<.*>"
     r"|(?:nvcuda::)?(?:roc)?wmma::fragment<.*>|(?:cu|hip)randState\w*|cu\w*Complex|u?(?:int|float|char|short|long)[1-4]"
     r"|_*(?:nv|hip)_(?:fp8\w*|bfloat162?)|(?:at|torch)::PackedTensorAccessor(?:32|64)?<.*>"
-    r"|(?:c10|thrust|(?:cuda::)?std)::complex<.*>"
+    r"|(?:c10|thrust|(?:cuda::)?std)::complex<.*>|std::initializer_list<.*>"
 )
 _ARITHMETIC = (
     (Op.MIN, re.compile(r"(?:u|ll|ull)?min|MIN")),
