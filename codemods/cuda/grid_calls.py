@@ -199,7 +199,7 @@ class _Search:
         """Whether a type is an enumeration, a template's parameter, or one of clang's vectors."""
         word = re.escape(name)
         pattern = re.compile(rf"\b(?:typename|class|enum)\s+{word}\b(?!\s*(?:::|<))|\b{word}\s+__attribute__.*vector")
-        paths = self.sources.closure(function.syntax.file.path)
+        paths = {*self.sources.closure(function.syntax.file.path), *self.sources.closure(self.home)}
         return any(pattern.search(self.sources.file(path).bare) for path in paths)
 
     def _is_of_library(self, function: Function, owner: Syntax, depth: int = 0) -> bool:
