@@ -1,18 +1,20 @@
 """The kernels of a project, each read once for every distinct way in which it is launched."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 
 from codemods.cuda.declarations import Function
+from codemods.cuda.files import words_in
 from codemods.cuda.flow import Flow
 from codemods.cuda.launches import Launch, launches_in
 from codemods.cuda.macros import Span
 from codemods.cuda.sources import Sources
 from codemods.cuda.syntax import Syntax, Unreadable
-from codemods.cuda.values import Op, Trace, Value
+from codemods.cuda.values import Call, Op, Trace, Value
 from codemods.findings import Skipped
 from codemods.patches import KernelId, NoFix
 
@@ -20,6 +22,9 @@ _VALUES = 60_000
 """A kernel is read for further launches until it has this many."""
 _MAX_CALLING_FILES = 30
 DEVICE_CODE = re.compile(r"__global__|blockIdx")
+_PAGE = 1024
+_Pages = dict[tuple[Path, int], list[tuple[Span, Function]]]
+"""The functions that are spelled in each `_PAGE` characters of a file."""
 
 
 @dataclass(eq=False)
@@ -49,7 +54,9 @@ class Analysis:
         self._named_launches = cache(self._launches_of)
         self._spelled = cache(self._spelling)
         self._code = cache(self._code_in)
-        self._passed = cache(self._arguments_for)
+        self._defined_in = cache(lambda path: self._by_page(sources.declarations(path).definitions.values()))
+        self._callers = lru_cache(maxsize=1)(self._callers_among)
+        self._callers = cache(self._calls_passing)
 
     def kernels_in(self, paths: Iterable[Path]) -> list[Kernel]:
         files = [path for path in paths if DEVICE_CODE.search(self.sources.file(path).source.text)]
@@ -69,9 +76,9 @@ class Analysis:
     def _definitions(self, path: Path) -> list[Function]:
         declarations = self.sources.declarations(path)
         parsed, text = declarations.parsed, declarations.parsed.expansion.text
-        starts = [f.parameter_list.node.start_byte for f in declarations.functions if f.is_kernel]
+        starts = sorted(f.parameter_list.node.start_byte for f in declarations.functions if f.is_kernel)
         for match in re.finditer(r"__global__[^;{}\"]*\{", text):
-            if not any(match.start() < start < match.end() for start in starts):
+            if bisect_left(starts, match.start()) == bisect_left(starts, match.end()):
                 self.sources.skip(parsed.file, parsed.expansion.site(match.start()), "a kernel here does not parse")
         for offset in parsed.expansion.abandoned:
             self.sources.skip(parsed.file, offset, "the macros here expand to too much text")
@@ -83,14 +90,14 @@ class Analysis:
                 self.sources.skip(
                     parsed.file, branch.start, "this #if branch is not whole statements, and was not read"
                 )
-        return [function for function in declarations.functions if function.body]
+        return list(declarations.definitions.values())
 
     def named(self, name: KernelId) -> Kernel | None:
         function = next(iter(self._namesakes(name.path, name.name)[name.ordinal :]), None)
         return self.kernel(function) if function else None
 
     def _namesakes(self, path: Path, name: str) -> list[Function]:
-        return [f for f in self.sources.declarations(path).functions if f.name == name and f.body]
+        return [f for f in self.sources.declarations(path).names.get(name, ()) if isinstance(f, Function) and f.body]
 
     def _kernel(self, function: Function) -> Kernel | None:
         try:
@@ -138,7 +145,7 @@ class Analysis:
         return frozenset(part for function in functions for part in self._code(function))
 
     def _code_in(self, function: Function) -> list[object]:
-        words = set(re.findall(r"\w+", self._spelled(function)[1]))
+        words = words_in(self._spelled(function)[1])
         return [self.id_of(function), *words & self.sources.macro_names(function.syntax.file.path)]
 
     def code_at(self, spans: Iterable[Span]) -> frozenset[object]:
@@ -146,10 +153,20 @@ class Analysis:
         found: set[object] = set()
         for span in spans:
             found |= {span, *self.sources.file(span.path).macros_at(span.start)}
-            for function in self.sources.declarations(span.path).functions:
-                if function.body and (where := self._spelled(function)[0]) and where.holds(span):
-                    found.add(self.id_of(function))
+            found.update(map(self.id_of, self._holding(span, self._defined_in(span.path))))
         return frozenset(found)
+
+    def _by_page(self, functions: Iterable[Function]) -> _Pages:
+        pages: _Pages = {}
+        for function in functions:
+            if where := self._spelled(function)[0]:
+                for page in range(where.start // _PAGE, where.end // _PAGE + 1):
+                    pages.setdefault((where.path, page), []).append((where, function))
+        return pages
+
+    @staticmethod
+    def _holding(span: Span, pages: _Pages) -> list[Function]:
+        return [function for where, function in pages.get((span.path, span.start // _PAGE), ()) if where.holds(span)]
 
     def view(self, function: Function, launch: Launch | None) -> View:
         if launch is None:
@@ -168,13 +185,11 @@ class Analysis:
 
     def traces_naming(self, name: str, paths: Sequence[Path]) -> list[Trace]:
         """The host functions that use a name, which they may do through a macro from another file."""
-        sources, word = self.sources, re.compile(rf"\b{re.escape(name)}\b")
-        macros = (m for path in paths for found in sources.file(path).macros.values() for m in found)
-        naming = [macro for macro in macros if word.search(macro.file.bare, macro.start, macro.end)]
+        sources = self.sources
+        naming = [macro for path in paths for macro in sources.file(path).macros_naming.get(name, ())]
         # An unrelated file may have a macro of the same name, and a kernel too.
         users = [p for m in naming for p in sources.mentioning(m.name) if sources.are_joined(p, m.file.path)]
-        functions = (f for path in dict.fromkeys((*paths, *users)) for f in sources.declarations(path).functions)
-        using = (f for f in functions if f.body and "__global__" not in f.header and word.search(f.body.text))
+        using = (f for path in dict.fromkeys((*paths, *users)) for f in sources.declarations(path).naming.get(name, ()))
         return [trace for function in using if (trace := self.host(function))]
 
     def launched_at(self, site: Span) -> set[str]:
@@ -187,26 +202,32 @@ class Analysis:
         return {launch.callee.name for launch in launches if launch.spelled == site}
 
     def traces_holding(self, pieces: Iterable[Syntax]) -> list[Trace]:
-        owners = (
-            f for piece in pieces for f in self.sources.declarations(piece.file.path).functions if f.syntax.holds(piece)
-        )
-        return [trace for function in dict.fromkeys(owners) if function.body and (trace := self.host(function))]
+        holders = (holder for piece in pieces for holder in (piece, *piece.ancestors()))
+        owners = (self.sources.declarations(holder.file.path).definitions.get(holder) for holder in holders)
+        return [trace for function in dict.fromkeys(owners) if function and (trace := self.host(function))]
 
     def users(self, spans: Iterable[Span], kernels: Sequence[Kernel], paths: Collection[Path]) -> list[Kernel]:
         """The kernels that reach the helpers or macros in which `spans` lie."""
         found: dict[Kernel, None] = {}
+        callers, pages = self._callers(tuple(kernels))
         for span in spans:
             macros = self.sources.file(span.path).macros_at(span.start)
             for name in macros:
                 seeing = (path for path in self.sources.mentioning(name) if span.path in self.sources.closure(path))
                 if outside := [path for path in seeing if path not in paths]:
                     raise NoFix(f"{name} would change, and {outside[0].name} uses it from outside the given paths")
-            for kernel in kernels:
-                for where, text in map(self._spelled, kernel.views[0].trace.functions):
-                    holds = where and where.holds(span)
-                    if holds or any(re.search(rf"\b{name}\b", text) for name in macros):
-                        found[kernel] = None
+            naming = [f for name in macros for f in callers if re.search(rf"\b{name}\b", self._spelled(f)[1])]
+            positions = {position for f in (*self._holding(span, pages), *naming) for position in callers[f]}
+            found |= dict.fromkeys(kernels[position] for position in sorted(positions))
         return list(found)
+
+    def _callers_among(self, kernels: Sequence[Kernel]) -> tuple[dict[Function, list[int]], _Pages]:
+        """For each function, the positions of the kernels that run it."""
+        callers: dict[Function, list[int]] = {}
+        for position, kernel in enumerate(kernels):
+            for function in kernel.views[0].trace.functions:
+                callers.setdefault(function, []).append(position)
+        return callers, self._by_page(callers)
 
     def _spelling(self, function: Function) -> tuple[Span | None, str]:
         span = function.syntax.span
@@ -222,11 +243,15 @@ class Analysis:
         for index, parameter in enumerate(trace.parameters):
             for assigned in parameter.assignments[:1]:
                 if assigned.origin.op is Op.SYMBOL:
-                    assigned.origin.data.sources = partial(self._passed, function, index)
+                    assigned.origin.data.callers = partial(self._callers, function, index)
+                assigned.origin.data.sources = partial(self._arguments_for, function, index)
         return trace
 
     def _arguments_for(self, function: Function, index: int) -> list[Value]:
-        """What all of its callers pass. With too many to read, nothing is known: a few would pass for all."""
+        return [call.arguments[index] for call in self._callers(function, index)]
+
+    def _calls_passing(self, function: Function, index: int) -> list[Call]:
+        """All the calls that give a parameter. With too many to read, nothing is known: a few would pass for all."""
         is_common = len(self.sources.mentioning(function.name)) > _MAX_CALLING_FILES
         if is_common and not function.declared.has("static"):
             return []
@@ -234,7 +259,7 @@ class Analysis:
             return []
         calls = (call for trace in self.traces_naming(function.name, paths) for call in trace.calls)
         return [
-            call.arguments[index]
+            call
             for call in calls
             if call.callee.op is Op.FUNCTION
             and call.callee.data.name == function.name

@@ -342,6 +342,8 @@ class Calls(KnownCalls):
 
     def _unreadable_call(self, name: str, values: list[Value], syntax: Syntax) -> Value:
         result = self.opaque(syntax, name, values)
+        if len(values) == 1 and not self.on_device:
+            result.data.owner = values[0].symbol
         if self.on_device and not intrinsics.WIDTH_BLIND.fullmatch(name):
             self.emit(Effect.UNKNOWN_CALL, syntax, result)
         return result

@@ -160,7 +160,7 @@ class Expressions(State, ABC):
                 value = self.value(found[0].initializer)
             finally:
                 self.frame, self._constant_depth = frame, self._constant_depth - 1
-            if isinstance(symbol := value.origin.data, Symbol):
+            if symbol := value.symbol:
                 symbol.names.append(name)
             return self.new(Op.READ, [value], type_ if type_.kind is Kind.INTEGER else value.type, syntax, CONSTANT)
         constant = fixed or syntax.kind != "identifier" or bool(re.match(r"k[A-Z]|[A-Z][A-Z_\d]+$", name))
@@ -231,7 +231,7 @@ class Expressions(State, ABC):
             return self.opaque(syntax, "", [array, index], type_)
         symbol, own = array.data, array.data.names[0]
         key = f"{symbol.key}[{syntax['indices'].compact[1:-1]}]"
-        return self.symbol(key, own, type_, syntax, query=(own, index.number))
+        return self.symbol(key, own, type_, syntax, query=(own, index.number), owner=symbol.owner or symbol)
 
     def _address(self, syntax: Syntax) -> Value:
         found = self.place(syntax["argument"])

@@ -83,11 +83,10 @@ class KnownCalls(Expressions):
                 value = self.new(Op.ADD, [whole, value], types.SIZE, syntax) if inner == "threadIdx" else whole
             return value
         if not self.on_device and not owner.type.struct and _TENSOR_QUERIES.fullmatch(name):
-            held = owner.origin.data
-            key = held.key if isinstance(held, Symbol) else self.frame.function.name
+            key = owner.symbol.key if owner.symbol else self.frame.function.name
             axis = values[0].number if values else None
             text = syntax["arguments"].compact
-            return self.symbol(f"{key}.{name}{text}", name, INT64, syntax, query=(name, axis))
+            return self.symbol(f"{key}.{name}{text}", name, INT64, syntax, query=(name, axis), owner=owner.symbol)
         return None
 
     def assembly(self, syntax: Syntax) -> Value:

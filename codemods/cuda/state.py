@@ -8,11 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from codemods.cuda.declarations import Function
-from codemods.cuda.roles import is_stride
 from codemods.cuda.sources import Sources
 from codemods.cuda.syntax import Syntax, Unreadable
 from codemods.cuda.types import INT, INT64, UNKNOWN, Kind, Resolver, Type
-from codemods.cuda.values import Condition, Effect, Event, Loop, Op, Order, Symbol, Trace, Value, Variable
+from codemods.cuda.values import Call, Condition, Effect, Event, Loop, Op, Order, Symbol, Trace, Value, Variable
 from codemods.limits import CUDA_VALUES
 
 
@@ -56,7 +55,7 @@ class State:
     def new(self, op: Op, args: Sequence[Value], type_: Type, syntax: Syntax | None, data: Any = None) -> Value:
         if len(self.trace.values) > CUDA_VALUES:
             raise Unreadable(self.trace.function.syntax, "it is too large to follow")
-        self.trace.values.append(Value(op, tuple(args), type_, syntax, data, self.on_device))
+        self.trace.values.append(Value(op, tuple(args), type_, syntax, data, self.on_device, self.conditions))
         return self.trace.values[-1]
 
     def number(self, number: float, syntax: Syntax | None = None) -> Value:
@@ -86,11 +85,8 @@ class State:
     def assign(self, variable: Variable, value: Value, syntax: Syntax | None, partial: bool = False) -> Value:
         if variable.type.kind is Kind.AUTO:
             variable.type, variable.deduced = value.type, True
-        origin = value.origin
-        if origin.op is Op.DIV and origin.args[1].number and is_stride(variable.name):
-            origin = origin.args[0].origin
-        if isinstance(origin.data, Symbol) and variable.name not in ("", *origin.data.names):
-            origin.data.names.append(variable.name)
+        if (symbol := value.symbol) and variable.name not in ("", *symbol.names):
+            symbol.names.append(variable.name)
         type_ = variable.type.target if partial and variable.type.array and variable.type.target else variable.type
         assigned = self.new(Op.ASSIGN, [value], type_, syntax, variable)
         variable.assignments.append(assigned)
@@ -133,7 +129,7 @@ class State:
 
     def struct(self, type_: Type, fields: dict[str, Value], syntax: Syntax, rest: Value | None = None) -> Value:
         for name, value in fields.items():
-            if isinstance(symbol := value.origin.data, Symbol) and len(name) > 1 and name not in symbol.names:
+            if (symbol := value.symbol) and len(name) > 1 and name not in symbol.names:
                 symbol.names.append(name)
         return self.new(Op.STRUCT, [*filter(None, [rest]), *fields.values()], type_, syntax, fields)
 
@@ -215,7 +211,7 @@ def field_of(owner: Value, name: str, type_: Type = UNKNOWN) -> Value | None:
             if len(options) < 2:
                 return next(iter(options), None)
             condition = value.data if value.op is Op.MERGE else None
-            return Value(Op.MERGE, tuple(options), options[0].type, None, condition, value.on_device)
+            return Value(Op.MERGE, tuple(options), options[0].type, None, condition, value.on_device, value.conditions)
         return _symbol_field(value, name, type_) if isinstance(value.data, Symbol) else None
 
     return find(owner)
@@ -228,8 +224,12 @@ def _symbol_field(owner: Value, name: str, type_: Type) -> Value:
         def sources() -> list[Value]:
             return [held for source in symbol.sources() if (held := field_of(source, name, type_))]
 
-        own = Symbol(f"{symbol.key}.{name}", [name], sources=sources)
+        def callers() -> list[Call]:
+            passed = zip(symbol.callers(), symbol.sources(), strict=True)
+            return [call for call, source in passed if field_of(source, name, type_)]
+
+        own = Symbol(f"{symbol.key}.{name}", [name], sources=sources, callers=callers, owner=symbol)
         loaded = owner.op is Op.LOAD
         op = Op.LOAD if loaded else Op.SYMBOL
-        symbol.fields[name] = Value(op, owner.args if loaded else (), type_, None, own, owner.on_device)
+        symbol.fields[name] = Value(op, owner.args if loaded else (), type_, None, own, owner.on_device, owner.conditions)
     return symbol.fields[name]

@@ -71,6 +71,8 @@ class Value:
     syntax: Syntax | None = None
     data: Any = None
     on_device: bool = False
+    conditions: tuple["Condition", ...] = ()
+    """What holds where it is computed. A SYMBOL is shared, so it has those of its first use."""
 
     @property
     def origin(self) -> "Value":
@@ -79,6 +81,11 @@ class Value:
         while value.op in PASSING and value.args:
             value = value.args[0]
         return value
+
+    @property
+    def symbol(self) -> "Symbol | None":
+        data = self.origin.data
+        return data if isinstance(data, Symbol) else None
 
     @property
     def number(self) -> int | None:
@@ -97,6 +104,10 @@ class Symbol:
     """("size", 0) for `x.size(0)`."""
     sources: Callable[[], Sequence[Value]] = tuple
     """What the callers of its function pass for it."""
+    callers: Callable[[], Sequence["Call"]] = tuple
+    """The call that passes each of `sources`, in the same order."""
+    owner: "Symbol | None" = None
+    """The tensor or struct that it was read from."""
     fields: dict[str, Value] = field(default_factory=dict)
 
 
