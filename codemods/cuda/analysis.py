@@ -56,7 +56,7 @@ class Analysis:
         self._code = cache(self._code_in)
         self._defined_in = cache(lambda path: self._by_page(sources.declarations(path).definitions.values()))
         self._callers = lru_cache(maxsize=1)(self._callers_among)
-        self._callers = cache(self._calls_passing)
+        self._passing = cache(self._calls_passing)
 
     def kernels_in(self, paths: Iterable[Path]) -> list[Kernel]:
         files = [path for path in paths if DEVICE_CODE.search(self.sources.file(path).source.text)]
@@ -243,12 +243,12 @@ class Analysis:
         for index, parameter in enumerate(trace.parameters):
             for assigned in parameter.assignments[:1]:
                 if assigned.origin.op is Op.SYMBOL:
-                    assigned.origin.data.callers = partial(self._callers, function, index)
-                assigned.origin.data.sources = partial(self._arguments_for, function, index)
+                    assigned.origin.data.callers = partial(self._passing, function, index)
+                    assigned.origin.data.sources = partial(self._arguments_for, function, index)
         return trace
 
     def _arguments_for(self, function: Function, index: int) -> list[Value]:
-        return [call.arguments[index] for call in self._callers(function, index)]
+        return [call.arguments[index] for call in self._passing(function, index)]
 
     def _calls_passing(self, function: Function, index: int) -> list[Call]:
         """All the calls that give a parameter. With too many to read, nothing is known: a few would pass for all."""
