@@ -10,10 +10,14 @@ from pathlib import Path
 from codemods.cuda.declarations import Function
 from codemods.cuda.files import words_in
 from codemods.cuda.flow import Flow
+from codemods.cuda.instances import Instance, as_arguments, called_as, instantiated, widths_in
 from codemods.cuda.launches import Launch, launches_in
+from codemods.cuda.layouts import layout_at
 from codemods.cuda.macros import Span
 from codemods.cuda.sources import Sources
+from codemods.cuda.state import orderings
 from codemods.cuda.syntax import Syntax, Unreadable
+from codemods.cuda.types import Kind
 from codemods.cuda.values import Call, Op, Trace, Value
 from codemods.findings import Skipped
 from codemods.patches import KernelId, NoFix
@@ -21,6 +25,7 @@ from codemods.patches import KernelId, NoFix
 _VALUES = 60_000
 """A kernel is read for further launches until it has this many."""
 _MAX_CALLING_FILES = 30
+_MAX_INSTANCES = 4
 DEVICE_CODE = re.compile(r"__global__|blockIdx")
 _PAGE = 1024
 _Pages = dict[tuple[Path, int], list[tuple[Span, Function]]]
@@ -56,7 +61,8 @@ class Analysis:
         self._code = cache(self._code_in)
         self._defined_in = cache(lambda path: self._by_page(sources.declarations(path).definitions.values()))
         self._callers = lru_cache(maxsize=1)(self._callers_among)
-        self._passing = cache(self._calls_passing)
+        self._calling = cache(self._traces_calling)
+        self._instances: dict[Function, list[Trace]] = {}
 
     def kernels_in(self, paths: Iterable[Path]) -> list[Kernel]:
         files = [path for path in paths if DEVICE_CODE.search(self.sources.file(path).source.text)]
@@ -108,6 +114,10 @@ class Analysis:
             return None
 
     def _views(self, function: Function, launches: Sequence[Launch]) -> list[View]:
+        hosts = dict.fromkeys(launch.trace.function for launch in launches)
+        bound = (launch for host in hosts for trace in self.instances(host) for launch in self._launches(trace))
+        named = {launch.named.syntax for launch in launches}
+        launches = [launch for launch in bound if launch.named.syntax in named and launch.may_start(function)]
         distinct = {_shape(launch): launch for launch in reversed(launches)}
         others = [*distinct.values()][::-1]
         views = [self.view(function, others.pop(0) if others else None)]
@@ -170,7 +180,9 @@ class Analysis:
 
     def view(self, function: Function, launch: Launch | None) -> View:
         if launch is None:
-            return View(Flow(self.sources, function, {}).read_function((), ()), None)
+            instances = instantiated(self.sources, function) if function.template_parameters else []
+            narrowest = min(instances, key=lambda instance: sum(type_.bits for type_ in instance), default=())
+            return View(Flow(self.sources, function, {}).read_function(as_arguments(narrowest), ()), None)
         extents = {which: launch.extents(which) for which in ("grid", "block")}
         flow = Flow(self.sources, function, extents)
         return View(flow.read_function(launch.callee.template_arguments, launch.arguments), launch)
@@ -207,11 +219,16 @@ class Analysis:
         return [trace for function in dict.fromkeys(owners) if function and (trace := self.host(function))]
 
     def users(self, spans: Iterable[Span], kernels: Sequence[Kernel], paths: Collection[Path]) -> list[Kernel]:
-        """The kernels that reach the helpers or macros in which `spans` lie."""
+        """The kernels that reach the helpers, macros or fields in which `spans` lie."""
         found: dict[Kernel, None] = {}
         callers, pages = self._callers(tuple(kernels))
         for span in spans:
             macros = self.sources.file(span.path).macros_at(span.start)
+            layout = layout_at(self.sources, span)
+            if layout and (outside := [path for path in layout.paths if path not in paths]):
+                name = layout.struct.name
+                raise NoFix(f"{name} would change, and {outside[0].name} uses it from outside the given paths")
+            found |= {k: None for k in kernels if layout and any(map(layout.is_held, k.views[0].trace.values))}
             for name in macros:
                 seeing = (path for path in self.sources.mentioning(name) if span.path in self.sources.closure(path))
                 if outside := [path for path in seeing if path not in paths]:
@@ -233,9 +250,40 @@ class Analysis:
         span = function.syntax.span
         return span, self.sources.file(span.path).bare[span.start : span.end] if span else ""
 
-    def _host(self, function: Function) -> Trace | None:
+    def instances(self, function: Function) -> list[Trace]:
+        """A host function, read once for each choice of index types and structs that it is a template of."""
+        if function not in self._instances:
+            self._instances[function] = list(filter(None, [self.host(function)]))
+            uses = self._uses(function) if any(p.is_type for p in function.template_parameters) else []
+            if len(uses) <= _MAX_INSTANCES and any(widths_in(type_) for instance, _ in uses for type_ in instance):
+                traces = (self._host(function, instance, calls) for instance, calls in uses)
+                self._instances[function] = list(filter(None, traces))
+        return self._instances[function]
+
+    def _uses(self, function: Function) -> list[tuple[Instance, list[Call]]]:
+        uses: dict[object, tuple[Instance, list[Call]]] = {}
+        traces = (trace for caller in self._calling(function) for trace in self.instances(caller.function))
+        for call in _calls_of(function, traces):
+            passed = [argument.type for argument in call.arguments]
+            instance = called_as(self.sources, function, call.callee.data.template_arguments, passed)
+            uses.setdefault(tuple(map(widths_in, instance)), (instance, []))[1].append(call)
+        for instance in instantiated(self.sources, function):
+            uses.setdefault(tuple(map(widths_in, instance)), (instance, []))
+        return list(uses.values())
+
+    def _host(self, function: Function, instance: Instance = (), calls: list[Call] | None = None) -> Trace | None:
+        """`calls` are those that make this instance."""
+
+        @cache
+        def callers(index: int) -> list[Call]:
+            found = _calls_of(function, self._calling(function)) if calls is None else calls
+            return [call for call in found if index < len(call.arguments)]
+
+        def passed(index: int) -> list[Value]:
+            return [call.arguments[index] for call in callers(index)]
+
         try:
-            trace = Flow(self.sources, function, None).read_function((), ())
+            trace = Flow(self.sources, function, None).read_function(as_arguments(instance), ())
         except Exception as error:
             if not isinstance(error, Unreadable) or re.search("<<<|Launch", function.syntax.text):
                 self._give_up(function, error)
@@ -243,33 +291,42 @@ class Analysis:
         for index, parameter in enumerate(trace.parameters):
             for assigned in parameter.assignments[:1]:
                 if assigned.origin.op is Op.SYMBOL:
-                    assigned.origin.data.callers = partial(self._passing, function, index)
-                    assigned.origin.data.sources = partial(self._arguments_for, function, index)
+                    assigned.origin.data.callers = partial(callers, index)
+                    assigned.origin.data.sources = partial(passed, index)
         return trace
 
-    def _arguments_for(self, function: Function, index: int) -> list[Value]:
-        return [call.arguments[index] for call in self._passing(function, index)]
-
-    def _calls_passing(self, function: Function, index: int) -> list[Call]:
-        """All the calls that give a parameter. With too many to read, nothing is known: a few would pass for all."""
+    def _traces_calling(self, function: Function) -> list[Trace]:
+        """All of its callers. With too many to read, nothing is known: a few would pass for all."""
         is_common = len(self.sources.mentioning(function.name)) > _MAX_CALLING_FILES
         if is_common and not function.declared.has("static"):
             return []
         if len(paths := self.sources.reach(function)) > _MAX_CALLING_FILES:
             return []
-        calls = (call for trace in self.traces_naming(function.name, paths) for call in trace.calls)
-        return [
-            call
-            for call in calls
-            if call.callee.op is Op.FUNCTION
-            and call.callee.data.name == function.name
-            and call.caller is not function
-            and function.accepts(len(call.arguments))
-            and index < len(call.arguments)
-        ]
+        return self.traces_naming(function.name, paths)
+
+
+def _calls_of(function: Function, traces: Iterable[Trace]) -> list[Call]:
+    return [
+        call
+        for trace in traces
+        for call in trace.calls
+        if call.callee.op is Op.FUNCTION
+        and call.callee.data.name == function.name
+        and call.caller is not function
+        and function.accepts(len(call.arguments))
+    ]
 
 
 def _shape(launch: Launch) -> tuple[object, ...]:
-    """Launches that differ only in a constant are read once."""
-    types = tuple(a.type.bits for a in launch.callee.template_arguments if a.op is Op.TYPE and a.type.is_narrow)
-    return launch.trace, *(part.origin.syntax and part.origin.syntax.compact for part in (launch.grid,)), types
+    """Launches that differ only in a constant or an element type are read once, unless a size's test parts them."""
+    given = [*launch.callee.template_arguments, *launch.arguments]
+    widths = tuple(widths_in(value.type) for value in given if value.op is Op.TYPE or value.type.struct)
+    indices = tuple(value.type.bits for value in launch.arguments if value.type.kind is Kind.INTEGER)
+    tests = tuple((c.statement, c.holds) for c in launch.call.conditions if _tests_width(c.value))
+    grid = launch.grid.origin.syntax
+    return launch.trace, grid and grid.compact, widths, indices, tests
+
+
+def _tests_width(test: Value) -> bool:
+    limits = (limit for holds in (True, False) for _, limit in orderings(test, holds))
+    return any((limit.number or 0) >= 2**30 for limit in limits)

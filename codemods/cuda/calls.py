@@ -21,7 +21,7 @@ _MAX_VISITS = 8
 _LARGE = 8000
 """Past this many values each call is followed only once, since helpers of helpers multiply."""
 _MAX_HOST_HELPER = 1500
-"""Characters. A longer host function is followed only if it is handed a kernel or a struct to fill in."""
+"""Characters. A longer host function is followed only if it is handed a kernel or something to fill in."""
 _INDEXING = re.compile(r"\[|Idx|Dim|&|sync|shfl|\bint\b|int\d+_t")
 _ACTS_ALONE = re.compile(r"\bblockIdx\b|\batomic[A-Z]")
 _LAUNCHES = re.compile(r"<<<|Launch(?!Config|Attribute)")
@@ -40,8 +40,7 @@ class Calls(KnownCalls):
             held = self.current.get(pack) if isinstance(pack, Variable) else None
             if held and held.origin.op is Op.LIST:
                 return [(value, value) for value in held.origin.args]
-        found = self.place(syntax)
-        return [(found, found if isinstance(found, Value) else self.read(found, syntax))]
+        return [self.operand(syntax)]
 
     def call(self, syntax: Syntax) -> Value:
         function, spelled = syntax["function"], syntax["arguments"].children
@@ -50,19 +49,41 @@ class Calls(KnownCalls):
         name = function.last_name.text if function.kind != "lambda_expression" else ""
         if (type_ := self._cast_type(function, name)) is not None:
             return self.construct(type_, spelled, syntax)
-        method = function.kind == "field_expression"
-        owner = self._argument(function["argument"])[0] if method else None
+        owner = self.operand(function["argument"]) if function.kind == "field_expression" else None
+        if owner and self.types.has_field(owner[1].type.pointee, name):
+            owner = None
         arguments = [argument for child in spelled for argument in self._argument(child)]
         values = [value for _, value in arguments]
         if known := self.intrinsic(name, values, owner and owner[1], syntax):
             return known
-        callee = self._method(owner[1], name, function) if owner else self.value(function)
+        places = [place for place, _ in arguments if isinstance(place, Place)]
+        if name == "swap" and not owner and len(places) == len(values) == 2:
+            self.tie(self.variable_at(places[0]), places[1])
+            self.write(places[0], values[1], syntax)
+            return self.write(places[1], values[0], syntax)
+        if owner:
+            callee = self._method(owner[1], name, function)
+        elif (called := self.operand(function))[1].type.struct:
+            owner, callee = called, self._method(called[1], "operator()", function)
+        else:
+            callee = called[1]
         chevrons = syntax.first("kernel_call_syntax")
         record = Call(callee, values, syntax, self.frame.function, self.conditions, calls=self.calls)
         record.configuration = [self.value(child) for child in chevrons.children] if chevrons else ()
         self.trace.calls.append(record)
-        result = None if chevrons else self._follow(record, arguments, owner, function)
-        return result or self._unfollowed(record, name, owner and owner[1])
+        result = None if chevrons else self._follow(record, arguments, owner)
+        return result or self._unfollowed(record, name, arguments, owner and owner[1])
+
+    def subscript(self, owner: Argument, index: Value, syntax: Syntax) -> Place | Value | None:
+        if owner[1].type.accessor:
+            return self.accessed(owner[1], index, syntax)
+        if not owner[1].type.struct:
+            return None
+        callee = self._method(owner[1], "operator[]", syntax)
+        record = Call(callee, [index], syntax, self.frame.function, self.conditions, calls=self.calls)
+        result = self._follow(record, [(index, index)], owner)
+        self.trace.calls += [record] if result else []
+        return result
 
     def _cast_type(self, function: Syntax, name: str) -> Type | None:
         if name in intrinsics.CASTS and (given := function.template_arguments):
@@ -75,6 +96,16 @@ class Calls(KnownCalls):
 
     def construct(self, type_: Type, arguments: list[Syntax], syntax: Syntax) -> Value:
         given = [argument for child in arguments for argument in self._argument(child)]
+        return self._made(type_, given, arguments, syntax)
+
+    def converted(self, value: Value, type_: Type) -> Value:
+        """Bare braces, as the struct that they initialise."""
+        braces = value.syntax
+        if value.op is not Op.LIST or not type_.struct or braces is None or braces.kind != "initializer_list":
+            return value
+        return self._made(type_, [(part, part) for part in value.args], braces.children, braces)
+
+    def _made(self, type_: Type, given: list[Argument], arguments: list[Syntax], syntax: Syntax) -> Value:
         values = [value for _, value in given]
         if "atomic_ref" in type_.name and given and isinstance(place := given[0][0], Place) and place.address:
             return self.new(Op.CAST, [place.address], type_, syntax)
@@ -100,13 +131,17 @@ class Calls(KnownCalls):
             return self.current[made]
         labels = [(child.get("designator") or child).text.lstrip(". ") for child in arguments]
         fields = labels if any(child.kind == "initializer_pair" for child in arguments) else type_.struct.fields
-        return self.struct(type_, dict(zip(fields, values, strict=False)), syntax)
+        held = {}
+        for name, value, spelled in zip(fields, values, arguments, strict=False):
+            own = self.types.field(type_, name, syntax)
+            held[name] = self.into_field(own, self.converted(value, own), spelled)
+        return self.struct(type_, held, syntax)
 
     def _method(self, owner: Value, name: str, function: Syntax) -> Value:
-        holder = owner.type.target if owner.type.is_pointer and owner.type.target else owner.type
-        lineage = [parent.name for parent in self.types.lineage(holder)]
-        near = holder.struct.syntax if holder.struct else function
-        found = [f for f in self.types.lookup(name, near) if isinstance(f, Function) and f.owner]
+        holders = [holder.struct for holder in self.types.lineage(owner.type.pointee) if holder.struct]
+        lineage = [holder.name for holder in holders]
+        named = (item for near in [h.syntax for h in holders] or [function] for item in self.types.lookup(name, near))
+        found = [f for f in dict.fromkeys(named) if isinstance(f, Function) and f.owner]
         guessed = found if self.on_device and len({f.owner for f in found}) <= 2 else []
         methods = [f for f in found if f.owner in lineage] if lineage else guessed
         return self.new(Op.FUNCTION, (), UNKNOWN, function, Callee(name, methods, self.template_values(function)))
@@ -126,10 +161,8 @@ class Calls(KnownCalls):
         best = min(map(misfits, fitting), default=0) if len(fitting) > 1 else None
         return [function for function in fitting if best is None or misfits(function) == best]
 
-    def _follow(self, call: Call, arguments: list[Argument], owner: Argument | None, function: Syntax) -> Value | None:
+    def _follow(self, call: Call, arguments: list[Argument], owner: Argument | None) -> Value | None:
         origin = call.callee.origin
-        if call.callee.type.struct and not owner:
-            owner, origin = self._argument(function)[0], self._method(call.callee, "operator()", function)
         if origin.op is not Op.FUNCTION or call.syntax in self.calls:
             return None
         if limit := self._limit_on(call.syntax):
@@ -183,7 +216,7 @@ class Calls(KnownCalls):
         place, value = owner
         if isinstance(place, Place) and not value.type.is_pointer:
             return replace(place, type=value.type)
-        temporary = Variable("", value.type.target or value.type if value.type.is_pointer else value.type, None)
+        temporary = Variable("", value.type.pointee, None)
         self.current[temporary] = value
         return Place(temporary, type=temporary.type)
 
@@ -201,9 +234,11 @@ class Calls(KnownCalls):
         if re.search(r"LaunchConfig|return\s*\*\s*this", text):
             return True  # It builds a launch's configuration, or is a link in a chain of calls that does.
         result = self.types.spelled(function.syntax.get("type"), {})
-        fills = any(p.layer("reference") and not p.has("const") and "aram" in p.name for p in function.parameters)
+        is_short = len(text) < _MAX_HOST_HELPER
+        fills = any(_fills(text, *passed) for passed in zip(function.parameters, handed, strict=False))
+        sets_members = function.owner is not None and is_short and "=" in text
         computes = result.kind in (Kind.INTEGER, Kind.STRUCT) or bool(function.template_parameters and "return" in text)
-        return fills or (computes and len(text) < _MAX_HOST_HELPER and not re.search(r"\bwhile\b", text))
+        return fills or sets_members or (computes and is_short and not re.search(r"\bwhile\b", text))
 
     def _enter(
         self, function: Function, given: Sequence[Value], arguments: list[Argument], this: Place | None, syntax: Syntax
@@ -236,22 +271,31 @@ class Calls(KnownCalls):
         conditions, branched = self.conditions, self.branched
         self.statement(body)
         returned, self.conditions, self.branched = self.frame.returned, conditions, False
+        self._join_exits(len(conditions))
         if returned:
-            value = returned[-1][0]
+            value = self.converted(returned[-1][0], type_)
             for earlier, path in reversed(returned[:-1]):
                 test = path[-1].value if len(path) > len(conditions) and path[-1].holds else None
-                value = self.new(Op.MERGE, [earlier, value], earlier.type, None, test)
+                value = self.new(Op.MERGE, [self.converted(earlier, type_), value], earlier.type, None, test)
             result = Variable("", type_, declared, self.frame.function if declared else None)
             value = self.assign(result, value, value.syntax)
             del self.current[result]
         self.branched = branched
         return value if returned else self.new(Op.LIST, (), UNKNOWN, syntax)
 
+    def _join_exits(self, depth: int) -> None:
+        """A helper may have changed its caller's variables before an early `return`."""
+        for left, path in reversed(self.frame.exits):
+            if own := path[depth:]:
+                changed = {v: left[v] for v, now in self.current.items() if left.get(v, now) is not now}
+                test = own[0].value if len(own) == 1 and own[0].holds else None
+                self.join(test, changed, self.current)
+
     def _enter_lambda(self, function: Value, arguments: list[Argument] | None, syntax: Syntax) -> Value:
         assert function.syntax is not None
         closure, declarator = function.data.closure, function.syntax.get("declarator")
         outer, self.calls = self.frame, (*self.calls, syntax)
-        self.frame = replace(closure, names=closure.names.new_child(), returned=[])
+        self.frame = replace(closure, names=closure.names.new_child(), returned=[], exits=[])
         try:
             self.bind(parameters_of(declarator and declarator.get("parameters")), arguments or [], None)
             return self._run(function.syntax["body"], types.AUTO, None, syntax)
@@ -268,6 +312,7 @@ class Calls(KnownCalls):
             type_ = self.types.of(Declared(parameter.syntax, parameter.syntax.get("declarator")), self.frame.types)
             key = f"{function.name}:{parameter.name}"
             variable = self.frame.names[parameter.name] = Variable(parameter.name, type_, None)
+            value = None if value and value.op is Op.TYPE and value.syntax is None else value
             self.assign(variable, value or self.symbol(key, parameter.name, type_, None, constant=True), None)
 
     def _is_deduced(self, spelled: Syntax, function: Function | None) -> bool:
@@ -287,17 +332,31 @@ class Calls(KnownCalls):
                 self.frame.deduced.add(spelled.text)
                 held = value.type.target if parameter.layer("pointer") or parameter.layer("array") else value.type
                 self.frame.types[spelled.text] = held or UNKNOWN
+            elif spelled and spelled.template_arguments:
+                self._deduce_within(spelled.template_arguments.children, value.type.pointee, function)
             type_ = replace(self.types.of(parameter, self.frame.types), array=None)
             variable = Variable(parameter.name, type_, parameter, function, deduced and not type_.is_pointer)
             if parameter.layer("reference") and isinstance(place, Place) and not parameter.has("const"):
-                if place.variable and type_.is_narrow and not deduced and not place.fields:
-                    place.variable.aliases.append(variable)
+                if not deduced and not type_.is_pointer:
+                    self.tie(variable, place)
                 self.frame.names[parameter.name] = place
                 continue
+            if type_.is_pointer and not deduced and self.calls:
+                self.tie(variable, self.pointees.get(value.origin))
+            value = self.converted(value, type_)
             value = self.as_dim3(value, value.syntax) if type_.name == "dim3" and value.syntax else value
             if type_.kind is Kind.UNKNOWN and value.type.kind is not Kind.INTEGER:
                 variable.type = value.type
             self.assign(self.declare(variable), value, value.syntax)
+
+    def _deduce_within(self, spelled: list[Syntax], passed: Type, function: Function | None) -> None:
+        """The `I` of a parameter `Request<I>`."""
+        given = dict(enumerate(passed.arguments.values()))
+        if passed.accessor:
+            given = {0: passed.target or UNKNOWN, 3: passed.accessor.index}
+        for index, argument in enumerate(spelled):
+            if index in given and self._is_deduced(argument, function):
+                self.frame.types[argument.text] = given[index]
 
     def declare(self, variable: Variable) -> Variable:
         self.frame.names[variable.name] = variable
@@ -316,8 +375,10 @@ class Calls(KnownCalls):
             if this and name.kind == "field_identifier" and len(given) == 1:
                 self.write(self._member(this, name.text, name), self.value(given[0]), initializer)
 
-    def _unfollowed(self, call: Call, name: str, owner: Value | None) -> Value:
+    def _unfollowed(self, call: Call, name: str, arguments: list[Argument], owner: Value | None) -> Value:
         values = list(call.arguments)
+        if name == "AT_DISPATCH_INDEX_TYPES":
+            self.frame.types["index_t"] = types.INT  # The narrower of its two cases.
         for value in values:
             if value.op is Op.FUNCTION and value.data.closure and call.syntax not in self.calls:
                 self.under(None, lambda value=value: self._enter_lambda(value, None, call.syntax))  # type: ignore[misc]
@@ -325,11 +386,9 @@ class Calls(KnownCalls):
             order = intrinsics.call_order(f"_{name}", call.syntax["arguments"].children, None)
             self.emit(effect, call.syntax, owner or next(iter(values), None), order)
             return self.opaque(call.syntax, name, values)
-        for value in values:
-            if value.op is Op.ADDRESS and not value.data.type.array and not self.on_device and "Launch" not in name:
-                variable = value.data
-                self.current[variable] = self.opaque(call.syntax, variable.name, [], variable.type)
         declared = list(call.callee.data.functions) if call.callee.op is Op.FUNCTION else []
+        if not self.on_device and not call.configuration and "Launch" not in name:
+            self._forget_outputs(call.syntax, arguments, declared)
         if not declared and (self.trace.function.syntax.file.path, name) in self.sources.crowded:
             self._leave_unread(call, Callee(name, ()), f"over {MAX_DECLARING} headers declare that name")
         result = self._unreadable_call(name, [*filter(None, [owner]), *values], call.syntax)
@@ -340,6 +399,21 @@ class Calls(KnownCalls):
             result.type = types.pointer_to(self.type_of(given.children[0]) if given else UNKNOWN)
         return result
 
+    def _forget_outputs(self, syntax: Syntax, arguments: list[Argument], declared: list[Function]) -> None:
+        """A function that is not read may write to what it is given by pointer, and to an integer by reference."""
+        for index, (place, value) in enumerate(arguments):
+            taking = (parameter for function in declared for parameter in function.parameters[index : index + 1])
+            by_reference = value.type.kind is Kind.INTEGER and any(p.may_change_argument for p in taking)
+            output = place if by_reference else self.pointees.get(value)
+            if isinstance(output, Place) and output.variable and not output.type.array:
+                variable = self.variable_at(output)
+                unknown = self.opaque(syntax, variable.name, [], output.type)
+                unknown.data.key += f":{variable.name}"
+                self.current[output.variable] = self.holding(output, unknown, syntax)
+                self.written.append(output)
+                if by_reference:
+                    self.tie(variable, None)
+
     def _unreadable_call(self, name: str, values: list[Value], syntax: Syntax) -> Value:
         result = self.opaque(syntax, name, values)
         if len(values) == 1 and not self.on_device:
@@ -347,6 +421,17 @@ class Calls(KnownCalls):
         if self.on_device and not intrinsics.WIDTH_BLIND.fullmatch(name):
             self.emit(Effect.UNKNOWN_CALL, syntax, result)
         return result
+
+
+def _fills(body: str, parameter: Declared, argument: Value) -> bool:
+    """Whether a host function may set a size through this parameter."""
+    is_lent = parameter.layer("reference") or argument.origin.op is Op.ADDRESS
+    filled = argument.type.pointee if parameter.layer("pointer") else argument.type
+    if not (is_lent and parameter.may_change_argument):
+        return False
+    if filled.kind is Kind.INTEGER or filled.lanes:
+        return True
+    return bool(re.search(rf"\b{parameter.name}(?:(?:\.|->)\w+)+\s*[-+*/]?=(?!=)", body))
 
 
 def _kernels_among(values: Sequence[Value]) -> list[Function]:

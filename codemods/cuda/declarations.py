@@ -48,6 +48,14 @@ class Declared:
         own = self.declarator.get("value") if self.declarator else None
         return own or self.declaration.get("default_value") or self.declaration.get("value")
 
+    @property
+    def is_field(self) -> bool:
+        return self.declaration.kind == "field_declaration" and not self.layer("function")
+
+    @property
+    def may_change_argument(self) -> bool:
+        return bool(self.layer("reference") or self.layer("pointer")) and not self.has("const")
+
     def has(self, *words: str) -> bool:
         qualifiers = ("type_qualifier", "storage_class_specifier")
         return any(child.kind in qualifiers and child.text in words for child in self.declaration.children)

@@ -9,7 +9,7 @@ from codemods.cuda.declarations import Declared, Function, is_alias
 from codemods.cuda.state import Place, State, orderings
 from codemods.cuda.syntax import Syntax
 from codemods.cuda.types import BOOL, INT, SIZE, UNKNOWN, UNSIGNED, Kind, Type, common, pointer_to
-from codemods.cuda.values import Callee, Condition, Op, Symbol, Value, Variable, roots
+from codemods.cuda.values import Callee, Condition, Op, Symbol, Value, roots
 
 BUILTINS = ("threadIdx", "blockIdx", "blockDim", "gridDim")
 _OPERATORS = {"+": Op.ADD, "-": Op.SUB, "*": Op.MUL, "/": Op.DIV, "%": Op.MOD, "<<": Op.SHL, ">>": Op.SHR, "&": Op.AND}
@@ -45,6 +45,10 @@ class Expressions(State, ABC):
 
     @abstractmethod
     def construct(self, type_: Type, arguments: list[Syntax], syntax: Syntax) -> Value: ...
+
+    @abstractmethod
+    def subscript(self, owner: tuple[Place | Value, Value], index: Value, syntax: Syntax) -> Place | Value | None:
+        """None unless it is an overloaded `[]` that is understood."""
 
     def value(self, syntax: Syntax) -> Value:
         match syntax.kind:
@@ -103,8 +107,10 @@ class Expressions(State, ABC):
             case "field_expression":
                 return self._field(syntax)
             case "subscript_expression":
-                base, indices = self.value(syntax["argument"]), syntax["indices"].children
-                return self._element(base, self.value(indices[-1]) if indices else None, syntax)
+                owner, indices = self.operand(syntax["argument"]), syntax["indices"].children
+                index = self.value(indices[-1]) if indices else None
+                overloaded = self.subscript(owner, index, syntax) if index and self.on_device else None
+                return overloaded or self._element(owner[1], index, syntax)
             case "pointer_expression" if syntax["operator"].text == "*":
                 if syntax["argument"].kind == "this":
                     return self.place(syntax["argument"])
@@ -114,6 +120,19 @@ class Expressions(State, ABC):
             case kind if kind in _COMPUTED:
                 return self.value(syntax)
         return self.opaque(syntax, "", [])
+
+    def operand(self, syntax: Syntax) -> tuple[Place | Value, Value]:
+        """What a reference would bind to, and the value."""
+        found = self.place(syntax)
+        return found, found if isinstance(found, Value) else self.read(found, syntax)
+
+    def _target(self, syntax: Syntax) -> Place | Value:
+        """What is assigned to, or has its address taken. A call can only be that if it returns a reference."""
+        found = self.place(syntax)
+        if isinstance(found, Place) or syntax.kind not in ("call_expression", "subscript_expression"):
+            return found
+        load = (found.args[0] if found.op is Op.MERGE else found).origin
+        return Place(address=load.args[0], type=load.type) if load.op is Op.LOAD else found
 
     def _literal(self, syntax: Syntax) -> Value:
         text = syntax.text.lower().replace("'", "")
@@ -130,7 +149,7 @@ class Expressions(State, ABC):
         if plain and (known := self.frame.names.get(name)):
             return known if isinstance(known, Place) else Place(known, type=known.type)
         this = self.frame.this
-        if plain and this and any(o.struct and name in o.struct.fields for o in self.types.lineage(this.type)):
+        if plain and this and self.types.has_field(this.type, name):
             return self._member(this, name, syntax)
         if name in _LIMITS:
             return self.number(_LIMITS[name], syntax)
@@ -195,11 +214,13 @@ class Expressions(State, ABC):
             return self.builtin(_GROUP_QUERIES.get(query, owner.text), "xyz".index(name), syntax)
         found = self.place(owner)
         if syntax["operator"].text == "->" and owner.kind != "this":
-            found = self._element(found if isinstance(found, Value) else self.read(found, owner), None, owner)
+            pointee = self._element(found if isinstance(found, Value) else self.read(found, owner), None, owner)
+            # On the host, a pointer to an unknown struct stands for that struct.
+            found = pointee if isinstance(pointee, Place) else found
         return self.field(found, name, syntax) if isinstance(found, Value) else self._member(found, name, syntax)
 
     def _member(self, owner: Place, name: str, syntax: Syntax) -> Place:
-        type_ = self.types.field(owner.type, name, syntax)
+        type_ = self.types.field(owner.type.pointee, name, syntax)
         if owner.address is None:
             return replace(owner, fields=(*owner.fields, name), type=type_)
         address = self.new(Op.MEMBER, [owner.address], type_ if type_.array else pointer_to(type_), syntax, name)
@@ -208,7 +229,9 @@ class Expressions(State, ABC):
     def _element(self, base: Value, index: Value | None, syntax: Syntax) -> Place | Value:
         type_, origins = base.type.target or UNKNOWN, roots(base)
         if len(origins) == 1 and origins[0].op is Op.ADDRESS:
-            variable = origins[0].data
+            variable, pointee = origins[0].data, self.pointees.get(base.origin)
+            if pointee and pointee.fields and type_ == pointee.type and (index is None or index.number == 0):
+                return pointee
             if variable.type.array and not self.on_device and base.origin is origins[0]:
                 known = index and index.number is not None and not type_.is_pointer
                 return (
@@ -230,18 +253,21 @@ class Expressions(State, ABC):
         if not isinstance(array.data, Symbol):
             return self.opaque(syntax, "", [array, index], type_)
         symbol, own = array.data, array.data.names[0]
-        key = f"{symbol.key}[{syntax['indices'].compact[1:-1]}]"
+        if symbol.query in (("sizes", None), ("strides", None)):
+            return self.query(array, own, index, syntax)
+        key = f"{symbol.key}[{syntax['indices'].compact[1:-1] if index.number is None else index.number}]"
         return self.symbol(key, own, type_, syntax, query=(own, index.number), owner=symbol.owner or symbol)
 
     def _address(self, syntax: Syntax) -> Value:
-        found = self.place(syntax["argument"])
+        found = self._target(syntax["argument"])
         if isinstance(found, Value):
             return found
         if found.address:
             return self.new(Op.READ, [found.address], pointer_to(found.type), syntax)
-        variable = Variable("", found.type, None) if found.fields else found.variable
         held = self.read(found, syntax["argument"])
-        return self.new(Op.ADDRESS, [held], pointer_to(found.type), syntax, variable)
+        address = self.new(Op.ADDRESS, [held], pointer_to(found.type), syntax, self.variable_at(found))
+        self.pointees[address] = found
+        return address
 
     def cast(self, type_: Type, value: Value, syntax: Syntax) -> Value:
         if type_.name == "dim3" and value.type.name != "dim3":
@@ -290,7 +316,7 @@ class Expressions(State, ABC):
     def _assignment(self, syntax: Syntax) -> Value:
         operator, target = syntax["operator"].text, syntax.get("left") or syntax["argument"]
         right = syntax.get("right")
-        place = self.place(target)
+        place = self._target(target)
         if right and right.kind == "initializer_list" and place.type.kind is Kind.STRUCT:
             value = self.construct(place.type, right.children, right)
         else:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from codemods.cuda import intrinsics
 from codemods.cuda.calls import Calls
@@ -11,7 +12,7 @@ from codemods.cuda.declarations import Declared, Function, Struct, declared
 from codemods.cuda.sources import Sources
 from codemods.cuda.state import Place
 from codemods.cuda.syntax import Syntax, Unreadable
-from codemods.cuda.types import UNKNOWN, Kind, Type
+from codemods.cuda.types import UNKNOWN, Kind, Type, Types
 from codemods.cuda.values import Condition, Effect, Loop, Op, Trace, Value, Variable
 
 _ASSIGNED = re.compile(r"(\w+)\s*(?:\+\+|--|(?:[-+*/%&|^]|<<|>>)?=(?!=))|(?:\+\+|--)\s*(\w+)|\"=\w\"\s*\((\w+)")
@@ -24,6 +25,15 @@ class Flow(Calls):
         """`extents` is None for host code."""
         super().__init__(sources, function, extents is not None)
         self.extents = extents or {}
+        self._changed: dict[Syntax, list[Place]] = {}
+        """What each loop turned out to change, beyond the names that it assigns to."""
+
+    def deduced_types(self, template_arguments: Sequence[Value], passed: Sequence[Type]) -> Types:
+        """What a call with arguments of these types makes of the function's template parameters."""
+        function, values = self.trace.function, [Value(Op.TYPE, type=type_) for type_ in passed]
+        self.bind_template(function, template_arguments)
+        self.bind(function.parameters, [(value, value) for value in values], function)
+        return self.frame.types
 
     def read_function(self, template_arguments: Sequence[Value], arguments: Sequence[Value]) -> Trace:
         function = self.trace.function
@@ -74,6 +84,7 @@ class Flow(Calls):
             case "return_statement":
                 value = next((self.value(child) for child in syntax.children), None)
                 self.frame.returned += [(value, self.conditions)] if value else []
+                self.frame.exits += [(dict(self.current), self.conditions)] if self.calls else []
                 self.emit(Effect.RETURN, syntax, value)
                 return True
             case "break_statement" | "continue_statement" | "throw_statement" | "goto_statement":
@@ -113,6 +124,7 @@ class Flow(Calls):
         if source and item.layer("reference") and not item.has("const"):
             place = self.place(source)
             if isinstance(place, Place):
+                self.tie(Variable(item.name, type_, item), place)
                 self.frame.names[item.name] = place
                 return
         variable = Variable(item.name, type_, item, shared=item.has("__shared__"))
@@ -191,10 +203,29 @@ class Flow(Calls):
             item = Declared(syntax, syntax.get("declarator"))
             variable = self.declare(Variable(item.name, self.types.of(item, self.frame.types), None))
             self.assign(variable, self.opaque(syntax["right"], item.name, [self.value(syntax["right"])]), None)
-        loop, names = Loop(syntax), dict.fromkeys("".join(match) for match in _ASSIGNED.findall(syntax.text))
-        variables = [v for v in map(self.frame.names.get, names) if isinstance(v, Variable) and v in self.current]
-        carried = {v: self.new(Op.CARRY, [self.current[v]], self.current[v].type, None, loop) for v in variables}
-        self.current |= carried
+        names = dict.fromkeys("".join(match) for match in _ASSIGNED.findall(syntax.text))
+        named = (Place(v) if isinstance(v, Variable) else v for v in map(self.frame.names.get, names))
+        assigned = [place for place in named if place and not place.partial]
+        lists: list[list[Any]] = [self.trace.values, self.trace.events, self.trace.calls]
+        lists += [self.frame.returned, self.frame.exits]
+        lengths, before, visits = list(map(len, lists)), dict(self.current), self.visits.copy()
+        while missed := self._trips(syntax, [*assigned, *self._changed.get(syntax, ())]):
+            # A helper, a pointer or a field hid these from the text, so the loop is read again with them carried.
+            self._changed[syntax] = [*self._changed.get(syntax, ()), *missed]
+            self.current, self.visits = dict(before), visits.copy()
+            for items, length in zip(lists, lengths, strict=True):
+                del items[length:]
+
+    def _trips(self, syntax: Syntax, places: list[Place]) -> list[Place]:
+        """Reads a loop that changes `places`, and returns the other integers that it changes."""
+        loop, start = Loop(syntax), len(self.written)
+        distinct = {(place.variable, place.fields): place for place in places}
+        carried: dict[Place, Value] = {}
+        for place in distinct.values():
+            if place.variable and (first := self.held(place)):
+                carried[place] = self.new(Op.CARRY, [first], first.type, None, loop)
+                self.current[place.variable] = self.holding(place, carried[place], syntax)
+        at_top = {place.variable: self.current[place.variable] for place in carried if place.variable}
         self.loops += (loop,)
 
         def trip() -> None:
@@ -209,9 +240,12 @@ class Flow(Calls):
                 self.value(update)
             if test and syntax.kind == "do_statement":
                 loop.condition = self._test(test)
+            for place, carry in carried.items():
+                carry.args += (self.held(place) or carry,)
 
         after = self.under(None, trip)
         self.loops = self.loops[:-1]
-        for variable, carry in carried.items():
-            carry.args += (after[variable],)
-        self.join(None, self.current, after | carried)
+        others = (place for place in self.written[start:] if (place.variable, place.fields) not in distinct)
+        missed = [p for p in others if p.type.kind is Kind.INTEGER and not p.partial and self.held(p)]
+        self.join(None, self.current, after | at_top)
+        return missed

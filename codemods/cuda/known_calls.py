@@ -6,12 +6,15 @@ from codemods.cuda import intrinsics, types
 from codemods.cuda.expressions import Expressions
 from codemods.cuda.state import Place
 from codemods.cuda.syntax import Syntax
-from codemods.cuda.types import INT64, UNKNOWN, UNSIGNED, Kind, common
-from codemods.cuda.values import Condition, Effect, Op, Symbol, Value, ancestors
+from codemods.cuda.types import INT64, UNKNOWN, UNSIGNED, Kind, common, pointer_to
+from codemods.cuda.values import PASSING, Condition, Effect, Op, Symbol, Value, ancestors
 
 _TENSOR_QUERIES = re.compile(r"size|sizes|shape|stride|strides|numel|dim|ndim|element_size|nbytes|itemsize")
 _ORDERINGS = {"LT": "<", "LE": "<=", "GT": ">", "GE": ">="}
 """As in `CHECK_LE(a, b)`."""
+_ENDS = {"front": 0, "back": -1}
+ACCUMULATE = "accumulate"
+"""The data of the CAST by which `std::accumulate` keeps a product in the type of its first value."""
 
 
 class KnownCalls(Expressions):
@@ -31,6 +34,8 @@ class KnownCalls(Expressions):
             return self.number(2 ** (type_.bits - type_.signed) - 1, syntax) if type_.kind is Kind.INTEGER else None
         if not values:
             return None
+        if name in ("multiply_integers", ACCUMULATE) and not self.on_device:
+            return self._product(name, values, syntax)
         if intrinsics.POWER_OF_TWO.fullmatch(name):
             return self.new(Op.POWER_OF_TWO, values[:1], values[0].type, syntax)
         if name in ("forward", "move", "__builtin_expect"):
@@ -50,6 +55,42 @@ class KnownCalls(Expressions):
             self.emit(Effect.STORE, syntax, values[0])
             return values[0]
         return self._atomic(name, values[0], None, syntax) if intrinsics.ATOMIC.fullmatch(name) else None
+
+    def _product(self, name: str, values: list[Value], syntax: Syntax) -> Value | None:
+        spelled = syntax["arguments"].children
+        multiplies = len(spelled) == 4 and re.search(r"\bmultiplies\b|return\s+\w+\s*\*\s*\w+\s*;", spelled[3].text)
+        is_one = len(values) == 4 and values[2].number == 1
+        if name == ACCUMULATE and not (multiplies and is_one):
+            return None
+        product = self.opaque(syntax, name, values[:2], INT64)
+        sizes = (value.data for value in ancestors(values[:1]) if value.op is Op.SYMBOL)
+        product.data.query = ("product", None)
+        product.data.owner = next((symbol.owner or symbol for symbol in sizes), None)
+        steps = [values[2].type, *map(self.type_of, step_types(syntax))] if name == ACCUMULATE else []
+        narrow = next((type_ for type_ in steps if type_.is_narrow), None)
+        return self.new(Op.CAST, [product], narrow, syntax, ACCUMULATE) if narrow else product
+
+    def accessed(self, view: Value, index: Value, syntax: Syntax) -> Place | Value:
+        """An accessor's `[]` multiplies in its index type, and adds each product to a pointer on its own."""
+        accessor, element = view.type.accessor, view.type.target or UNKNOWN
+        assert accessor is not None
+        tensor, axis, rank = _behind(view)
+        stride = self.query(tensor, "stride", self.number(axis), syntax)
+        factors = [self.new(Op.CAST, [factor], accessor.index, syntax, accessor) for factor in (index, stride)]
+        offset = self.new(Op.MUL, factors, accessor.index, syntax, "*")
+        if axis + 1 != rank:
+            return self.new(Op.OFFSET, [view, offset], view.type, syntax, "+")
+        return Place(address=self.new(Op.OFFSET, [view, offset], pointer_to(element), syntax, "+"), type=element)
+
+    def _accessor_method(self, name: str, values: list[Value], view: Value, syntax: Syntax) -> Value | None:
+        accessor = view.type.accessor
+        if name == "data":
+            return self.new(Op.READ, [view], pointer_to(view.type.target or UNKNOWN), syntax)
+        if accessor is None or name not in ("size", "stride") or not values:
+            return None
+        (tensor, first, _), axis = _behind(view), values[0]
+        axis = axis if axis.number is None else self.number(first + axis.number)
+        return self.new(Op.CAST, [self.query(tensor, name, axis, syntax)], accessor.index, syntax, accessor)
 
     def _asserted(self, name: str, values: list[Value]) -> Value | None:
         if not intrinsics.ASSERTIONS.search(name):
@@ -82,12 +123,18 @@ class KnownCalls(Expressions):
                 whole = self.new(Op.MUL, [blocks, self.builtin("blockDim", 0, syntax)], types.SIZE, None)
                 value = self.new(Op.ADD, [whole, value], types.SIZE, syntax) if inner == "threadIdx" else whole
             return value
-        if not self.on_device and not owner.type.struct and _TENSOR_QUERIES.fullmatch(name):
-            key = owner.symbol.key if owner.symbol else self.frame.function.name
-            axis = values[0].number if values else None
-            text = syntax["arguments"].compact
-            return self.symbol(f"{key}.{name}{text}", name, INT64, syntax, query=(name, axis), owner=owner.symbol)
-        return None
+        if owner.type.accessor:
+            return self._accessor_method(name, values, owner, syntax)
+        if self.on_device:
+            return None
+        if accessor := self.types.accessor(syntax["function"], self.frame.types):
+            return self.new(Op.CAST, [owner], accessor, syntax)
+        if owner.type.struct:
+            return None
+        element = owner.type.target or INT64
+        if name in _ENDS and element.kind is Kind.INTEGER:
+            return self.query(owner, "size", self.number(_ENDS[name]), syntax, element)
+        return self.query(owner, name, next(iter(values), None), syntax) if _TENSOR_QUERIES.fullmatch(name) else None
 
     def assembly(self, syntax: Syntax) -> Value:
         listed = [syntax.get(side) for side in ("output_operands", "input_operands")]
@@ -105,3 +152,16 @@ class KnownCalls(Expressions):
             if isinstance(place := self.place(output), Place) and place.variable:
                 self.write(place, result, syntax)
         return result
+
+
+def step_types(accumulate: Syntax) -> list[Syntax]:
+    """The `int` of `std::multiplies<int>()`, or the types of a lambda's parameters."""
+    parts = accumulate["arguments"].children[3].walk()
+    return [part["type"] for part in parts if part.kind in ("type_descriptor", "parameter_declaration")]
+
+
+def _behind(view: Value) -> tuple[Value, int, int | None]:
+    """An accessor's tensor, how many of its axes are indexed already, and how many it has."""
+    chain = list(ancestors([view], lambda v: v.args[:1] if v.op in PASSING or v.op is Op.OFFSET else ()))
+    ranks = (value.type.accessor.rank for value in reversed(chain) if value.type.accessor)
+    return chain[-1], sum(value.op is Op.OFFSET for value in chain), next(filter(None, ranks), None)

@@ -15,13 +15,17 @@ _QUERIES = re.compile(r"FuncSet|FuncGet|Occupancy|SHARED_MEMORY_LIMIT")
 
 def namesakes(analysis: Analysis, function: Function) -> list[Function]:
     """Its prototypes, instantiations, specialisations and overloads, and itself."""
-    files = map(analysis.sources.declarations, analysis.sources.reach(function))
+    sources, home = analysis.sources, function.syntax.file.path
+    is_operator = not function.name.isidentifier()
+    paths = [p for p in sources.mentioning("operator") if sources.are_joined(home, p)] if is_operator else []
+    files = map(sources.declarations, paths or sources.reach(function))
     found = (other for file in files for other in file.functions if other.name == function.name)
     return [other for other in found if (other.owner, other.is_kernel) == (function.owner, function.is_kernel)]
 
 
 def require_only_calls(analysis: Analysis, function: Function) -> None:
-    for path in analysis.sources.reach(function):
+    is_constructor = function.name == function.owner
+    for path in [] if is_constructor else analysis.sources.reach(function):
         file = analysis.sources.file(path)
         for offset in file.mentions(function.name):
             if not re.compile(r"\s*(?:<[^;(){}]*>\s*)?\(").match(file.bare, offset + len(function.name)):

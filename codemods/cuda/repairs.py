@@ -24,21 +24,22 @@ class Repairs:
         self.plan, self.widths, self.sources = widener.plan, widener.widths, widener.analysis.sources
 
     def run(self) -> None:
-        """One repair can widen what calls for another."""
-        size = None
+        """One repair can widen what calls for another, here or in the other users of a field or a helper."""
+        size, types = None, len(self.plan.retyped)
         while size != len(self.plan.spans):
             size = len(self.plan.spans)
             self._pass()
+            for trace in list(self.plan.traces) if len(self.plan.retyped) > types else ():
+                Repairs(self.widener, trace, self.bounds)._pass()
 
     def _pass(self) -> None:
-        arrays = {launch.array for launch in launches_in(self.trace)}
-        launched = {pointer.origin for array in arrays if array for pointer in array.args}
+        for pair in self.trace.ties:
+            if any(type_span(variable) in self.plan.retyped for variable in pair):
+                for variable in pair:
+                    self.widener.retype(variable)
+        self._check_addresses()
         for value in self.trace.values:
-            if value.op is Op.ADDRESS and type_span(value.data) in self.plan.retyped and value not in launched:
-                holder = value.syntax.parent if value.syntax else None
-                if not (holder and holder.kind == "subscript_expression"):
-                    raise NoFix(f"the address of {value.data.name} is taken")
-            elif value.op is Op.ASSIGN and value.syntax and value.syntax.kind == "gnu_asm_expression":
+            if value.op is Op.ASSIGN and value.syntax and value.syntax.kind == "gnu_asm_expression":
                 if self.widths.grew(value):
                     raise NoFix(f"inline assembly writes {value.data.name} as 32 bits")
             elif value.op in (Op.ASSIGN, Op.CAST) and self.widths.grew(value) and is_wrapped(value.args[0]):
@@ -49,16 +50,39 @@ class Repairs:
             if holder and holder.kind == "gnu_asm_input_operand" and self.widths.grew(value):
                 self._narrow(value, "is a 32-bit operand of inline assembly")
         for call in self.trace.calls:
+            accessors = (argument.type.accessor for argument in call.arguments if argument.on_device)
+            if not call.is_read and any(a and a.spelled.span in self.plan.retyped for a in accessors):
+                raise NoFix("an accessor that would change is passed to a function that is not read")
             if any(map(self.widths.grew, call.arguments)):
                 self._mend_call(call)
+
+    def _check_addresses(self) -> None:
+        """The address of what grows may only go to a launch, or to a helper whose parameter grows with it."""
+        values, retyped = self.trace.values, self.plan.retyped
+        taken = {v: v.data.name for v in values if v.op is Op.ADDRESS and type_span(v.data) in retyped}
+        members = (v for v in values if v.op is Op.READ and v.args[0].op is Op.MEMBER and v.type.is_pointer)
+        for member in members:
+            if type_span(member.type.pointee) in retyped:
+                raise NoFix(f"the address of {member.args[0].data} is taken")
+        if not taken:
+            return
+        launched = {p.origin for launch in launches_in(self.trace) if launch.array for p in launch.array.args}
+        lent = {argument for call in self.trace.calls if call.followed for argument in call.arguments}
+        keeping = (v for v in values if v.op not in (Op.READ, Op.COMPARE, Op.LOGIC) and not _is_parameter(v))
+        kept = {part.origin for value in keeping for part in value.args}
+        for address, name in taken.items():
+            holder = address.syntax.parent if address.syntax else None
+            is_indexed = holder is not None and holder.kind == "subscript_expression"
+            is_only_lent = address in lent and address not in kept
+            if not (is_indexed or is_only_lent or address in launched):
+                raise NoFix(f"the address of {name} is taken")
 
     def _mend(self, value: Value) -> None:
         kind = value.syntax.kind if value.syntax else ""
         if value.op in (Op.MIN, Op.MAX, Op.CDIV) and kind == "call_expression" and not explicit_type(value):
             self._match(value.args)
-        elif value.op in (Op.STRUCT, Op.LIST) and value.syntax and value.syntax.text.endswith("}"):
-            for part in filter(self.widths.grew, value.args):
-                self._narrow(part, "initialises a 32-bit field")
+        elif _is_braced(value):
+            self._mend_braces(value)
         elif self._relies_on_wrapping(value):
             for part in filter(self.widths.grew, value.args):
                 self._cast_back(part)
@@ -71,6 +95,17 @@ class Repairs:
             raise NoFix("the value is compared with a constant that depends on its width")
         elif value.op is Op.COMPARE and _mixes_signs(value):
             raise NoFix("a value that may be negative is compared with an unsigned one, which a wider type changes")
+
+    def _mend_braces(self, value: Value) -> None:
+        """Braces refuse to narrow, and to change a sign."""
+        wanted = self.widths.of(value)
+        for part in filter(self.widths.grew, value.args):
+            if value.op is Op.STRUCT and part.op is Op.ASSIGN:
+                continue
+            if wanted.kind is not Kind.INTEGER or wanted.is_narrow:
+                self._narrow(part, "initialises a 32-bit field")
+            elif wanted.signed != self.widths.of(part).signed:
+                self.widener.cast(part, wanted.signed)
 
     def _relies_on_wrapping(self, value: Value) -> bool:
         """A hash, a seed or a complement, whose 32-bit result has to stay what it is."""
@@ -145,6 +180,22 @@ class Repairs:
                 self.plan.others += spelling.cast(
                     self.sources, span_of(argument.syntax), spelling.is_tight(argument.syntax), name
                 )
+
+
+def _is_parameter(value: Value) -> bool:
+    return value.op is Op.ASSIGN and value.data.function is not None
+
+
+def _is_braced(value: Value) -> bool:
+    """A struct, a list, a field or a number that is initialised in braces."""
+    syntax = value.syntax
+    if syntax is None:
+        return False
+    if value.op is Op.ASSIGN:
+        is_listed = syntax.parent is not None and syntax.parent.kind == "initializer_list"
+        is_member = syntax.kind == "field_initializer" and syntax.text.endswith("}")
+        return value.type.declared is not None and (is_listed or is_member)
+    return value.op in (Op.STRUCT, Op.LIST, Op.CAST) and syntax.text.endswith("}")
 
 
 def _is_sentinel(value: Value) -> bool:

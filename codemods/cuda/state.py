@@ -11,7 +11,20 @@ from codemods.cuda.declarations import Function
 from codemods.cuda.sources import Sources
 from codemods.cuda.syntax import Syntax, Unreadable
 from codemods.cuda.types import INT, INT64, UNKNOWN, Kind, Resolver, Type
-from codemods.cuda.values import Call, Condition, Effect, Event, Loop, Op, Order, Symbol, Trace, Value, Variable
+from codemods.cuda.values import (
+    Call,
+    Condition,
+    Effect,
+    Event,
+    Loop,
+    Op,
+    Order,
+    Symbol,
+    Trace,
+    Value,
+    Variable,
+    field_variable,
+)
 from codemods.limits import CUDA_VALUES
 
 
@@ -35,6 +48,8 @@ class Frame:
     deduced: set[str] = field(default_factory=set)
     this: Place | None = None
     returned: list[tuple[Value, tuple[Condition, ...]]] = field(default_factory=list)
+    exits: list[tuple[dict[Variable, Value], tuple[Condition, ...]]] = field(default_factory=list)
+    """The variables as each `return` leaves them."""
 
 
 class State:
@@ -50,6 +65,9 @@ class State:
         self.branched = False
         """Inside one arm of an `#if`, whose assignments may not happen."""
         self.visits: Counter[Syntax] = Counter()
+        self.written: list[Place] = []
+        self.pointees: dict[Value, Place] = {}
+        """What each ADDRESS is of."""
         self._symbols: dict[object, Value] = {}
 
     def new(self, op: Op, args: Sequence[Value], type_: Type, syntax: Syntax | None, data: Any = None) -> Value:
@@ -66,6 +84,34 @@ class State:
         if key not in self._symbols:
             self._symbols[key] = self.new(Op.SYMBOL, (), type_, syntax, Symbol(key, [name], **details))
         return self.new(Op.READ, [self._symbols[key]], self._symbols[key].type, syntax)
+
+    def query(self, tensor: Value, name: str, axis: Value | None, syntax: Syntax, type_: Type = INT64) -> Value:
+        """`x.size(0)` and its kin: one SYMBOL however it is spelled, on the host and in the kernel."""
+        owner, origin = tensor.symbol, tensor.origin
+        if owner and owner.query and owner.query in (("sizes", None), ("strides", None)) and axis:
+            owner, name = owner.owner or owner, owner.query[0].removesuffix("s")
+        number = axis.number if axis else None
+        spelled = number if number is not None else axis.syntax.compact if axis and axis.syntax else ""
+        key = f"{owner.key}.{name}({spelled})" if owner else f"{self.frame.function.name}:{syntax.compact}"
+        if owner and key in owner.fields:
+            self._symbols[key] = owner.fields[key]
+        is_new = key not in self._symbols
+        read = self.symbol(key, name, type_, syntax, query=(name, number), owner=owner)
+        if is_new and self.on_device and not origin.on_device:
+            read.args[0].on_device, read.args[0].conditions = False, origin.conditions
+        if owner:
+            owner.fields[key] = read.args[0]
+        return read
+
+    def tie(self, variable: Variable, place: Place | None) -> None:
+        """Note that a variable and a place can only be widened together."""
+        other = self.variable_at(place) if place else Variable("", variable.type, None)
+        if variable.type.pointee.is_narrow:
+            other.aliases.append(variable)
+            self.trace.ties.append((variable, other))
+
+    def variable_at(self, place: Place) -> Variable:
+        return place.variable if place.variable and not place.fields else field_variable(place.type)
 
     def emit(self, effect: Effect, syntax: Syntax, value: Value | None = None, order: Order | None = None) -> Event:
         self.trace.events.append(Event(effect, syntax, value, self.conditions, self.loops, self.calls, order))
@@ -117,14 +163,35 @@ class State:
         return value
 
     def write(self, place: Place, value: Value, syntax: Syntax) -> Value:
+        if place.fields or place.variable is None:
+            value = self.into_field(place.type, value, syntax)
         if place.variable is None:
             self.emit(Effect.STORE, syntax, place.address, Order() if place.type.volatile else None).result = value
             return value
-        if not place.fields:
-            return self.assign(place.variable, value, syntax, place.partial)
-        owner = Place(place.variable, place.fields[:-1], partial=place.partial)
-        old, name = self.read(owner, syntax), place.fields[-1]
-        self.write(owner, self.struct(old.type, {name: value}, syntax, old), syntax)
+        self.written.append(place)
+        assigned = self.assign(place.variable, self.holding(place, value, syntax), syntax, place.partial)
+        return value if place.fields else assigned
+
+    def into_field(self, type_: Type, value: Value, syntax: Syntax) -> Value:
+        """A narrow field cuts a value down, as a variable does."""
+        if not (type_.is_narrow and type_.declared):
+            return value
+        variable = field_variable(type_)
+        variable.assignments.append(self.new(Op.ASSIGN, [value], type_, syntax, variable))
+        return variable.assignments[0]
+
+    def holding(self, place: Place, value: Value, syntax: Syntax) -> Value:
+        """The whole of a place's variable, once the place holds `value`."""
+        for depth, name in reversed(list(enumerate(place.fields))):
+            old = self.read(Place(place.variable, place.fields[:depth], partial=place.partial), syntax)
+            value = self.struct(old.type, {name: value}, syntax, old)
+        return value
+
+    def held(self, place: Place) -> Value | None:
+        """What a variable or a field of one holds, without a read of it."""
+        value = self.current.get(place.variable) if place.variable else None
+        for name in place.fields:
+            value = value and field_of(value, name)
         return value
 
     def struct(self, type_: Type, fields: dict[str, Value], syntax: Syntax, rest: Value | None = None) -> Value:
@@ -134,7 +201,7 @@ class State:
         return self.new(Op.STRUCT, [*filter(None, [rest]), *fields.values()], type_, syntax, fields)
 
     def field(self, owner: Value, name: str, syntax: Syntax) -> Value:
-        holder = owner.type.target if owner.type.is_pointer and owner.type.target else owner.type
+        holder = owner.type.pointee
         type_ = holder if name.isdigit() else self.types.field(holder, name, syntax)
         held = field_of(owner, name, type_)
         if held is None:
@@ -231,5 +298,7 @@ def _symbol_field(owner: Value, name: str, type_: Type) -> Value:
         own = Symbol(f"{symbol.key}.{name}", [name], sources=sources, callers=callers, owner=symbol)
         loaded = owner.op is Op.LOAD
         op = Op.LOAD if loaded else Op.SYMBOL
-        symbol.fields[name] = Value(op, owner.args if loaded else (), type_, None, own, owner.on_device, owner.conditions)
+        symbol.fields[name] = Value(
+            op, owner.args if loaded else (), type_, None, own, owner.on_device, owner.conditions
+        )
     return symbol.fields[name]

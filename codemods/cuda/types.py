@@ -21,19 +21,32 @@ class Kind(Tag):
 
 
 @dataclass(frozen=True)
+class Accessor:
+    """One of PyTorch's tensor accessors, whose header is seldom in sight."""
+
+    index: "Type"
+    rank: int | None
+    spelled: Syntax = field(compare=False)
+    """What says how wide `index` is: a name that ends in 32 or 64, or a template's argument."""
+
+
+@dataclass(frozen=True)
 class Type:
     kind: Kind = Kind.UNKNOWN
     bits: int = 0
     signed: bool = True
     name: str = field(default="", compare=False)
     target: "Type | None" = None
-    """What a pointer points to, or the lanes of a vector."""
+    """What a pointer points to, the lanes of a vector, or the elements of a container."""
     lanes: int = 0
     struct: Struct | None = None
     arguments: "Types" = field(default_factory=dict, compare=False)
     volatile: bool = field(default=False, compare=False)
     array: Syntax | None = field(default=None, compare=False)
     """For an array, which otherwise counts as a pointer, its declarator."""
+    accessor: Accessor | None = None
+    declared: Declared | None = field(default=None, compare=False)
+    """For the type of a struct's field, that field."""
 
     @property
     def is_narrow(self) -> bool:
@@ -42,6 +55,11 @@ class Type:
     @property
     def is_pointer(self) -> bool:
         return self.kind is Kind.POINTER
+
+    @property
+    def pointee(self) -> "Type":
+        """Itself, unless it is a pointer."""
+        return self.target if self.is_pointer and self.target else self
 
     @property
     def limit(self) -> int:
@@ -58,6 +76,9 @@ _FLOATS = {"float": 32, "double": 64} | dict.fromkeys(
 )
 _NAMED = {"bool": BOOL, "size_t": SIZE, "uintptr_t": SIZE, "ulong": SIZE, "uint": UNSIGNED, "dim3": DIM3, "auto": AUTO}
 _NAMED |= dict.fromkeys(("ssize_t", "ptrdiff_t", "intptr_t"), INT64)
+_NAMED |= {"IntArrayRef": Type(name="IntArrayRef", target=INT64)}
+_CONTAINERS = ("vector", "array", "span", "ArrayRef", "SmallVector")
+_ACCESSOR = re.compile(r"(?:PackedTensorAccessor|packed_accessor)(32|64)?|(?:GenericPacked)?TensorAccessor")
 _MAX_DEPTH = 12
 
 
@@ -166,9 +187,26 @@ class Resolver:
             ]
             arguments = dict(zip((p.name for p in struct.template_parameters), types + defaults, strict=False))
             return Type(Kind.STRUCT, name=name, struct=struct, arguments=arguments)
+        if accessor := self.accessor(syntax, bound):
+            return accessor
+        if name in _CONTAINERS and (given := syntax.template_arguments) and given.children:
+            return Type(name=name, target=self.spelled(given.children[0], bound))
         # Where the scope is a template's argument, any struct's alias may be meant, so they all have to agree.
         aliases = [self._alias(item) for item in found if isinstance(item, Declared) and is_alias(item)]
         return aliases[0] if len(set(aliases)) == 1 else Type(name=name)
+
+    def accessor(self, syntax: Syntax, bound: Types) -> Type | None:
+        """Of `PackedTensorAccessor32<T, N>` and its kin, or of the method that makes one."""
+        name = syntax.last_name
+        match = _ACCESSOR.fullmatch(name.text.removeprefix("generic_"))
+        if not match or not (listing := syntax.template_arguments) or len(listing.children) < 2:
+            return None
+        element, rank, *rest = listing.children
+        index, spelled = INT if match[1] == "32" else INT64, name
+        if not match[1] and len(rest) == 2:
+            index, spelled = self.spelled(rest[1], bound), rest[1]
+        accessor = Accessor(index, int(rank.text) if rank.text.isdigit() else None, spelled)
+        return Type(Kind.STRUCT, name=name.text, target=self.spelled(element, bound), accessor=accessor)
 
     def _alias(self, item: Declared) -> Type:
         if item not in self._aliases:
@@ -193,12 +231,16 @@ class Resolver:
                     bound.setdefault(name, self.of(alias, {**holder.arguments, **bound}))
         return self._members[key]
 
+    def has_field(self, owner: Type, name: str) -> bool:
+        return any(holder.struct and name in holder.struct.fields for holder in self.lineage(owner))
+
     def field(self, owner: Type, name: str, near: Syntax) -> Type:
         if owner.lanes and owner.target:
             return owner.target
         for holder in self.lineage(owner):
             if holder.struct and name in holder.struct.fields:
-                return self.of(holder.struct.fields[name], self.members(holder))
+                item = holder.struct.fields[name]
+                return replace(self.of(item, self.members(holder)), declared=item)
         if len(name) < 2:
             return UNKNOWN
         structs = self.sources.structs_with(near.file.path, name) or self.sources.structs_with(self._home, name)
@@ -206,4 +248,6 @@ class Resolver:
         found = [self.field(Type(Kind.STRUCT, struct=struct), name, near) for struct in nearest]
         if found and all(option.is_pointer for option in found):
             return found[0] if len(set(found)) == 1 else pointer_to(UNKNOWN)
-        return found[0] if len(set(found)) == 1 else UNKNOWN
+        if len(set(found)) != 1:
+            return UNKNOWN
+        return found[0] if len(found) == 1 else replace(found[0], declared=None)

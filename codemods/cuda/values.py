@@ -18,7 +18,7 @@ class Op(Tag):
     """data is ("blockIdx", 1) for `blockIdx.y`; the argument, if the launch is known, is that axis's size."""
     READ = auto()
     ASSIGN = auto()
-    """Both have a `Variable` as data. A parameter is assigned its argument."""
+    """Both have a `Variable` as data, but a READ of a field has its name. A parameter is assigned its argument."""
     MERGE = auto()
     """Any of its arguments. data, if known, is the condition for the first."""
     CARRY = auto()
@@ -26,6 +26,7 @@ class Op(Tag):
     GUARD = auto()
     """The first argument, where it is known to be no larger than the second."""
     CAST = auto()
+    """data is set where no cast is spelled: the `Accessor`, or the name of the function, that converts."""
     ADD = auto()
     SUB = auto()
     MUL = auto()
@@ -126,6 +127,11 @@ class Variable:
     """References to it, and its twins in other arms of an `#if`: all must have the same type."""
 
 
+def field_variable(type_: Type) -> Variable:
+    """The field that has this type, in every object of its struct."""
+    return Variable(type_.declared.name if type_.declared else "", type_, type_.declared)
+
+
 @dataclass(eq=False)
 class Callee:
     name: str
@@ -220,6 +226,8 @@ class Trace:
     parameters: list[Variable] = field(default_factory=list)
     template_parameters: dict[str, Value] = field(default_factory=dict)
     functions: dict[Function, None] = field(default_factory=dict)
+    ties: list[tuple[Variable, Variable]] = field(default_factory=list)
+    """Pairs that must have one type: a reference or a pointer and what it refers to, or two that are swapped."""
     unfollowed: list[str] = field(default_factory=list)
     """The calls that were not read though they may hide a fault, each with the reason."""
 
@@ -255,4 +263,5 @@ def is_global(address: Value) -> bool:
         """A function that is not read, such as an alignment helper, is taken to return its first argument's memory."""
         return [root for part in value.args[:1] for root in roots(part)] if value.op is Op.CALL else []
 
-    return any(root.op in (Op.SYMBOL, Op.LOAD) for root in ancestors(roots(address), handed))
+    origins = ancestors(roots(address), handed)
+    return any(root.op in (Op.SYMBOL, Op.LOAD) or (root.op is Op.CALL and not root.on_device) for root in origins)

@@ -226,10 +226,6 @@ def test_an_unsigned_difference_is_widened_at_its_source_unless_it_is_a_remainde
 
 
 NO_FIX = {
-    "a field": (
-        row_kernel("At at;\nat.offset = blockIdx.x * hidden_size;\nx[at.offset] = 0;", "struct At { int offset; };"),
-        "32-bit field offset",
-    ),
     "shared memory": (row_kernel("__shared__ int i;\ni = blockIdx.x * hidden_size;\nx[i] = 0;"), "shared memory"),
     "declared with a pointer": (row_kernel("int i = blockIdx.x * hidden_size, *p;\nx[i] = 0;"), "with a pointer"),
     "its address": (row_kernel(INDEX + "keep(&i);"), "address of i"),
