@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from codemods.cuda import types
 from codemods.cuda.declarations import Declared, Function, is_alias
-from codemods.cuda.state import Place, State, orderings
+from codemods.cuda.state import LISTS, Place, State, orderings
 from codemods.cuda.syntax import Syntax
 from codemods.cuda.types import BOOL, INT, SIZE, UNKNOWN, UNSIGNED, Kind, Type, common, pointer_to
 from codemods.cuda.values import Callee, Condition, Op, Symbol, Value, roots
@@ -253,7 +253,7 @@ class Expressions(State, ABC):
         if not isinstance(array.data, Symbol):
             return self.opaque(syntax, "", [array, index], type_)
         symbol, own = array.data, array.data.names[0]
-        if symbol.query in (("sizes", None), ("strides", None)):
+        if symbol.query in LISTS:
             return self.query(array, own, index, syntax)
         key = f"{symbol.key}[{syntax['indices'].compact[1:-1] if index.number is None else index.number}]"
         return self.symbol(key, own, type_, syntax, query=(own, index.number), owner=symbol.owner or symbol)

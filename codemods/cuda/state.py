@@ -27,6 +27,9 @@ from codemods.cuda.values import (
 )
 from codemods.limits import CUDA_VALUES
 
+LISTS: dict[object, str] = {("sizes", None): "size", ("strides", None): "stride"}
+"""The queries that give a list, each with the query for one element of it."""
+
 
 @dataclass(frozen=True)
 class Place:
@@ -88,8 +91,8 @@ class State:
     def query(self, tensor: Value, name: str, axis: Value | None, syntax: Syntax, type_: Type = INT64) -> Value:
         """`x.size(0)` and its kin: one SYMBOL however it is spelled, on the host and in the kernel."""
         owner, origin = tensor.symbol, tensor.origin
-        if owner and owner.query and owner.query in (("sizes", None), ("strides", None)) and axis:
-            owner, name = owner.owner or owner, owner.query[0].removesuffix("s")
+        if owner and owner.query in LISTS and axis:
+            owner, name = owner.owner or owner, LISTS[owner.query]
         number = axis.number if axis else None
         spelled = number if number is not None else axis.syntax.compact if axis and axis.syntax else ""
         key = f"{owner.key}.{name}({spelled})" if owner else f"{self.frame.function.name}:{syntax.compact}"
