@@ -6,6 +6,8 @@ TRITON_VALUES = 50_000
 CUDA_VALUES = 150_000
 HOST_CALLS = 2000
 """Calls that the Python helpers around one launch make in turn."""
+TABLE_CHARACTERS = 65_536
+"""A longer table of plain numbers is not parsed. Its tree would take 300 times its size."""
 OVERFLOWS = 1000
 """Operations at risk in one kernel. Planning their casts takes time by the square."""
 

@@ -1,10 +1,10 @@
 """The functions, structs, aliases and constants that a file declares."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
+from codemods.cuda.files import words_in
 from codemods.cuda.syntax import Parsed, Syntax
 
 _RECORDS = ("struct_specifier", "class_specifier", "union_specifier")
@@ -41,7 +41,11 @@ class Declared:
         return self.identifier.compact if self.identifier else ""
 
     def layer(self, kind: str) -> Syntax | None:
-        return next((layer for layer in reversed(self.layers) if layer.kind.endswith(f"{kind}_declarator")), None)
+        return self._innermost.get(kind)
+
+    @cached_property
+    def _innermost(self) -> dict[str, Syntax]:
+        return {layer.kind.split("_")[-2]: layer for layer in self.layers if layer.kind.endswith("_declarator")}
 
     @property
     def initializer(self) -> Syntax | None:
@@ -57,10 +61,15 @@ class Declared:
         return bool(self.layer("reference") or self.layer("pointer")) and not self.has("const")
 
     def has(self, *words: str) -> bool:
-        qualifiers = ("type_qualifier", "storage_class_specifier")
-        return any(child.kind in qualifiers and child.text in words for child in self.declaration.children)
+        return not self._qualifiers.isdisjoint(words)
+
+    @cached_property
+    def _qualifiers(self) -> set[str]:
+        kinds = ("type_qualifier", "storage_class_specifier")
+        return {child.text for child in self.declaration.children if child.kind in kinds}
 
 
+@lru_cache(maxsize=2**12)
 def declared(declaration: Syntax) -> list[Declared]:
     return [Declared(declaration, declarator) for declarator in declaration.each("declarator")]
 
@@ -228,9 +237,22 @@ class Declarations:
         else:
             self._add(item.name, item)
 
-    @property
-    def structs(self) -> Iterator[Struct]:
-        return (item for items in self.names.values() for item in items if isinstance(item, Struct))
+    @cached_property
+    def structs(self) -> list[Struct]:
+        return [item for items in self.names.values() for item in items if isinstance(item, Struct)]
+
+    @cached_property
+    def definitions(self) -> dict[Syntax, Function]:
+        return {function.syntax: function for function in self.functions if function.body}
+
+    @cached_property
+    def naming(self) -> dict[str, list[Function]]:
+        """For each word, the functions other than kernels whose bodies hold it."""
+        found: dict[str, list[Function]] = {}
+        for function in self.functions:
+            for word in words_in(function.body.text) if function.body and not function.is_kernel else ():
+                found.setdefault(word, []).append(function)
+        return found
 
 
 def is_alias(item: Declared) -> bool:

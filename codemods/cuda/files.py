@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from codemods.limits import TABLE_CHARACTERS
 from codemods.source import Source
 
 SUFFIXES = frozenset({".cu", ".cuh", ".hip", ".h", ".hh", ".hpp", ".hxx", ".inl", ".inc", ".cc", ".cpp", ".cxx"})
@@ -20,6 +21,11 @@ _DIRECTIVE = re.compile(r"^[ \t]*#[ \t]*(\w*)((?:\\[ \t\r]*\n|[^\n])*)", re.MULT
 _INCLUDE = re.compile(r'\s*["<]([^">]+)[">]')
 _DEFINE = re.compile(r"\s*(\w+)(?:\(([^)]*)\))?")
 _WORDS_ONLY = re.sub(r"\W", " ", "".join(map(chr, range(128))))
+_TABLE = re.compile(rf"(=\s*\{{)([-+\d\s,.{{}}a-fA-FxXuUlL]{{{TABLE_CHARACTERS},}})(?=\}}\s*;)")
+
+
+def words_in(text: str) -> frozenset[str]:
+    return frozenset(text.translate(_WORDS_ONLY).split())
 
 
 def blank(text: str) -> str:
@@ -38,7 +44,7 @@ class Macro:
     """Where it is undefined again."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class Branch:
     """One arm of an `#if`."""
 
@@ -66,7 +72,7 @@ class File:
 
     @cached_property
     def words(self) -> frozenset[str]:
-        return frozenset(self.bare.translate(_WORDS_ONLY).split())
+        return words_in(self.bare)
 
     @cached_property
     def _directives(self) -> list[re.Match[str]]:
@@ -90,6 +96,15 @@ class File:
             elif directive[1] == "define":
                 parameters = None if head[2] is None else tuple(re.findall(r"\w+(?:\.\.\.)?|\.\.\.", head[2]))
                 found.setdefault(head[1], []).append(Macro(self, head[1], parameters, head.end(), directive.end()))
+        return found
+
+    @cached_property
+    def macros_naming(self) -> dict[str, list[Macro]]:
+        """For each word, the macros whose bodies hold it."""
+        found: dict[str, list[Macro]] = {}
+        for macro in itertools.chain(*self.macros.values()):
+            for word in words_in(self.bare[macro.start : macro.end]):
+                found.setdefault(word, []).append(macro)
         return found
 
     @cached_property
@@ -125,15 +140,26 @@ class File:
 
     @cached_property
     def code(self) -> str:
-        """What is parsed: no directives, and no hidden branches."""
-        return _without(self._undirected, 0, len(self.bare), self.branches)
+        """What is parsed: no directives, no hidden branches, and no items of a long table of numbers."""
+        text = _without(self._undirected, 0, len(self.bare), self.branches)
+        return _TABLE.sub(lambda match: match[1] + blank(match[2]), text)
 
     def macros_at(self, offset: int) -> list[str]:
         """The names of the macros in whose body an offset lies."""
         return [macro.name for found in self.macros.values() for macro in found if macro.start <= offset < macro.end]
 
     def branches_at(self, offset: int) -> tuple[Branch, ...]:
-        return tuple(branch for branch in self.branches if branch.start <= offset < branch.end)
+        edges, around = self._branch_edges
+        return around[bisect.bisect_right(edges, offset)]
+
+    @cached_property
+    def _branch_edges(self) -> tuple[list[int], list[tuple[Branch, ...]]]:
+        """Where branches start and end, and those that are open before, between and after these offsets."""
+        edges = sorted((offset, b) for b in self.branches for offset in (b.start, b.end))
+        around: list[tuple[Branch, ...]] = [()]
+        for offset, branch in edges:
+            around.append((*around[-1], branch) if offset == branch.start else around[-1][:-1])
+        return [offset for offset, _ in edges], around
 
     def mentions(self, name: str) -> list[int]:
         """The offsets at which a name stands outside comments and strings."""

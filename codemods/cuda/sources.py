@@ -25,6 +25,8 @@ _SYSTEM_HEADER = re.compile(
     r"|pthread|sched|setjmp|signal|std(?:align|arg|atomic|bool|def|int|io|lib)|strings?|threads|time|unistd|wchar|wctype"
     r"|sys/\w+)\.h"
 )
+_SEARCHES = 40
+"""An index of every word costs about as much as this many searches."""
 _WORDS_ONLY = re.sub(rb"\W", b" ", bytes(range(256)))
 
 
@@ -32,7 +34,7 @@ class Sources:
     """`files` may hold other languages too."""
 
     def __init__(self, files: Mapping[Path, bytes]) -> None:
-        self._data = self._words = files
+        self._data = files
         self.skipped: dict[tuple[Path, int, str | None], Skipped] = {}
         self.crowded: set[tuple[Path, str]] = set()
         """The names that too many of a file's headers declare, so that only those in its own folder were read."""
@@ -42,6 +44,7 @@ class Sources:
         self._declarations: dict[tuple[File, ...], Declarations] = {}
         self._declared: dict[File, frozenset[str]] = {}
         self._mentioning: dict[str, list[Path]] = {}
+        self._holding: dict[bytes, list[Path]] = {}
         self._reached: dict[tuple[Path, str, bool], list[Path]] = {}
         self._includes: dict[Path, list[tuple[Path, Path | None]]] = {}
         self._macro_names: dict[Path, set[str]] = {}
@@ -68,17 +71,22 @@ class Sources:
         return self._edited.get(path) or self._files[path]
 
     def mentioning(self, word: str) -> list[Path]:
+        holding = word.encode()
+        if len(self._mentioning) > _SEARCHES:
+            self.prepare_for_many()
+        if self._holding:
+            return self._holding.get(holding, [])
         if word not in self._mentioning:
-            needle = re.escape(word.encode())
-            whole, holding = re.compile(rb"%s\b(?<!\w%s)" % (needle, needle)), word.encode()
-            texts = ((path, self._words[path]) for path in self.paths)
+            needle = re.escape(holding)
+            whole = re.compile(rb"%s\b(?<!\w%s)" % (needle, needle))
+            texts = ((path, self._data[path]) for path in self.paths)
             self._mentioning[word] = [path for path, text in texts if holding in text and whole.search(text)]
         return self._mentioning[word]
 
     def prepare_for_many(self) -> None:
-        """Keep each file's words once, which costs some forty searches and makes each ten times as fast."""
-        if self._words is self._data:
-            self._words = {path: b" ".join(set(self._data[path].translate(_WORDS_ONLY).split())) for path in self.paths}
+        for path in () if self._holding else self.paths:
+            for word in set(self._data[path].translate(_WORDS_ONLY).split()):
+                self._holding.setdefault(word, []).append(path)
 
     @cached_property
     def _by_name(self) -> dict[str, list[Path]]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 
 from codemods.cuda.files import LITERAL, File
 from codemods.cuda.macros import Span
@@ -67,7 +68,7 @@ def cast(sources: Sources, span: Span, tight: bool, type_name: str) -> list[Edit
     code = sources.file(span.path).bare
     if not tight and re.search(r"[-+*/=(]\s*\($", code[max(span.start - 40, 0) : span.start]) and code[span.end] == ")":
         span, tight = Span(span.path, span.start - 1, span.end + 1), True
-    if code.count("static_cast<") > len(re.findall(r"\((?:const )?(?:float|int|u?int\d+_t|size_t)\) ?[\w(]", code)):
+    if _prefers_static_cast(code):
         if (
             tight
             and code[span.start] == "("
@@ -79,9 +80,19 @@ def cast(sources: Sources, span: Span, tight: bool, type_name: str) -> list[Edit
     return [before(span, f"({type_name})")] if tight else [before(span, f"({type_name})("), after(span, ")")]
 
 
+@lru_cache(maxsize=64)
+def _prefers_static_cast(code: str) -> bool:
+    return code.count("static_cast<") > len(re.findall(r"\((?:const )?(?:float|int|u?int\d+_t|size_t)\) ?[\w(]", code))
+
+
+@lru_cache(maxsize=1024)
+def _has(code: str, pattern: str) -> bool:
+    return re.search(pattern, code) is not None
+
+
 def uses(sources: Sources, file: File, pattern: str) -> bool:
     """Whether a file or one of its headers has this."""
-    return any(re.search(pattern, sources.file(path).bare) for path in sources.closure(file.path))
+    return any(_has(sources.file(path).bare, pattern) for path in sources.closure(file.path))
 
 
 def wide_name(sources: Sources, file: File, signed: bool) -> str:

@@ -1,8 +1,8 @@
 """Parsing a file, and the way from a node of its tree back to the text that can be edited."""
 
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from codemods.cuda.files import Branch, File, Macro
 from codemods.cuda.macros import Expansion, Span
 
 Node = tree_sitter.Node
+_NO_FIELDS: Mapping[str, "Syntax | None"] = {}
 _PARENTHESES = r"\((?:[^()]|\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\))*\)"
 _MACRO = r"_?[A-Z][A-Z0-9]*_[A-Z0-9_]+"
 # What the grammar trips over, and no rule needs in the tree.
@@ -60,14 +61,22 @@ class Parsed:
         self.root = Syntax(self, _parser().parse(plain.encode()).root_node)
 
 
-@dataclass(frozen=True, slots=True)
 class Syntax:
-    parsed: Parsed
-    node: Node
+    """A helper is read again at each call, and asking tree-sitter is slow, so a node keeps its answers."""
 
-    @property
-    def kind(self) -> str:
-        return self.node.type
+    __slots__ = ("_children", "_fields", "kind", "node", "parent", "parsed")
+
+    def __init__(self, parsed: Parsed, node: Node, parent: "Syntax | None" = None) -> None:
+        self.parsed, self.node, self.parent = parsed, node, parent
+        self.kind: str = sys.intern(node.type)
+        self._children: list[Syntax] | None = None
+        self._fields = _NO_FIELDS
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Syntax) and self.node == other.node)
+
+    def __hash__(self) -> int:
+        return self.node.id
 
     @property
     def text(self) -> str:
@@ -85,14 +94,10 @@ class Syntax:
     @property
     def span(self) -> Span | None:
         """For all of a macro's body, within its parentheses, that is the use of the macro."""
-        spelled, holder = self.parsed.expansion.span, self.node.parent
-        own = spelled(self.node.start_byte, self.node.end_byte)
-        if (
-            holder
-            and holder.type == "parenthesized_expression"
-            and self.parsed.expansion.is_expanded(holder.start_byte)
-        ):
-            outer = Syntax(self.parsed, holder).span
+        expansion, holder = self.parsed.expansion, self.parent
+        own = expansion.span(self.node.start_byte, self.node.end_byte)
+        if holder and holder.kind == "parenthesized_expression" and expansion.is_expanded(holder.node.start_byte):
+            outer = holder.span
             if outer and not (own and outer.holds(own)):
                 return outer
         return own
@@ -123,20 +128,20 @@ class Syntax:
 
     @property
     def children(self) -> list["Syntax"]:
-        return [Syntax(self.parsed, child) for child in self.node.named_children]
+        if self._children is None:
+            self._children = [Syntax(self.parsed, child, self) for child in self.node.named_children]
+        return self._children
 
     @property
     def tokens(self) -> list["Syntax"]:
         """Its children, with the punctuation."""
-        return [Syntax(self.parsed, child) for child in self.node.children]
-
-    @property
-    def parent(self) -> "Syntax | None":
-        return Syntax(self.parsed, parent) if (parent := self.node.parent) else None
+        return [Syntax(self.parsed, child, self) for child in self.node.children]
 
     def get(self, field: str) -> "Syntax | None":
-        child = self.node.child_by_field_name(field)
-        return None if child is None else Syntax(self.parsed, child)
+        if field not in self._fields:
+            child = self.node.child_by_field_name(field)
+            self._fields = {**self._fields, field: child and Syntax(self.parsed, child, self)}
+        return self._fields[field]
 
     def __getitem__(self, field: str) -> "Syntax":
         child = self.get(field)
@@ -145,7 +150,7 @@ class Syntax:
         return child
 
     def each(self, field: str) -> list["Syntax"]:
-        return [Syntax(self.parsed, child) for child in self.node.children_by_field_name(field)]
+        return [Syntax(self.parsed, child, self) for child in self.node.children_by_field_name(field)]
 
     def first(self, *kinds: str) -> "Syntax | None":
         return next((child for child in self.children if child.kind in kinds), None)
@@ -169,12 +174,12 @@ class Syntax:
     @property
     def error(self) -> "Syntax | None":
         """The first place inside that does not parse."""
-        node = self.node
-        if not node.has_error:
+        if not self.node.has_error:
             return None
-        while not node.is_error and (child := next((c for c in node.children if c.has_error), None)):
-            node = child
-        return Syntax(self.parsed, node)
+        current = self
+        while not current.node.is_error and (child := next((c for c in current.tokens if c.node.has_error), None)):
+            current = child
+        return current
 
     @property
     def last_name(self) -> "Syntax":

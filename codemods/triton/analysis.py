@@ -91,11 +91,9 @@ def kernel_named(project: Project, kernel: KernelId) -> Kernel | None:
 
 def sharing_code(kernels: Sequence[Kernel], edited: Mapping[Kernel, set[JitFunction]]) -> list[list[Kernel]]:
     """The keys of `edited`, each grouped with every kernel that calls a function whose text its fix changes."""
-    callers = [
-        {k for k in kernels if k is kernel or not own.isdisjoint(k.flow.functions)} for kernel, own in edited.items()
-    ]
-    joined = (set[Kernel]().union(*group) for group in grouped(callers, iter))
-    return [[kernel for kernel in kernels if kernel in group] for group in joined]
+    changed = set[JitFunction]().union(*edited.values())
+    groups = grouped(kernels, lambda kernel: changed.intersection(kernel.flow.functions))
+    return [group for group in groups if any(kernel in edited for kernel in group)]
 
 
 def _kernel(flow: Flow, launches: list[Launch]) -> Kernel:

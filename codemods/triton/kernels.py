@@ -1,12 +1,13 @@
 """Finding jit functions, in every spelling, and the function that a name means."""
 
 import ast
+from collections import Counter
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 from codemods.patches import KernelId
 from codemods.triton.modules import Definition, Module, Project, once_per_module
-from codemods.triton.syntax import dotted, walk
+from codemods.triton.syntax import dotted, scope_statements, walk
 
 _LANGUAGE_CALLS = frozenset({"program_id", "load", "store", "arange", "make_block_ptr", "atomic_add", "constexpr"})
 
@@ -22,6 +23,10 @@ class JitFunction:
     @property
     def name(self) -> str:
         return self.node.name
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.module.scopes[self.node][0], ast.FunctionDef)
 
     @cached_property
     def id(self) -> KernelId:
@@ -114,27 +119,28 @@ def jit_functions(module: Module) -> dict[ast.stmt, JitFunction]:
     """The module's jit functions in source order, by their `def`."""
     found: dict[ast.stmt, JitFunction] = {}
     nodes = [node for node in module.scopes if isinstance(node, ast.FunctionDef)] if "jit" in module.source.text else []
+    later, namesakes = cache(_later_wrappers), Counter[str]()
     for node in sorted(nodes, key=lambda node: node.lineno):
-        wrappers = (*node.decorator_list, *_later_wrappers(module, node))
+        wrappers = (*node.decorator_list, *later(module.scopes[node][0]).get(node, ()))
         if any(is_jit(module, wrapper) for wrapper in wrappers):
-            ordinal = sum(other.name == node.name for other in found.values())
-            found[node] = JitFunction(module, node, wrappers, ordinal)
+            found[node] = JitFunction(module, node, wrappers, namesakes[node.name])
+            namesakes[node.name] += 1
     return found
 
 
-def _later_wrappers(module: Module, node: ast.FunctionDef) -> list[ast.expr]:
-    """`triton.jit` and `triton.autotune(...)` in `k = triton.autotune(...)(triton.jit(k))`."""
-    names, wrappers = {node.name}, []
-    statements = {
-        s for bound in module.bindings(module.scopes[node][0]).values() for s in bound if s.lineno > node.lineno
-    }
-    for statement in sorted(statements, key=lambda statement: statement.lineno):
+def _later_wrappers(scope: ast.AST) -> dict[ast.stmt, list[ast.expr]]:
+    """For each `def`, `triton.jit` and `triton.autotune(...)` in `k = triton.autotune(...)(triton.jit(k))`."""
+    meant: dict[str, set[ast.stmt]] = {}
+    wrappers: dict[ast.stmt, list[ast.expr]] = {}
+    for statement in sorted(scope_statements(scope), key=lambda statement: statement.lineno):
         match statement:
+            case ast.FunctionDef(name=name):
+                meant.setdefault(name, set()).add(statement)
             case ast.Assign(targets=[ast.Name(id=target)], value=ast.Call() as call):
                 layers, inner = _unwrap(call)
-                if dotted(inner) in names:
-                    names.add(target)
-                    wrappers += layers
+                for function in meant.get(dotted(inner), ()):
+                    meant.setdefault(target, set()).add(function)
+                    wrappers.setdefault(function, []).extend(layers)
     return wrappers
 
 
@@ -171,4 +177,9 @@ def functions_named(
 
 def find_function(project: Project, kernel: KernelId) -> JitFunction | None:
     module = project.module(kernel.path)
-    return next((f for f in jit_functions(module).values() if f.id == kernel), None) if module else None
+    return _by_id(module).get(kernel) if module else None
+
+
+@once_per_module
+def _by_id(module: Module) -> dict[KernelId, JitFunction]:
+    return {function.id: function for function in jit_functions(module).values()}

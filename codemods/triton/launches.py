@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from codemods.findings import Skipped
+from codemods.groups import grouped
 from codemods.limits import HOST_CALLS
 from codemods.triton import tensors
 from codemods.triton.folding import entries, give_name, is_spread, mapping
@@ -68,13 +69,15 @@ def mentioning(
     may_use: Callable[[bytes, bytes], bool] = lambda data, word: True,
 ) -> list[Path]:
     """The files that match `pattern` and may mean one of `functions`. `may_use` can rule out any but its own."""
-    holding, found = project.index.mentioning(pattern, {function.name for function in functions}), set[Path]()
-    for function in functions:
-        home, word = function.module.path, re.escape(function.name.encode())
-        is_local = isinstance(function.module.scopes[function.node][0], ast.FunctionDef)
-        for path in (path for path in holding[function.name] if path not in found):
-            may_see, data = not is_local and not _in_copies(project, home, path), project.files[path]
-            if path == home or (may_see and _may_import(data, word) and may_use(data, word)):
+    found = set[Path]()
+    holding = project.index.mentioning(pattern, {function.name for function in functions})
+    for namesakes in grouped(list(functions), lambda function: [function.name]):
+        paths, word = holding[namesakes[0].name], re.escape(namesakes[0].name.encode())
+        found |= {function.module.path for function in namesakes}.intersection(paths)
+        homes = [function.module.path for function in namesakes if not function.is_local]
+        for path in (path for path in paths if path not in found):
+            may_see, data = any(not _in_copies(project, home, path) for home in homes), project.files[path]
+            if may_see and _may_import(data, word) and may_use(data, word):
                 found.add(path)
     return sorted(found)
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from codemods.findings import Skipped
+from codemods.limits import TABLE_CHARACTERS
 from codemods.patches import Edit, KernelId, apply_edits
 from codemods.source import Source
 from codemods.triton.file_index import FileIndex
@@ -23,6 +24,8 @@ TRITON_CODE = re.compile(
     rb"\b(?:import|from)\s+triton\b|\b(?:triton|gluon)\.jit\b|\btl\.(?:load|store|program_id|constexpr)\b|\[grid\w*\]\("
 )
 """Signs of a kernel or a launch, in a file that cannot be parsed."""
+_TABLE = re.compile(rf"(?m)(= [\[(])([-+\d\s,.()\[\]a-fA-Fx]{{{TABLE_CHARACTERS},}})(?=[\])]\r?$)")
+_BLANKS = dict.fromkeys(range(ord("!"), 128), " ")
 
 
 @dataclass(eq=False)
@@ -61,6 +64,12 @@ class Module:
                 for name in bound_names(statement):
                     names.setdefault(name, []).append(statement)
         return self._bindings[scope]
+
+    def sees_global(self, scope: ast.AST, name: str) -> bool:
+        """Whether a name means in `scope` what it does at the top of the module."""
+        if scope not in self.scopes or name in ("self", "cls"):
+            return False
+        return not any(name in self.bindings(owner) for owner in (scope, *self.scopes[scope])[:-1])
 
 
 def once_per_module(read: Callable[[Module], _Reading]) -> Callable[[Module], _Reading]:
@@ -140,7 +149,10 @@ class Project:
     def resolve(self, module: Module, name: str, scope: ast.AST | None = None) -> list[Referent]:
         """All that a dotted name may mean; more than one thing where it is bound under `if` or `try`."""
         if (module, name, scope) not in self._resolved:
-            self._resolved[module, name, scope] = self._resolve(module, name, scope, {})
+            if scope and module.sees_global(scope, name.partition(".")[0]):
+                self._resolved[module, name, scope] = self.resolve(module, name)
+            else:
+                self._resolved[module, name, scope] = self._resolve(module, name, scope, {})
         return self._resolved[module, name, scope]
 
     def _resolve(self, module: Module, name: str, scope: ast.AST | None, seen: _Answers) -> list[Referent]:
@@ -238,4 +250,12 @@ def _parse(source: Source) -> Module:
     with warnings.catch_warnings():
         # The parser's complaints about escape sequences are for the file's author.
         warnings.simplefilter("ignore")
-        return Module(source, ast.parse(source.text))
+        return Module(source, ast.parse(_TABLE.sub(_without_items, source.text)))
+
+
+def _without_items(table: re.Match[str]) -> str:
+    """An unknown number of items, with the lines and columns of what follows as they were."""
+    opening, items = table.groups()
+    if items.count("(") != items.count(")") or items.count("[") != items.count("]"):
+        return table[0]
+    return opening + items.translate(_BLANKS).replace("     ", "*...,", 1)

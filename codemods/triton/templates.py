@@ -5,7 +5,7 @@ import builtins
 import re
 
 from codemods.triton.analysis import Kernel
-from codemods.triton.modules import Definition, Module, Project
+from codemods.triton.modules import Definition, Module, Project, once_per_module
 from codemods.triton.syntax import dotted, walk
 
 _TOUCHES_SOURCE = re.compile(r"_unsafe_update_src|\.src\s*=[^=]|\.src\.replace|getsource")
@@ -21,7 +21,12 @@ def is_template(project: Project, kernel: Kernel) -> bool:
     for site in filter(None, (launch.site for launch in kernel.launches)):
         variables = site.module.bindings(site.scope).get(dotted(getattr(site.call.func, "value", site.call)), [])
         modules |= {site.module, *_homes(project, site.module, site.scope, [site.call.func, *variables])}
-    return any(_TOUCHES_SOURCE.search(module.source.text) for module in modules)
+    return any(map(_touches_source, modules))
+
+
+@once_per_module
+def _touches_source(module: Module) -> bool:
+    return _TOUCHES_SOURCE.search(module.source.text) is not None
 
 
 def _homes(project: Project, module: Module, scope: ast.AST, nodes: list[ast.AST]) -> set[Module]:
