@@ -45,7 +45,7 @@ def cast_every_program_id(found: Survey) -> dict[KernelId, Evidence]:
             after = found.project.edited(Edit(f.module.path, end, end, f".to({f.language}.int64)") for f, end in ends)
             patched = kernel_named(after, name)
             assert patched is not None
-        return checker.check(Change(original, patched, found.project, after, Overflows(original, set()), False))
+        return checker.check(Change(original, patched, found.project, after, Overflows(original), False))
 
     with Pool(len(kernels)) as pool:
         checker = Checker(pool, Policy(max_slowdown=math.inf, cache=False))

@@ -24,7 +24,7 @@ SLOWDOWN = 1.05
 
 
 def against_itself(project: Project, kernel: Kernel) -> Job:
-    change = Change(kernel, kernel, project, project, Overflows(kernel, set()), cures_all=False)
+    change = Change(kernel, kernel, project, project, Overflows(kernel), cures_all=False)
     return replace(next(Planner(change, on_gpu=True).plans()).job, max_slowdown=DEFAULT_SLOWDOWN, always_time=True)
 
 

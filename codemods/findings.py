@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
 from traceback import format_exception
+from typing import NamedTuple
 
 from codemods.limits import TOO_LARGE
 
@@ -13,6 +14,41 @@ class Confidence(Enum):
     """Sizes within the size model trigger it."""
     POSSIBLE = "possible"
     """It needs an unusual layout or one giant dimension."""
+
+
+class Factor(NamedTuple):
+    name: str
+    example: int
+    power: int = 1
+
+
+@dataclass(frozen=True)
+class Threshold:
+    """A value passes `limit` where `scale` times its factors does. The examples are the first sizes at which it does."""
+
+    limit: int
+    factors: tuple[Factor, ...]
+    scale: float
+    bytes: int
+    """How far into its tensor an offset of that size lies."""
+
+
+class Oversize(NamedTuple):
+    """A grid's axis that can pass its limit."""
+
+    axis: int
+    confidence: Confidence
+    threshold: Threshold
+
+
+@dataclass(frozen=True)
+class Limit:
+    """Where an expression wraps, or where a grid's axis is refused."""
+
+    threshold: Threshold
+    expression: str | None = None
+    tensor: str | None = None
+    axis: str | None = None
 
 
 @dataclass(frozen=True)
@@ -26,6 +62,7 @@ class Finding:
     message: str
     no_fix: str | None = None
     """Why there is no automatic fix."""
+    limits: tuple[Limit, ...] = ()
 
     @property
     def fixable(self) -> bool:

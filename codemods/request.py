@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 from codemods.patches import Candidate, KernelId
-from codemods.sizes import SizeModel
+from codemods.priors.model import SizeModel
 
 
 @dataclass(frozen=True)

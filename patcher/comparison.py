@@ -4,13 +4,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from codemods.cuda import overflows
+from codemods.cuda import ranked
 from codemods.cuda.protocols import protocols_of
 from codemods.patches import KernelId
+from codemods.priors.model import SizeModel
 from codemods.project import Project, is_cpp
-from codemods.sizes import SizeModel
 from codemods.triton.analysis import Kernel, kernel_named, kernels_in
-from codemods.triton.overflows import find_overflows
+from codemods.triton.ranked import find_overflows
 from patcher.changes import has_changed, host_code
 from patcher.discovery import Workspace
 from patcher.git import commit_of, project_at, repository_of
@@ -78,7 +78,7 @@ def _native_changes(then: Project, workspace: Workspace, model: SizeModel, possi
         if old and has_changed(new.id, then, now):
             seen = {*now.sources.closure(new.id.path), *now.sources.reach(new.function)} & then.files.keys()
             before = now.with_sources(then.source(path) for path in seen if then.files[path] != now.files[path])
-            cured = not any(overflows.find_overflows(view, model, possible) for view in new.views)
+            cured = not any(ranked.find_overflows(view, model, possible) for view in new.views)
             was_racy, is_racy = (any(s.lacks for p in protocols_of([k]) for s in p.steps) for k in (old, new))
             found.append(
                 cuda.Change(before.cuda.named(new.id) or old, new, before, now, model, cured, was_racy and not is_racy)

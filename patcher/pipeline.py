@@ -11,7 +11,7 @@ from codemods.request import Request
 from codemods.rules import RULES, prepare_to_replan, replanned
 from codemods.triton import release_atomics
 from codemods.triton.analysis import kernel_named
-from codemods.triton.overflows import find_overflows
+from codemods.triton.ranked import find_overflows
 from patcher.outcomes import DECLINED, NOT_REVIEWED, Answer, Outcome, accepted_edits, without_clashes
 from patcher.processes import BATCH, on_every_core
 from patcher.rereading import reread

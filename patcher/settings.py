@@ -10,8 +10,8 @@ from typing import Any
 
 from pathspec import GitIgnoreSpec
 
+from codemods.priors.model import ORDINARY, Role, SizeModel
 from codemods.rules import RULES
-from codemods.sizes import ORDINARY, Role, SizeModel
 from patcher.errors import KpatchError
 from patcher.report.paths import shown
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from codemods.core.integers import GRID_YZ_LIMIT
 from codemods.cuda import spelling
-from codemods.cuda.bounds import Bounds
 from codemods.cuda.launches import Launch, Passing
 from codemods.cuda.sources import Sources
 from codemods.cuda.spelling import span_of
@@ -13,7 +13,6 @@ from codemods.cuda.syntax import Syntax
 from codemods.cuda.types import Kind
 from codemods.cuda.values import PASSING, Op, Value, Variable, ancestors
 from codemods.patches import Edit, NoFix
-from codemods.sizes import GRID_YZ_LIMIT, SizeModel
 
 _CARRYING = (Op.STRUCT, Op.ADDRESS, Op.MERGE, Op.CARRY, Op.LIST)
 _TOGETHER = re.compile(r"ClusterDim|AttributeCooperative|(?:\.|->)\w*(?i:cluster|cooperative)\w*\s*\(")
@@ -32,13 +31,6 @@ class Cap:
 def is_wide(size: Value) -> bool:
     """Whether a grid's size may have 64 bits."""
     return size.number is None and not size.type.is_narrow and size.type.kind is not Kind.FLOAT
-
-
-def require_fitting(launch: Launch, axes: Collection[int], model: SizeModel) -> None:
-    """For axes whose count reaches the kernel in 32 bits."""
-    sizes = [size for axis, size in enumerate(launch.extents("grid")) if axis in axes and is_wide(size)]
-    if any(Bounds(model, launch).largest(size) >= 2**32 for size in sizes):
-        raise NoFix("its grid's size can pass 2^32, and cannot be handed to the kernel in 64 bits")
 
 
 def cap_grid(sources: Sources, launch: Launch, axes: Sequence[int], all_launches: Sequence[Launch]) -> Cap:

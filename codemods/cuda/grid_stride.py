@@ -5,30 +5,31 @@ The fix caps the grid and loops inside the kernel, so that it stays one launch, 
 
 import contextlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 
+from codemods.core.integers import GRID_YZ_LIMIT
 from codemods.cuda import spelling
 from codemods.cuda.analysis import Analysis, Kernel
 from codemods.cuda.declarations import Function
 from codemods.cuda.edits import checked, read_again
-from codemods.cuda.grid_caps import cap_grid, comparable, is_wide, require_fitting
+from codemods.cuda.grid_caps import cap_grid, comparable, is_wide
 from codemods.cuda.grid_loop import loop_edits
 from codemods.cuda.grid_reads import Builtin, redirect
-from codemods.cuda.grids import oversized
 from codemods.cuda.int64_offsets import casts_for, widened, wrapping
-from codemods.cuda.launches import Passing
+from codemods.cuda.launches import Launch, Passing
 from codemods.cuda.protocols import spin_waits
+from codemods.cuda.ranked import of_launch, oversized
 from codemods.cuda.references import namesakes, require_known_launches
 from codemods.cuda.variants import with_variants
 from codemods.findings import Confidence, Finding
-from codemods.grids import AXES, grid_message
 from codemods.groups import grouped
 from codemods.ignores import ignored_in_cpp
+from codemods.messages import AXES, grid_finding
 from codemods.patches import Candidate, Edit, NoFix, Patch, compose
+from codemods.priors.model import SizeModel
 from codemods.request import Request
-from codemods.sizes import GRID_YZ_LIMIT
 
 RULE = "grid-stride"
 
@@ -67,12 +68,16 @@ def _findings(analysis: Analysis, kernel: Kernel, request: Request) -> list[Find
         if axes and not (
             request.ignores and ignored_in_cpp(RULE, analysis.sources, kernel.id, *launch.shown.place[:2])
         ):
-            likely = any(item.confidence is Confidence.LIKELY for item in axes)
-            confidence = Confidence.LIKELY if likely else Confidence.POSSIBLE
-            message = grid_message([(item.axis, item.factors) for item in axes])
-            finding = Finding(RULE, *launch.shown.place, kernel.function.name, confidence, message)
-            findings.setdefault((launch.trace, launch.spelled or launch, confidence), finding)
+            finding = grid_finding(RULE, launch.shown.place, kernel.function.name, axes)
+            findings.setdefault((launch.trace, launch.spelled or launch, finding.confidence), finding)
     return list(findings.values())
+
+
+def _require_fitting(launch: Launch, axes: Collection[int], model: SizeModel) -> None:
+    """For axes whose count reaches the kernel in 32 bits."""
+    sizes = [size for axis, size in enumerate(launch.extents("grid")) if axis in axes and is_wide(size)]
+    if any(of_launch(launch, model).largest(size) >= 2**32 for size in sizes):
+        raise NoFix("its grid's size can pass 2^32, and cannot be handed to the kernel in 64 bits")
 
 
 def _with_overloads(analysis: Analysis, group: list[Kernel]) -> list[Kernel]:
@@ -152,7 +157,7 @@ def _edits(
         launches = require_known_launches(analysis, kernel.function, [other.function.name for other in group])
         caps = {launch: cap_grid(sources, launch, axes, launches) for launch in launches}
         for launch, cap in caps.items():
-            require_fitting(launch, [axis for axis in axes if axis in cap.cut or axis not in wide], request.model)
+            _require_fitting(launch, [axis for axis in axes if axis in cap.cut or axis not in wide], request.model)
         by_site = {(launch.site.span, cap.counts) for launch, cap in caps.items()}
         if len(by_site) > len({site for site, _ in by_site}):
             raise NoFix("one launch in a macro is given its grid in several ways")

@@ -5,27 +5,26 @@ multiply, and then every place that the value passes through.
 """
 
 import contextlib
-import textwrap
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from codemods.cuda import spelling
 from codemods.cuda.analysis import Analysis, Kernel
-from codemods.cuda.bounds import Bounds
 from codemods.cuda.edits import checked
 from codemods.cuda.gate import gated_edits
-from codemods.cuda.overflows import Overflow, find_overflows
+from codemods.cuda.overflows import Overflow
+from codemods.cuda.ranked import Ranked, find_overflows
 from codemods.cuda.repairs import Repairs
 from codemods.cuda.syntax import Syntax
 from codemods.cuda.values import Op, Value
 from codemods.cuda.widening import Plan, Widener
-from codemods.findings import Confidence, Finding
+from codemods.findings import Finding
 from codemods.groups import grouped
 from codemods.ignores import ignored_in_cpp
 from codemods.limits import OVERFLOWS, TooLarge
+from codemods.messages import shortened, wrap_finding
 from codemods.patches import Candidate, Edit, NoFix, Patch
 from codemods.request import Request
-from codemods.sizes import in_words
 
 RULE = "int64-offsets"
 
@@ -86,7 +85,7 @@ def widened(analysis: Analysis, group: Sequence[Kernel], names: Collection[str],
     traces = [view.trace for kernel in group for view in kernel.views]
     widener.widen_variables(traces, names)
     for view in (view for kernel in group for view in kernel.views):
-        Repairs(widener, view.trace, Bounds.within(view, request.model)).run()
+        Repairs(widener, view.trace, Ranked(view, request.model)).run()
     return widener.plan.edits(analysis)
 
 
@@ -142,7 +141,7 @@ def _widen(
     fix.consulted += affected
     own = {overflow.view: overflow.bounds for overflow in overflows}
     for view in (*own, *(other.views[0] for other in affected[1:])):
-        Repairs(widener, view.trace, own.get(view) or Bounds(request.model, view.launch)).run()
+        Repairs(widener, view.trace, own.get(view) or Ranked(view, request.model)).run()
     hosts = {v.syntax for overflow in overflows for v in overflow.values if v.syntax and not v.on_device}
     for trace in {**plan.traces, **dict.fromkeys(analysis.traces_holding(hosts))}:
         Repairs(widener, trace, overflows[0].bounds).run()
@@ -187,8 +186,5 @@ def _spelled(analysis: Analysis, start: Value) -> str:
 
 def _finding(analysis: Analysis, kernel: Kernel, overflow: Overflow, start: Value, no_fix: str | None) -> Finding:
     what, syntax = _spelled(analysis, start), _syntax(start)
-    when = "wraps once" if overflow.confidence is Confidence.LIKELY else "can wrap with an unusual layout or size, once"
-    message = f"{textwrap.shorten(what, 70, placeholder=' …')} {when} {overflow.starts[start]}"
-    message += f" holds more than 2^{31 if start.type.signed else 32} elements"
-    message += in_words(*overflow.bounds.leading(overflow.bounds.of(start)))
-    return Finding(RULE, *syntax.place, kernel.function.name, overflow.confidence, message, no_fix)
+    finding = wrap_finding(RULE, syntax.place, kernel.function.name, shortened(what), overflow.starts[start])
+    return replace(finding, no_fix=no_fix)

@@ -3,16 +3,17 @@
 import re
 from collections.abc import Sequence
 
+from codemods.core.integers import INT32_LIMIT
 from codemods.cuda import intrinsics, spelling
-from codemods.cuda.bounds import Bounds, is_hash, is_high_mask
+from codemods.cuda.idioms import is_hash, is_high_mask
 from codemods.cuda.launches import launches_in
 from codemods.cuda.macros import Span
+from codemods.cuda.overflows import Bounds
 from codemods.cuda.spelling import span_of
 from codemods.cuda.types import INT, UNSIGNED, Kind
 from codemods.cuda.values import ARITHMETIC, Call, Op, Trace, Value, Variable
 from codemods.cuda.widening import Widener, explicit_type, is_wrapped, may_be_negative, type_span
 from codemods.patches import NoFix
-from codemods.sizes import INT32_LIMIT
 
 _SCRAMBLING = 2**12
 _CONVERSION = re.compile(r"%%|%[-+ #0]*\d*(?:\.\d+)?([a-zA-Z*]{1})")

@@ -2,9 +2,9 @@
 
 import re
 
-from codemods import names
 from codemods.cuda.values import Op, Symbol, Value
-from codemods.sizes import Role
+from codemods.priors import names
+from codemods.priors.model import Role
 
 # An array of extents, `ne`, lists the innermost first. So do the variables that are named after its elements.
 _EXTENT = re.compile(r"(?:^|_)(?:ne|kx)\d?(\d)(?:_|$)")

@@ -9,9 +9,9 @@ from pathlib import Path
 from codemods.cuda import spelling
 from codemods.cuda.accessors import accessors_of
 from codemods.cuda.analysis import Analysis
-from codemods.cuda.bounds import hidden_quotients
 from codemods.cuda.declarations import Declared, Function, declared
 from codemods.cuda.expressions import CONSTANT
+from codemods.cuda.idioms import reciprocal_divisor
 from codemods.cuda.known_calls import ACCUMULATE, step_types
 from codemods.cuda.launches import Passing
 from codemods.cuda.layouts import layout_at
@@ -111,15 +111,8 @@ def may_be_negative(value: Value) -> bool:
         return part.args[:1] if part.op in PASSING else part.args if part.op in (Op.ADD, Op.MUL, Op.MERGE) else ()
 
     parts = (part for part in ancestors([value], inputs) if part.on_device == value.on_device)
-    parts = (part for part in parts if not _is_reciprocal_remainder(part))
+    parts = (part for part in parts if not reciprocal_divisor(part))
     return any(part.op in (Op.SUB, Op.NEG) or (part.number or 0) < 0 for part in parts)
-
-
-def _is_reciprocal_remainder(value: Value) -> bool:
-    """`n - q * d`, where q is the quotient that `__umulhi` of n and a reciprocal gives. It is never negative."""
-    quotients = hidden_quotients(value.args[1]) if value.op is Op.SUB else []
-    highs = (part for part in ancestors(quotients) if part.op is Op.CALL and "__umulhi" in part.data.names)
-    return any(factor.origin is value.args[0].origin for high in highs for factor in high.args)
 
 
 def is_wrapped(value: Value) -> bool:

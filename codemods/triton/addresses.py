@@ -12,7 +12,7 @@ from codemods.triton.values import Op, Value, ancestors, comparisons
 _INTEGERS_ONLY = frozenset(
     {Op.MUL, Op.DIV, Op.CDIV, Op.MOD, Op.MIN, Op.MAX, Op.SHL, Op.SHR, Op.COUNTER, Op.BLOCK_INDEX}
 )
-_PASSES_ALL = frozenset({Op.SAME, Op.ADD, Op.SUB, Op.MUL, Op.MIN, Op.MAX, Op.CARRIED, Op.COUNTER})
+_PASSES_ALL = frozenset({Op.SAME, Op.ADD, Op.SUB, Op.MUL, Op.MIN, Op.MAX, Op.XOR, Op.CARRIED, Op.COUNTER})
 _MAY_PASS_POINTERS = frozenset({Op.ADD, Op.SUB, Op.MERGE, Op.WHERE, Op.CARRIED})
 _PASSES_FIRST = frozenset({Op.CAST, Op.DIV, Op.CDIV, Op.SHL, Op.SHR, Op.SUM, Op.BLOCK_INDEX})
 
@@ -80,6 +80,8 @@ class Addresses:
                 score[value] = self._parameter_likelihood(value)
             elif value.op is Op.BLOCK or (value.op is Op.CAST and value.args[1].origin.data == "dtype"):
                 score[value] = 3
+            elif value.op is Op.CAST and score[value.args[0]] == 3:
+                score[value] = 3  # An address as an integer.
             elif value.op is Op.OPAQUE and value.data in ("item", "bitcast"):
                 score[value] = 1
             elif value.op in _MAY_PASS_POINTERS:

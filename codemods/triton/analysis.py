@@ -14,7 +14,7 @@ from codemods.patches import KernelId
 from codemods.triton.addresses import Addresses
 from codemods.triton.flow import Flow, trace
 from codemods.triton.kernels import JitFunction, find_function, functions_named, is_language, jit_functions
-from codemods.triton.launches import LAUNCH, Launch, find_sites, mentioning, read_launches
+from codemods.triton.launches import LAUNCH, Launch, Site, find_sites, mentioning, read_launches
 from codemods.triton.modules import Project
 from codemods.triton.syntax import dotted
 
@@ -27,6 +27,8 @@ class Kernel:
     flow: Flow
     launches: list[Launch]
     addresses: Addresses
+    is_unused: bool
+    """Every launch of it is in a private function that nothing calls."""
 
     @property
     def function(self) -> JitFunction:
@@ -61,7 +63,9 @@ def kernels_in(project: Project, paths: Collection[Path], elsewhere: Container[P
         if not sites[function] and any(_names_any(project, f, {function}) for f in failed if f is not function):
             del project.skipped[function.id]
     roots = [f for f in flows if sites[f] or f not in helpers]
-    return list(_each(project, roots, lambda f: _kernel(flows[f], read_launches(project, f, sites[f]))).values())
+    return list(
+        _each(project, roots, lambda f: _kernel(project, flows[f], read_launches(project, f, sites[f]))).values()
+    )
 
 
 def _names_any(project: Project, function: JitFunction, wanted: set[JitFunction]) -> bool:
@@ -83,7 +87,7 @@ def kernel_named(project: Project, kernel: KernelId) -> Kernel | None:
     def read(function: JitFunction) -> Kernel:
         # A patch adds to a kernel, which must not take it past the limit.
         flow = trace(project, function, 2 * TRITON_VALUES)
-        return _kernel(flow, read_launches(project, function, find_sites(project, [function])[function]))
+        return _kernel(project, flow, read_launches(project, function, find_sites(project, [function])[function]))
 
     function = find_function(project, kernel)
     return _each(project, [function], read).get(function) if function else None
@@ -96,8 +100,21 @@ def sharing_code(kernels: Sequence[Kernel], edited: Mapping[Kernel, set[JitFunct
     return [group for group in groups if any(kernel in edited for kernel in group)]
 
 
-def _kernel(flow: Flow, launches: list[Launch]) -> Kernel:
-    return Kernel(flow, launches, Addresses(flow, launches))
+def _kernel(project: Project, flow: Flow, launches: list[Launch]) -> Kernel:
+    is_unused = all(launch.site and _is_never_called(project, launch.site) for launch in launches)
+    return Kernel(flow, launches, Addresses(flow, launches), is_unused)
+
+
+def _is_never_called(project: Project, site: Site) -> bool:
+    """Whether a launch is in a private function that nothing else names."""
+    launcher, module = site.scope, site.module
+    if not isinstance(launcher, ast.FunctionDef) or not launcher.name.startswith("_") or launcher.decorator_list:
+        return False
+    if module.scopes[launcher] != (module.tree,) or len(re.findall(rf"\b{launcher.name}\b", module.source.text)) > 1:
+        return False
+    word = re.compile(rb"\b%s\b" % launcher.name.encode())
+    others = (data for path, data in project.files.items() if path != module.path and launcher.name.encode() in data)
+    return not any(map(word.search, others))
 
 
 def _each(

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from codemods import names
 from codemods.patches import NoFix
 from codemods.triton.addresses import arms, magnitude_inputs
 from codemods.triton.effects import Cast, Effects
@@ -19,6 +18,7 @@ __all__ = ["Cast", "Plan", "Planner", "is_tensor"]
 
 _ADDRESS_ARITHMETIC = frozenset({Op.SAME, Op.ADD, Op.SUB, Op.MUL})
 _CAN_TAKE_A_CAST = frozenset({Op.PID, Op.LOAD, Op.CAST, Op.DIV, Op.MOD, Op.MERGE}) | _ADDRESS_ARITHMETIC
+_INTEGERS_ONLY = frozenset({Op.DIV, Op.CDIV, Op.MOD, Op.COUNTER, Op.ARANGE})
 _CHEAP_FOR_SCALARS = frozenset({Op.COUNTER, Op.MIN, Op.MAX})
 
 
@@ -49,7 +49,9 @@ class Planner(Effects):
 
     def _idle(self, unfixed: Mapping[Value, str]) -> dict[Value, str]:
         """The risks that reach an address only through an unfixed one. Casts there would hide it, and cure nothing."""
-        stranded = {cause: reason for value, reason in unfixed.items() for cause in self.risks[value].causes(value)}
+        stranded = {
+            cause: reason for value, reason in unfixed.items() for cause in self.risks[value].wraps.causes(value)
+        }
         if stranded.keys() <= unfixed.keys():
             return {}
         offsets = (offset for k in self.kernels for _, offset in k.kernel.addresses.additions())
@@ -66,7 +68,7 @@ class Planner(Effects):
             if value in cured or value in plan.unfixed:
                 continue
             try:
-                if reason := next(filter(None, map(plan.unfixed.get, overflows.causes(value))), None):
+                if reason := next(filter(None, map(plan.unfixed.get, overflows.wraps.causes(value))), None):
                     raise NoFix(reason)
                 plan.casts = self._cure(value, plan.casts, cured, shared)
             except NoFix as reason:
@@ -126,10 +128,14 @@ class Planner(Effects):
         return all(
             source in self._integers
             or source.op in (Op.PID, Op.PROGRAMS, Op.ARANGE, Op.CAST, Op.CONST)
-            or (source.op is Op.PARAM and names.is_dimension(source.data))
+            or (source.op is Op.PARAM and any(user.op in _INTEGERS_ONLY for user in self._reads(source)))
             for source in ancestors([value], width_inputs)
             if not width_inputs(source)
         )
+
+    def _reads(self, value: Value) -> Iterator[Value]:
+        for alias in ancestors([value], lambda v: [user for user in self.users[v] if user.op is Op.SAME]):
+            yield from self.users[alias]
 
     def _feeds_block_index(self, value: Value) -> bool:
         def grown(part: Value) -> list[Value]:

@@ -37,7 +37,7 @@ class Effects:
         self.kernels = kernels
         self.pointers = {value for k in kernels for value in k.kernel.addresses.pointers}
         self.indices = {value for k in kernels for value in k.kernel.addresses.indices}
-        self.floats = {value for k in kernels for value in k.floats()}
+        self.floats = {value for k in kernels for value in k.floats}
         self.already_wide = {value for k in kernels for value in k.wide}
         self.risks = {value: k for k in kernels for value in k.risks}
         self.users = _without_unpacked_tuples({v: users for k in kernels for v, users in k.kernel.flow.users.items()})

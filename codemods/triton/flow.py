@@ -8,13 +8,12 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 
-from codemods import names
 from codemods.limits import TooLarge
 from codemods.triton import intrinsics
 from codemods.triton.host import Frame, Host
 from codemods.triton.kernels import JitFunction, functions_named, is_language
 from codemods.triton.modules import Project
-from codemods.triton.syntax import bound_names, dotted, scope_statements, walk
+from codemods.triton.syntax import bound_names, dotted, scope_statements
 from codemods.triton.values import BINARY, COMPARISONS, Access, Condition, Op, Value, ancestors, compute
 
 _CASTS = re.compile(r"\.to\(\w+\.int(?:32|64)\)|\w+\.cast\(|, \w+\.int(?:32|64)\)|[()]")
@@ -61,7 +60,7 @@ def trace(project: Project, kernel: JitFunction, max_values: float = math.inf) -
 
 def _as_declared(tracer: "Tracer", parameter: Value) -> Value:
     """Triton cuts an argument to 32 bits where the kernel's annotation says so, and from 3.6 on `int` does."""
-    if tracer.function.annotation(parameter.data).rpartition(".")[2] not in ("int", "int32", "i32"):
+    if tracer.function.declared_type(parameter.data) not in ("int", "int32", "i32"):
         return parameter
     declared = tracer.make(Op.CAST, parameter, tracer.make(Op.DTYPE, data="int32"), data="declared")
     declared.syntax = tracer.function.parameters[parameter.data].annotation
@@ -181,9 +180,7 @@ class Tracer:
         test = self.value(statement.test)
         if test.constexpr and test.origin.op is Op.CONST:
             return self._block(statement.body if test.origin.data else statement.orelse)
-        wide_arm = (
-            _wide_arm(statement.test, statement.body, statement.orelse) if self._may_gate(test, statement) else None
-        )
+        wide_arm = _wide_arm(statement.body, statement.orelse) if self._may_gate(test, statement) else None
         before, outside, outcomes = self.names, self.guard, []
         for block, holds in ((statement.body, True), (statement.orelse, False)):
             self.names, self.guard, start = dict(before), (*outside, (test, holds)), len(self.flow.values)
@@ -206,7 +203,7 @@ class Tracer:
         lines = self.function.module.source.lines[node.lineno - 1 : node.end_lineno]
         if not test.constexpr or "int64" not in "".join(lines):
             return False
-        if isinstance(node, ast.IfExp) or _names_a_width(node.test):
+        if isinstance(node, ast.IfExp):
             return True
         # Arms that differ only in their casts bind the same names, or each name to itself.
         first, second = ({n for s in arm for n in bound_names(s)} for arm in (node.body, node.orelse))
@@ -355,7 +352,7 @@ class Tracer:
 
     def _choice(self, node: ast.IfExp) -> Value:
         test, outside, arms = self.value(node.test), self.guard, []
-        wide_arm = _wide_arm(node.test, [node.body], [node.orelse]) if self._may_gate(test, node) else None
+        wide_arm = _wide_arm([node.body], [node.orelse]) if self._may_gate(test, node) else None
         for arm, holds in ((node.body, True), (node.orelse, False)):
             self.guard, start = (*outside, (test, holds)), len(self.flow.values)
             arms.append(self.value(arm))
@@ -400,7 +397,7 @@ def _may_be_none(value: Value) -> bool:
     return value.origin.op in (Op.PARAM, Op.MERGE, Op.CARRIED, Op.OPAQUE)
 
 
-def _wide_arm(test: ast.expr, first: Sequence[ast.AST], second: Sequence[ast.AST]) -> bool | None:
+def _wide_arm(first: Sequence[ast.AST], second: Sequence[ast.AST]) -> bool | None:
     """If this `if` only picks between 32 and 64 bits, whether the 64-bit arm is its first."""
     texts = ["\n".join(map(ast.unparse, arm)) for arm in (first, second)]
     if ("int64" in texts[0]) == ("int64" in texts[1]):
@@ -408,8 +405,4 @@ def _wide_arm(test: ast.expr, first: Sequence[ast.AST], second: Sequence[ast.AST
     bare = [
         [line for line in _CASTS.sub("", text).splitlines() if not re.fullmatch(r"(.+) = \1", line)] for text in texts
     ]
-    return "int64" in texts[0] if _names_a_width(test) or bare[0] == bare[1] else None
-
-
-def _names_a_width(test: ast.expr) -> bool:
-    return any(isinstance(node, ast.Name) and names.flag_means_wide(node.id) is not None for node in walk(test))
+    return "int64" in texts[0] if bare[0] == bare[1] else None

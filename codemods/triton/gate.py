@@ -12,8 +12,9 @@ from codemods.triton.casts import Cast, Planner
 from codemods.triton.gate_limits import limits
 from codemods.triton.gate_terms import Term, Unbounded
 from codemods.triton.launches import Site
-from codemods.triton.overflows import Overflows, find_overflows
+from codemods.triton.overflows import Overflows
 from codemods.triton.passing import keeps_compiled_kernel
+from codemods.triton.ranked import find_overflows
 from codemods.triton.signatures import add_arguments, add_parameters
 from codemods.triton.spelling import spell
 from codemods.triton.widths import is_declared
@@ -45,7 +46,7 @@ def _host_edits(member: Overflows, request: Request) -> Iterator[Edit]:
     # The default is wide, so a launch that kpatch cannot see stays right.
     yield add_parameters(function, {FLAG: "True"}, f"{function.language}.constexpr")
     # The condition has to hold even if a strided loop later takes the grid past its limit.
-    member = find_overflows(member.kernel, replace(request.model, grid_limit=math.inf), request.possible)
+    member = find_overflows(member.kernel, replace(request.model, lifts_grid=True), request.possible)
     by_site: dict[Site, list[Polynomial[Term]]] = {}
     for launch in member.kernel.launches:
         if launch.site is None or not _takes_a_keyword(launch.site, request):

@@ -10,9 +10,9 @@ operand, a division or a comparison.
 from collections.abc import Iterable, Iterator, Mapping
 from functools import reduce
 
-from codemods import names
 from codemods.polynomial import Polynomial
-from codemods.sizes import Role
+from codemods.priors import names
+from codemods.priors.model import Role
 from codemods.triton.addresses import arms, steps
 from codemods.triton.gate_terms import Ceiling, SiteTerms, Term, Unbounded, term
 from codemods.triton.launches import Launch

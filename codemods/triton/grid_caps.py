@@ -5,8 +5,8 @@ import copy
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+from codemods.core.integers import GRID_YZ_LIMIT
 from codemods.patches import Edit, NoFix
-from codemods.sizes import GRID_YZ_LIMIT
 from codemods.triton.gate_terms import Unbounded, term
 from codemods.triton.launches import Launch, Site
 from codemods.triton.passing import argument_nodes, function_axes, grid_definitions

@@ -10,7 +10,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from codemods.grids import AXES
+from codemods.messages import AXES
 from codemods.patches import Edit, NoFix
 from codemods.triton.grid_caps import HOLE
 from codemods.triton.kernels import JitFunction, is_jit

@@ -4,29 +4,27 @@ The fix caps the grid and loops inside the kernel, so that it stays one launch, 
 """
 
 import ast
-import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from codemods.findings import Confidence, Finding
-from codemods.grids import AXES, grid_message
+from codemods.core.integers import GRID_YZ_LIMIT
+from codemods.findings import Finding, Oversize
 from codemods.ignores import ignored_in_python
+from codemods.messages import AXES, grid_finding
 from codemods.patches import Candidate, Edit, NoFix, Patch, compose
 from codemods.request import Request
-from codemods.sizes import GRID_YZ_LIMIT
 from codemods.triton import int64_offsets
 from codemods.triton.analysis import Kernel, kernel_named, sharing_code
 from codemods.triton.grid_caps import Cap, cap_grid
 from codemods.triton.grid_loop import Loop, name_axes
 from codemods.triton.grid_reads import Redirect
-from codemods.triton.grids import Oversize, oversized
 from codemods.triton.kernels import JitFunction
 from codemods.triton.launches import Site
 from codemods.triton.modules import Project
-from codemods.triton.overflows import find_overflows
 from codemods.triton.passing import keeps_compiled_kernel
 from codemods.triton.protocols import may_wait
+from codemods.triton.ranked import find_overflows, oversized
 from codemods.triton.signatures import add_arguments, add_parameters
 from codemods.triton.templates import is_template
 from codemods.triton.values import Op
@@ -51,7 +49,8 @@ def run(project: Project, kernels: Sequence[Kernel], request: Request) -> Iterat
     findings: dict[Kernel, list[Finding]] = {}
     rewrites: dict[Kernel, _Rewrite] = {}
     for kernel in kernels:
-        found = [o for o in oversized(kernel, request.model, request.possible) if _is_wanted(kernel, o.site, request)]
+        everywhere = oversized(kernel, request.model, request.possible)
+        found = {site: axes for site, axes in everywhere.items() if _is_wanted(kernel, site, request)}
         if not found:
             continue
         try:
@@ -72,16 +71,9 @@ def _is_wanted(kernel: Kernel, site: Site, request: Request) -> bool:
     return site.module.path in request.paths and not ignored
 
 
-def _findings(kernel: Kernel, found: Sequence[Oversize], no_fix: str | None) -> list[Finding]:
-    findings = []
-    for site in dict.fromkeys(item.site for item in found):
-        axes = [item for item in found if item.site is site]
-        likely = any(item.confidence is Confidence.LIKELY for item in axes)
-        place = site.module.source.place(site.call)
-        message = grid_message([(item.axis, item.factors) for item in axes])
-        confidence = Confidence.LIKELY if likely else Confidence.POSSIBLE
-        findings.append(Finding(RULE, *place, kernel.function.name, confidence, message, no_fix))
-    return findings
+def _findings(kernel: Kernel, found: Mapping[Site, Sequence[Oversize]], no_fix: str | None) -> list[Finding]:
+    places = ((site.module.source.place(site.call), axes) for site, axes in found.items())
+    return [replace(grid_finding(RULE, place, kernel.function.name, axes), no_fix=no_fix) for place, axes in places]
 
 
 def _refuse_unsafe(kernel: Kernel, sites: Sequence[Site]) -> None:
@@ -100,8 +92,8 @@ def _refuse_unsafe(kernel: Kernel, sites: Sequence[Site]) -> None:
         raise NoFix("its file does not import triton.language under a name")
 
 
-def _plan(project: Project, kernel: Kernel, found: Sequence[Oversize], request: Request) -> _Rewrite:
-    sites = {item.site: sorted({other.axis for other in found if other.site is item.site}) for item in found}
+def _plan(project: Project, kernel: Kernel, found: Mapping[Site, Sequence[Oversize]], request: Request) -> _Rewrite:
+    sites = {site: [item.axis for item in axes] for site, axes in found.items()}
     _refuse_unsafe(kernel, list(sites))
     launches = {launch.site: launch for launch in kernel.launches}
     caps = [cap_grid(launches[site], axes, [s for s in sites if sites[s] == axes]) for site, axes in sites.items()]
@@ -132,7 +124,7 @@ def _candidates(
     project: Project, rewrites: Sequence[_Rewrite], kernels: Sequence[Kernel], request: Request
 ) -> Iterator[Candidate]:
     axes = " and ".join(AXES[axis] for axis in sorted({a.number for rewrite in rewrites for a in rewrite.loop.axes}))
-    unlimited = replace(request.model, grid_limit=math.inf)
+    unlimited = replace(request.model, lifts_grid=True)
     at_risk = [r.kernel for r in rewrites if find_overflows(r.kernel, unlimited, request.possible).risks]
     for only_if_needed in (False, True)[: 1 + all(rewrite.loop.allows_helper for rewrite in rewrites)]:
         # Kernels that share a helper or a grid function each ask for the same edit to it.

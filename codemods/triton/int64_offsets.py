@@ -5,13 +5,12 @@ their product. The fix widens one operand before the multiply.
 """
 
 import ast
-import math
-import textwrap
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
-from codemods.findings import Confidence, Finding
+from codemods.findings import Finding
 from codemods.ignores import ignored_in_python
+from codemods.messages import shortened, wrap_finding
 from codemods.patches import Candidate, Edit, Patch
 from codemods.request import Request
 from codemods.source import Located
@@ -20,7 +19,8 @@ from codemods.triton.casts import Cast, Plan, Planner
 from codemods.triton.gate import gated_edits
 from codemods.triton.kernels import JitFunction
 from codemods.triton.modules import Project
-from codemods.triton.overflows import Overflows, find_overflows
+from codemods.triton.overflows import Overflows
+from codemods.triton.ranked import find_overflows
 from codemods.triton.spelling import spell
 from codemods.triton.values import Value
 from codemods.triton.widths import is_declared
@@ -74,7 +74,7 @@ def _edited(alone: _Planned) -> set[JitFunction]:
 
 def unfixed_once_lifted(kernel: Kernel, request: Request) -> str | None:
     """Why an offset that only the grid's limit keeps small cannot be widened."""
-    lifted = find_overflows(kernel, replace(request.model, grid_limit=math.inf), request.possible)
+    lifted = find_overflows(kernel, replace(request.model, lifts_grid=True), request.possible)
     lifted = _heeded(lifted, request)
     unfixed = Planner([lifted], request.paths.__contains__).plan(shared=True).unfixed if lifted.risks else {}
     reported = find_overflows(kernel, request.model, request.possible).risks if unfixed else {}
@@ -116,7 +116,7 @@ def _findings(group: Sequence[Overflows], plan: Plan, request: Request) -> tuple
             cause: reason
             for value, reason in plan.unfixed.items()
             if value in member.risks
-            for cause in (value, *member.causes(value))
+            for cause in (value, *member.wraps.causes(value))
         }
         for value in member.starts:
             finding = replace(_finding(member, value), no_fix=reasons.get(value))
@@ -135,12 +135,5 @@ def _shown(value: Value) -> tuple[Located, JitFunction]:
 def _finding(member: Overflows, value: Value) -> Finding:
     node, function = _shown(value)
     source, risk = function.module.source, member.risks[value]
-    if is_declared(value):
-        message = f"{value.args[0].data} is cut to 32 bits by its annotation, and wraps from 2^31"
-        return Finding(RULE, *source.place(node), member.kernel.function.name, risk.confidence, message)
-    addresses = member.kernel.addresses
-    tensor = next(iter(addresses.bases(member.pointers[value])), "its tensor")
-    when = "wraps once" if risk.confidence is Confidence.LIKELY else "can wrap with an unusual layout or size, once"
-    what = textwrap.shorten(ast.unparse(node), 70, placeholder=" …")
-    message = f"{what} {when} {tensor} holds more than 2^31 elements{risk.factors}"
-    return Finding(RULE, *source.place(node), member.kernel.function.name, risk.confidence, message)
+    what = f"{value.args[0].data}: {ast.unparse(node)}" if is_declared(value) else shortened(ast.unparse(node))
+    return wrap_finding(RULE, source.place(node), member.kernel.function.name, what, risk)

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 _UNCHANGED = frozenset(
     {"multiple_of", "max_contiguous", "max_constancy", "reshape", "view", "expand_dims", "broadcast_to", "trans"}
-    | {"permute", "ravel", "flip", "sort", "constexpr", "int", "abs", "convert_layout"}
+    | {"permute", "squeeze", "unsqueeze", "ravel", "flip", "sort", "constexpr", "int", "abs", "convert_layout"}
 )
 _BINARY = {"cdiv": Op.CDIV, "minimum": Op.MIN, "maximum": Op.MAX, "add": Op.ADD, "sub": Op.SUB, "mul": Op.MUL}
 FLOAT_MATH = frozenset(
@@ -75,6 +75,7 @@ def call(tracer: "Tracer", name: str, args: list[Value], keywords: dict[str, Val
         case "next_power_of_2":
             return tracer.arithmetic(Op.POW2, first)
         case "sum" | "cumsum" | "max" | "min":
+            first = _cast(tracer, first, keywords["dtype"], False) if "dtype" in keywords else first
             reduced = tracer.make(Op.SUM if name.endswith("sum") else Op.SAME, first, data=name)
             reduced.vector = name == "cumsum"
             return reduced
@@ -84,7 +85,7 @@ def call(tracer: "Tracer", name: str, args: list[Value], keywords: dict[str, Val
         case _ if name in _BINARY and len(args) > 1:
             return reduce(lambda a, b: tracer.arithmetic(_BINARY[name], a, b), args)
         case _ if name in _UNCHANGED:
-            return tracer.make(Op.SAME, first)
+            return tracer.make(Op.SAME, first, data=name)
     is_type = name in ("pointer_type", "get_int_dtype") or name.startswith("is_")
     result = tracer.make(Op.OPAQUE, *everything, data="dtype" if is_type else name, constexpr=is_type)
     return tracer.make(Op.OPAQUE, result, data="float") if name in FLOATS else result

@@ -59,6 +59,11 @@ class JitFunction:
         node = self.parameters[parameter].annotation
         return dotted(node) or ast.unparse(node).strip("'") if node else ""
 
+    def declared_type(self, parameter: str) -> str:
+        """As in `int64`. Triton ignores another library's, such as `torch.int64`."""
+        owner, _, name = self.annotation(parameter).rpartition(".")
+        return name if not owner or is_language(self.module, owner) else ""
+
     @cached_property
     def language(self) -> str | None:
         """How this code spells `triton.language`: by its own calls, or else by its module's calls or imports."""

@@ -5,13 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from codemods.patches import NoFix
-from codemods.sizes import INT32_LIMIT
 from codemods.triton.addresses import arms
 from codemods.triton.effects import Cast, Effects
-from codemods.triton.flow import Flow
 from codemods.triton.intrinsics import FLOATS
-from codemods.triton.launches import Launch
-from codemods.triton.stated import stated_limits
 from codemods.triton.values import Op, Value, ancestors
 from codemods.triton.widths import cast_target, is_hash_step, must_agree, width_inputs
 
@@ -74,10 +70,16 @@ class Repairs:
                 yield user, "a block pointer's offset"
             elif user.op is Op.OPAQUE and user.data not in _INDIFFERENT:
                 yield user, "bit arithmetic" if user.data == "bits" else f"{user.data}()"
+            elif user.op is Op.XOR and not self._only_indexes(user):
+                yield user, "bit arithmetic"
             elif user.op is Op.LOAD and user.data.kind == "atomic_cas":
                 yield user, "atomic_cas()"
             elif user.op in (Op.MUL, Op.SHL) and self._may_be_meant_to_wrap(user):
                 yield user, "arithmetic that is no address"
+
+    def _only_indexes(self, value: Value) -> bool:
+        """As a swizzle does. What goes on through `%` or a mask of bits is a hash."""
+        return any(value in own.kernel.addresses.offsets for own in self._effects.kernels)
 
     def _may_be_meant_to_wrap(self, product: Value) -> bool:
         if product in self._effects.risks or self._effects.keeps_type(product):
@@ -117,21 +119,10 @@ class Repairs:
 
     def _is_int32(self, source: Value) -> bool:
         if source.op is Op.PARAM and not source.constexpr:
-            [kernel] = (member.kernel for member in self._effects.kernels if source in member.kernel.flow.users)
-            return all(_fits(launch.arguments[source.data], launch, kernel.flow) for launch in kernel.launches)
+            return all(own.arrives_narrow(source) for own in self._effects.kernels if source in own.kernel.flow.users)
         if source.op is Op.CAST:
             return cast_target(source) == {"int32"}
         return source.constexpr or source.op in (Op.PID, Op.PROGRAMS, Op.ARANGE)
-
-
-def _fits(argument: Value, launch: Launch, flow: Flow) -> bool:
-    """An argument arrives as 64 bits from 2^31 on, unless a literal, a check or the length of a tile rules that out."""
-    sides = (value.args[1].origin for value in flow.values if value.op is Op.ARANGE and not value.guard)
-    tiles = [launch.arguments[side.data] for side in sides if side.op is Op.PARAM]
-    if argument in ancestors(tiles, lambda tile: tile.args if tile.op is Op.POW2 else ()):
-        return True
-    largest = stated_limits(launch, flow).get(argument) if argument.number is None else abs(argument.number)
-    return largest is not None and largest < INT32_LIMIT
 
 
 def _reads_as_number(user: Value) -> bool:

@@ -3,8 +3,8 @@
 import ast
 from functools import cached_property
 
-from codemods import names
-from codemods.sizes import Role
+from codemods.priors import names
+from codemods.priors.model import Role
 from codemods.triton.flow import Flow
 from codemods.triton.launches import Launch
 from codemods.triton.values import Op, Symbol, Value, ancestors

@@ -1,6 +1,6 @@
 """Which of a kernel's parameters are strides, and which lie inside which."""
 
-from codemods import names
+from codemods.priors import names
 from codemods.triton.addresses import Addresses, arms
 from codemods.triton.launches import Launch
 from codemods.triton.values import Op, Value, ancestors

@@ -37,6 +37,7 @@ class Op(Tag):
     SHR = auto()
     AND = auto()
     OR = auto()
+    XOR = auto()
     NOT = auto()
     POW2 = auto()  # the next power of two
     COMPARE = auto()  # (left, right); data: a function from `operator`
@@ -145,6 +146,7 @@ BINARY: dict[type[ast.operator], Op] = {
     ast.RShift: Op.SHR,
     ast.BitAnd: Op.AND,
     ast.BitOr: Op.OR,
+    ast.BitXor: Op.XOR,
 }
 COMPARISONS: dict[type[ast.cmpop], Callable[[Any, Any], Any]] = {
     ast.Lt: operator.lt,
@@ -169,6 +171,7 @@ ARITHMETIC: dict[Op, Callable[..., Any]] = {
     Op.SHR: operator.rshift,
     Op.AND: operator.and_,
     Op.OR: operator.or_,
+    Op.XOR: operator.xor,
     Op.POW2: lambda a: 1 << max(a - 1, 0).bit_length(),
 }
 

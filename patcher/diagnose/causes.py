@@ -7,12 +7,12 @@ import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from codemods.core.integers import GRID_YZ_LIMIT
 from codemods.findings import Finding
-from codemods.grids import AXES
 from codemods.limits import TooLarge
+from codemods.messages import AXES
 from codemods.patches import Patch
 from codemods.project import Project
-from codemods.sizes import GRID_YZ_LIMIT
 from codemods.triton.flow import Flow, trace
 from codemods.triton.kernels import JitFunction, find_function, jit_functions
 from codemods.triton.values import Op, Value

@@ -53,7 +53,7 @@ def test_finding_points_at_the_arithmetic_and_says_when():
     text = row_kernel("é = tl.program_id(0)\ntl.store(x_ptr + é * 2 + é * stride, 0)")
     [finding] = findings(text)
     assert text.splitlines()[finding.line - 1][finding.column - 1 :] == "é * stride, 0)"
-    assert finding.message == "é * stride wraps once x_ptr holds more than 2^31 elements (rows × hidden size)"
+    assert finding.message == "é * stride wraps from n_rows × n_cols = 2^31, such as 524,289 × 4,096 (4 GiB)"
 
 
 def attention(body, lse="torch.empty(n_tokens, n_heads)"):

@@ -4,10 +4,10 @@ import pytest
 
 from codemods.request import Request
 from codemods.rules import find_patches
-from codemods.sizes import SizeModel
+from codemods.priors.model import SizeModel
 from codemods.triton.analysis import kernel_named, kernels_in
 from codemods.triton.modules import Project
-from codemods.triton.overflows import find_overflows
+from codemods.triton.ranked import find_overflows
 from patcher.verify.plan.planner import Change
 
 FILE = Path("/project/ops.py")

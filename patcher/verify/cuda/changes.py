@@ -8,10 +8,10 @@ from functools import cached_property
 from pathlib import Path
 
 from codemods.cuda.analysis import Kernel, View
-from codemods.cuda.overflows import find_overflows
+from codemods.cuda.ranked import find_overflows
 from codemods.cuda.values import Value
+from codemods.priors.model import SizeModel
 from codemods.project import Project
-from codemods.sizes import SizeModel
 from patcher.verify.cuda.jobs import Line
 from patcher.verify.cuda.ptx import Entry, entries
 

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from codemods.cuda.bounds import Bounds
+from codemods.core.integers import GRID_YZ_LIMIT
 from codemods.cuda.protocols import Protocol, spin_waits
+from codemods.cuda.ranked import Ranked
 from codemods.cuda.values import Effect, Op, Value
-from codemods.grids import AXES
-from codemods.sizes import GRID_YZ_LIMIT, SizeModel
+from codemods.messages import AXES
+from codemods.priors.model import SizeModel
 from patcher.verify.cuda.arguments import NoLaunch, buffers_of
 from patcher.verify.cuda.evaluation import Evaluation
 from patcher.verify.cuda.jobs import Job, Launch, Line, Race, Trial
@@ -29,7 +30,7 @@ class Planner:
         self, original: Version, patched: Sequence[Version], model: SizeModel, protocols: Sequence[Protocol]
     ) -> None:
         self.original, self.patched, self.protocols = original, patched, protocols
-        self.sizer = Sizer(original.view, Bounds.within(original.view, model))
+        self.sizer = Sizer(original.view, Ranked(original.view, model))
         flags = {step.event.value for protocol in protocols for step in protocol.steps if step.event.value}
         self.buffers = buffers_of(original.view, original.arguments, flags)
         self.waits = bool(spin_waits(original.view.trace))

@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from codemods import names
 from codemods.cuda import roles
 from codemods.cuda.analysis import View
-from codemods.cuda.bounds import Bounds
 from codemods.cuda.dependence import is_index
+from codemods.cuda.ranked import Ranked
 from codemods.cuda.types import Kind
 from codemods.cuda.values import PASSING, Op, Symbol, Value, ancestors, is_global
-from codemods.sizes import Role
+from codemods.priors import names
+from codemods.priors.model import Role
 from patcher.verify.cuda.evaluation import Evaluation, Number, Range
 from patcher.verify.cuda.jobs import INDEX_MODULUS
 
@@ -44,7 +44,7 @@ class Sizes:
 class Sizer:
     """Knows the role of each symbol from the original, and gives values to both versions."""
 
-    def __init__(self, view: View, bounds: Bounds) -> None:
+    def __init__(self, view: View, bounds: Ranked) -> None:
         assert view.launch is not None
         self.view, self.launch, self.bounds = view, view.launch, bounds
         fields = (

@@ -10,10 +10,11 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from codemods.core.integers import GRID_YZ_LIMIT, INT32_LIMIT
 from codemods.cuda.bounds import loop_limit
 from codemods.cuda.overflows import offset_parts
 from codemods.cuda.values import Op, Value, ancestors
-from codemods.sizes import GRID_YZ_LIMIT, INT32_LIMIT, Role
+from codemods.priors.model import Role
 from patcher.verify.cuda.arguments import NoLaunch, index_buffers
 from patcher.verify.cuda.evaluation import Range
 from patcher.verify.cuda.jobs import PERIOD, Launch, Trial, Triple, Window, Witness

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from codemods.sizes import Role
+from codemods.priors.model import Role
 from patcher.verify.jobs import Lifted, Oversized, Witness
 from patcher.verify.plan.pairing import Pairing
 from patcher.verify.plan.sketch import Sketch

@@ -8,14 +8,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from codemods.grids import AXES
-from codemods.sizes import GRID_YZ_LIMIT, SizeModel
+from codemods.core.integers import GRID_YZ_LIMIT
+from codemods.messages import AXES
+from codemods.priors.model import SizeModel
 from codemods.triton.analysis import Kernel
-from codemods.triton.grids import oversized
 from codemods.triton.host import Frame, Host
 from codemods.triton.launches import Launch
 from codemods.triton.modules import Project
 from codemods.triton.passing import argument_nodes
+from codemods.triton.ranked import oversized
 from codemods.triton.roles import Roles
 from codemods.triton.strides import stride_source
 from codemods.triton.syntax import dotted
@@ -120,7 +121,10 @@ class Pairing:
     def _oversized(self) -> list[Counter[int]]:
         """How many launches can pass the limit on each axis, before and after."""
         kernels = self.sketcher.kernel, self.patched
-        return [Counter(found.axis for found in oversized(k, SizeModel(), possible=True)) for k in kernels]
+        return [
+            Counter(a.axis for axes in found.values() for a in axes)
+            for found in (oversized(k, SizeModel(), possible=True) for k in kernels)
+        ]
 
     @cached_property
     def caps_grid(self) -> bool:

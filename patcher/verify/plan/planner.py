@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from codemods.sizes import Role
+from codemods.priors.model import Role
 from codemods.triton.analysis import Kernel
 from codemods.triton.kernels import JitFunction
 from codemods.triton.modules import Project
 from codemods.triton.overflows import Overflows
 from codemods.triton.values import Op, Value
-from codemods.triton.widths import wide_values
+from codemods.triton.ranked import widths_of
 from patcher.verify.jobs import Job, Trial
 from patcher.verify.lift import lift
 from patcher.verify.plan.grid_witnesses import GridWitnesses, plan_oversized
@@ -159,7 +159,7 @@ class Planner:
         return Plan(job, [*reached, *(made_up if needed else ())])
 
     def _ladder(self, sketch: Sketch) -> list[Trial]:
-        wide = wide_values(self.change.patched.addresses, trust_names=False)
+        wide = widths_of(self.change.patched).wide
         divisions = (value for value in wide if value.op in (Op.DIV, Op.MOD) and value.vector)
         scenario = self.scenarios.with_odd(sketch.scenario, [v.args[1] for v in divisions if not v.args[1].constexpr])
         rungs = {id(rung): rung for rung in self.scenarios.filling(scenario, _TIMED_ELEMENTS)}

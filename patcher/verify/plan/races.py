@@ -4,7 +4,7 @@ import ast
 from collections.abc import Sequence
 from dataclasses import replace
 
-from codemods.sizes import Role
+from codemods.priors.model import Role
 from codemods.triton.analysis import Kernel
 from codemods.triton.protocols import Kind, Step, call_of, protocol_steps
 from codemods.triton.release_atomics import faults

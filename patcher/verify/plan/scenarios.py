@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from codemods.sizes import GRID_YZ_LIMIT, Role
+from codemods.core.integers import GRID_YZ_LIMIT
+from codemods.priors.model import Role
 from codemods.triton.values import Condition, Op, Symbol, Value, ancestors
 from patcher.verify.jobs import Scalar
 from patcher.verify.plan.ranges import Ranges

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from codemods import names
-from codemods.sizes import Role
+from codemods.priors import names
+from codemods.priors.model import Role
 from codemods.triton import tensors
 from codemods.triton.analysis import Kernel
 from codemods.triton.launches import Launch

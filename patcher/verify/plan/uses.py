@@ -5,8 +5,8 @@ import re
 from enum import Enum, auto
 from functools import cached_property
 
-from codemods import names
-from codemods.sizes import Role
+from codemods.priors import names
+from codemods.priors.model import Role
 from codemods.triton.addresses import arms, magnitude_inputs
 from codemods.triton.analysis import Kernel
 from codemods.triton.intrinsics import FLOAT_MATH

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from codemods import names
-from codemods.sizes import GRID_YZ_LIMIT, Role
+from codemods.core.integers import GRID_YZ_LIMIT
+from codemods.priors import names
+from codemods.priors.model import Role
 from codemods.triton import tensors
 from codemods.triton.launches import Launch
 from codemods.triton.roles import Roles

@@ -11,12 +11,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from codemods.sizes import INT32_LIMIT, ORDINARY, Role
+from codemods.core.integers import INT32_LIMIT
+from codemods.priors.model import ORDINARY, Role
 from codemods.triton.addresses import magnitude_inputs
 from codemods.triton.analysis import Kernel
 from codemods.triton.overflows import Overflows
 from codemods.triton.values import Op, Value, ancestors
-from codemods.triton.widths import wide_values, width_inputs
+from codemods.triton.widths import width_inputs
+from codemods.triton.ranked import widths_of
 from patcher.verify.jobs import Placement, Spread, Trial, Witness
 from patcher.verify.plan.pairing import Pairing
 from patcher.verify.plan.ranges import Ranges
@@ -95,6 +97,10 @@ class Witnesses:
         arguments = {v for v in large if v.op is Op.PARAM}  # These arrive as 64 bits.
         growing = (v for v in large if v.op in (Op.ADD, Op.SUB, Op.MUL, Op.SHL, Op.CARRIED))
         return {v for v in growing if not arguments or arguments.isdisjoint(ancestors([v], width_inputs))}
+
+    def _tensors(self, risk: Value) -> list[str]:
+        obligation = self.overflows.risks[risk].obligation
+        return [name for access in (obligation.accesses or obligation.tested_by)[:1] for name in access.tensors]
 
     def _slope(self, base: Sketch, moved: Sketch, by: int) -> float:
         """How fast the fastest overflow grows."""
@@ -228,7 +234,7 @@ class Witnesses:
         probe, shifts = at(4)
         fastest = self._slope(base, probe, 4)
         addresses = self.sketcher.kernel.addresses
-        exposed = {name for value in self.overflows.risks for name in addresses.bases(self.overflows.pointers[value])}
+        exposed = {name for value in self.overflows.risks for name in self._tensors(value)}
         slopes = [shifts[name].shift / 4 for name in exposed if name in shifts]
         if fastest <= 0 or not slopes:
             return
@@ -247,7 +253,7 @@ class Witnesses:
 
 def _untouched(original: Kernel, patched: Kernel) -> set[Value]:
     """The original's offsets that the patched kernel spells the same, and still computes in 32 bits."""
-    wide, after = wide_values(patched.addresses, trust_names=False), _by_spelling(patched)
+    wide, after = widths_of(patched).wide, _by_spelling(patched)
     return {
         old
         for spelling, values in _by_spelling(original).items()

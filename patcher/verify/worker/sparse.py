@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import torch
 
-from codemods.sizes import INT32_LIMIT
+from codemods.core.integers import INT32_LIMIT
 from patcher.verify.jobs import Buffer, Placement, Spread
 from patcher.verify.worker import driver
 from patcher.verify.worker.memory import Memory, Pointer, Tensor

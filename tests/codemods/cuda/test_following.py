@@ -3,7 +3,7 @@
 import pytest
 
 from codemods.cuda.analysis import Analysis
-from codemods.cuda.bounds import Bounds
+from codemods.cuda.ranked import Ranked
 from codemods.cuda.overflows import Overflow
 from codemods.cuda.repairs import Repairs
 from codemods.cuda.sources import Sources
@@ -42,12 +42,12 @@ def widened(text, chosen):
     """The text once the narrow values behind those that are `chosen` have 64 bits."""
     analysis, kernel = read(text)
     view, plan = kernel.views[0], Plan()
-    bounds = Bounds.within(view, Request(frozenset(), False).model)
+    bounds = Ranked(view, Request(frozenset(), False).model)
     everything = ancestors([*view.trace.values, *view.launch.trace.values])
     behind = ancestors(filter(chosen, everything), lambda v: v.args if v.op is not Op.MUL else ())
     values = [value for value in behind if value.type.is_narrow and value.op is not Op.NUMBER]
     widener = Widener(analysis, plan)
-    widener.widen(Overflow(view, bounds, values, {}, None))
+    widener.widen(Overflow(view, bounds, values, {}))
     for trace in (view.trace, view.launch.trace, *plan.traces):
         Repairs(widener, trace, bounds).run()
     return apply_edits(text, plan.edits(analysis))

@@ -9,7 +9,7 @@ import pytest
 
 from codemods.patches import Edit
 from codemods.project import Project
-from codemods.sizes import SizeModel
+from codemods.priors.model import SizeModel
 from patcher.verify.cuda.building import Builder
 from patcher.verify.cuda.changes import Change
 from patcher.verify.cuda.checker import Check

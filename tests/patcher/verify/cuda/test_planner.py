@@ -11,7 +11,8 @@ import pytest
 
 from codemods.patches import Edit
 from codemods.project import Project
-from codemods.sizes import GRID_YZ_LIMIT, SizeModel
+from codemods.core.integers import GRID_YZ_LIMIT
+from codemods.priors.model import SizeModel
 from patcher.verify.cuda.arguments import NoLaunch, arguments_of
 from patcher.verify.cuda.building import Builder
 from patcher.verify.cuda.changes import Change

@@ -3,7 +3,7 @@
 import re
 from functools import cache
 
-from codemods.sizes import Role
+from codemods.priors.model import Role
 
 
 @cache
@@ -18,19 +18,25 @@ def _word(pattern: str) -> re.Pattern[str]:
 
 _COUNT = r"(?:n|num|total|max|max_num|nr)_?"
 _SIZES = (
+    (Role.SMALL, _word(r"(?:elem(?:ent)?|type|item)_?size|^rank$|warp_size|cluster\w*|nodes|devices|gpus")),
+    (Role.HIDDEN, _word(r"(?:numel|elem\w*|elts|vals|values|vecs|bytes)_per_(?:group|block|row|token|page|channel)")),
+    (Role.HIDDEN, _word(r"(?:token|inner|model)_?dim|(?:size|prob|gemm)_[nk]")),
+    (Role.ROWS, _word(r"(?:size|prob|gemm)_m")),
+    (Role.ELEMENTS, _word(r"nbytes|total_(?:count|threads)")),
+    (Role.TILE, _word(r"n?threads|blck")),
     (Role.SMALL, _word(r"(?:blocks|ctas)_per_sm|^(?:max_)?num_draft_tokens$|(?:spec|decode)_query_len")),
     (Role.PAGES, _word(r"max_(?:num_)?(?:blocks|pages)\w*|(?:blocks|pages)_per_(?:seq|req)\w*|table_(?:width|cols?)")),
     (Role.TILE, _word(r"(?:rows|tokens|elements|elems|items|cols)_per_(?:block|thread|tile|cta|page|warp)")),
     (Role.HEADS, _word(r"(?:heads?|queries|q)_per_\w+|(?:gqa|kv)_group\w*|\w*heads_\w*ratio")),
     (
         Role.SPLITS,
-        _word(r"sms?|sm_count|multi_processor_count|cus|n?splits?|ksplit|splitk|segments|n?parts|partitions|ctas"),
+        _word(r"n?sms?|sm_count|multi_processor_count|cus|n?splits?|ksplit|splitk|segments|n?parts|partitions|ctas"),
     ),
     (Role.SPLITS, _word(rf"{_COUNT}(?:chunks|programs|layers|warps|stages|workers|[a-z]*cores?)|layers|cu_count")),
     (Role.ROWS, _word(rf"{_COUNT}(?:\w+_)?(?:blocks|pages|tiles)")),
     (Role.HIDDEN, _word(r"(?:page|row|token|slot|item)_(?:bytes|words)")),
     (Role.TILE, _word(r"block|blk|tile|page|chunk|[xyr]block|vec|group_(?:size|[mnk])|window")),
-    (Role.SMALL, _word(r"(?:spec|speculative)_(?:tokens|len)|draft_token_num|(?:state|conv)_len|pad_[hwd]|ngram")),
+    (Role.SMALL, _word(r"(?:spec|speculative)_(?:tokens|len)|draft_tokens?_\w+|(?:state|conv)_len|pad_[hwd]|ngram")),
     (Role.SMALL, _word(r"(?:[tdcep]p|dcp|local|my|world)_rank|rank_in_group")),
     (Role.ROWS, _word(rf"{_COUNT}\w+_rows$")),
     (Role.TOP_K, _word(r"top_?k")),
@@ -46,12 +52,12 @@ _SIZES = (
     ),
     (
         Role.HEADS,
-        _word(r"n?_?heads|^head$|head_num|num_(?:\w+_)?head|n_?[qkv]*h|n_head|h_?(?:q|k|v|kv|g|qo)|[qkv]h|n?groups"),
+        _word(r"n?_?heads|^head$|head_num|num_(?:\w+_)?head|n_?[qkv]*h|n_head|h_?(?:q|k|v|kv|g|qo)|[qkv]h"),
     ),
     (Role.ELEMENTS, _word(r"[xn]?numel|n?elements?|n?elems?|elem_cnt|num_tasks|total_(?:size|work)")),
     (Role.HIDDEN, _word(r"hidden|n?cols?|columns|d_model|intermediate|inter|features?|channels|embed\w*|dim")),
     (Role.OTHER, _word(r"width|height")),
-    (Role.BATCH, _word(r"batch(?:es)?|bs|bsz|reqs|requests|seqs|sequences")),
+    (Role.BATCH, _word(r"n?batch(?:es)?|nchannels|nsamples|bs|bsz|reqs|requests|seqs|sequences")),
     (Role.ROWS, _word(r"n?tokens?|toks|n?rows|seq_?len\w*|seq|[qkv]*_?len|length|slots|ctx|positions|capacity")),
     (Role.SMALL, _word(r"world|ratio|loras|slices|steps|spec|draft|bits|pack\w*|factor|mult|repeat|ndim|ranks|[tdc]p")),
     (Role.SMALL, _word(r"kernel_(?:size|[hwd])|dilation|padding")),
@@ -77,18 +83,28 @@ _LOADED = (
     (Role.REQUESTS, _word(r"reqs?|requests?|seq_(?:idx|id)|batch_(?:idx|id|ids|indices)|i_[nb]|idx_seq")),
 )
 _INDEXES = (
-    (Role.HEADS, _word(r"h|heads?|hq|hk|hv|kvh")),
-    (Role.BATCH, _word(r"b|bh|nh|batch|bid|req|seq")),
+    (Role.ROWS, _word(r"tokens?|rows?")),
+    (Role.BATCH, _word(r"bh|nh")),
+    (Role.HEADS, _word(r"[a-z]{0,3}h|heads?|hq|hk|hv")),
+    (Role.BATCH, _word(r"[a-z]{0,3}b|batch|bid|req|seq")),
     (Role.EXPERTS, _word(r"e|expert")),
     (Role.SPLITS, _word(r"split|k|v|d|layer")),
 )
-_USUALLY_INT64 = _word(r"positions|position_ids|slot_mappings?|labels?|targets?|input_ids|\w*cache_loc")
+_USUALLY_INT64 = _word(r"positions|position_ids|slot_mappings?|labels?|targets?|input_ids")
 _INDEX_TENSOR = _word(
     r"ids?|idx|index|indices|positions|mapping|lens|seqlens|lengths|locs?|indptr|offsets|starts?|slots|pages|labels|counts"
 )
 _PER_SEQUENCE = _word(r"cu|indptr|start_loc|seqused|(?:seq|context|query|prefix)_?lens")
 _PROCESSORS = _word(r"sms?|multi_?processor_count|cus|cores|programs|workers")
 _STRIDE = re.compile(r"stride|pitch|_s\d$|^s_?[a-z]{1,2}\d$|^ld[a-z]$")
+_STRIDE_DEPTHS = (
+    _word(r"d|dim|cols?"),
+    _word(r"h|heads?"),
+    _word(r"rows?|tokens?|seq"),
+    _word(r"b|batch|block|page|layer"),
+)
+_TILE_COUNT = re.compile(r"(?:total|num|n)_?tiles(?:_total)?|tile_count")
+_GROUPS = _word(r"n?groups")
 _PAGE_TABLE = _word(r"(?:block|page)_?tables?|bt")
 _WIDE_FLAG = _word(r"int64|i64|64_?bit|long_index\w*|large|big|wide_(?:offsets?|index\w*)|(?:idx|index|offsets?)_?64")
 _NARROW_FLAG = _word(r"int32|i32|32_?bit")
@@ -140,14 +156,27 @@ def is_stride(name: str) -> bool:
     return bool(_STRIDE.search(words(name)))
 
 
+def stride_depth(name: str) -> int | None:
+    """How far out a stride's name puts its axis."""
+    return next((depth for depth, pattern in enumerate(_STRIDE_DEPTHS) if pattern.search(words(name))), None)
+
+
 def abbreviates_stride(name: str) -> bool:
     """`sb` or `sxm`, which are only strides if the kernel also uses them as such."""
     return bool(re.fullmatch(r"s[a-z]{1,2}\d?", name)) and size_role(name) is None
 
 
-def is_dimension(name: str) -> bool:
-    """Whether a name says that this is one dimension or a stride, and so a 32-bit integer."""
-    return (size_role(name) or letter_role(name, per_head=False)) not in (None, Role.ELEMENTS) or is_stride(name)
+def counts_groups(name: str) -> bool:
+    """Of heads, or of values that share a scale."""
+    return bool(_GROUPS.search(words(name)))
+
+
+def counts_tiles(name: str) -> bool:
+    return bool(_TILE_COUNT.fullmatch(words(name)))
+
+
+def is_chunk(name: str) -> bool:
+    return "chunk" in words(name)
 
 
 def is_page_table(name: str) -> bool:

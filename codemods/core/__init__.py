@@ -1,0 +1,1 @@
+"""The integer core. It knows no language and no names."""

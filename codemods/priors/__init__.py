@@ -1,0 +1,1 @@
+"""What conventional names and usual sizes suggest. It ranks findings and seeds made-up launches, and nothing else."""
