@@ -53,10 +53,11 @@ class Input(Node):
 class Pointer(Node):
     """The start of a tensor. An address is its distance from there, so this is 0."""
 
-    __slots__ = ()
+    __slots__ = ("tensor",)
 
-    def __init__(self) -> None:
+    def __init__(self, tensor: str | None = None) -> None:
         super().__init__(INT64)
+        self.tensor = tensor
 
 
 class Index(Node):
@@ -218,6 +219,8 @@ class Access:
     escapes: bool = False
     """The address goes to code that is not read, which may reach further."""
     source: object = None
+    loops: Sequence[Loop] = ()
+    """Those around it, from the outermost. Only execution needs them."""
 
 
 @dataclass(eq=False)

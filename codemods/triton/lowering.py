@@ -47,7 +47,7 @@ class Lowering:
         accesses = [self.access(access) for access in flow.accesses]
         return form.Program(accesses, self.binding.grid, [*guards, *asserts], self.indices, self._around, flow.gated)
 
-    def access(self, access: Access, view: View = _WHOLE) -> form.Access:
+    def access(self, access: Access, view: View = WHOLE) -> form.Access:
         masks = [Condition(self.node(access.mask, view))] if access.mask else []
         if access.mask and access.mask.origin.op is Op.PARAM:
             masks = []  # It may be None, which masks nothing.
@@ -66,8 +66,8 @@ class Lowering:
         assert isinstance(source, Value)
         return self.conditions(source.guard)
 
-    def node(self, value: Value, view: View = _WHOLE) -> Node:
-        key = (value, view) if value.vector and view is not _WHOLE else value
+    def node(self, value: Value, view: View = WHOLE) -> Node:
+        key = (value, view) if value.vector and view is not WHOLE else value
         node = self._nodes.get(key)
         if node is None:
             if value.op is Op.SAME:
@@ -106,7 +106,7 @@ class Lowering:
     def _bound(self, binding: Value, node: Node) -> Node:
         """Assignment turns a constexpr into a tensor."""
         if node.type == EXACT and not binding.constexpr:
-            node = _passed(node)
+            node = passed(node)
         inner = form.plain(node)
         if binding.name and not isinstance(inner, Constant) and binding.name not in inner.names:
             inner.names += (binding.name,)
@@ -178,7 +178,7 @@ class Lowering:
             return node
         declared = self.addresses.flow.kernel.declared_type(value.data)
         type_ = _ANNOTATIONS.get(declared) or INTEGERS.get(declared)
-        return form.Convert(type_, node) if type_ and type_.bits == 64 else _passed(node)
+        return form.Convert(type_, node) if type_ and type_.bits == 64 else passed(node)
 
     def _arithmetic(self, value: Value, left: Node, right: Node) -> Node:
         is_logical = BOOL in (left.type, right.type) or not isinstance(value.syntax, ast.BinOp | ast.AugAssign)
@@ -298,7 +298,7 @@ class Lowering:
         return node
 
 
-def _passed(node: Node) -> Node:
+def passed(node: Node) -> Node:
     number = form.number(node)
     return form.Argument(INT32 if number is None or INT32.fit(number) == number else INT64, node)
 

@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from codemods.core.execution import Wrap
 from codemods.core.integers import GRID_YZ_LIMIT
 from codemods.findings import Finding
 from codemods.limits import TooLarge
@@ -98,8 +99,9 @@ class Examiner:
         touches = f"the {kind} on line {access[1]} goes to offset {offset:,} of {name}"
         evidence |= {"access": kind, "access_line": access[1], "tensor": name, "offset": offset}
         if wrap := witness.wrap:
-            place, text = _place(wrap.value), textwrap.shorten(ast.unparse(_located(wrap.value)), 70, placeholder=" …")
-            others = sorted({_place(w.wrap.value) for w in every if w.wrap} - {place})
+            value = _wrapped(wrap)
+            place, text = _place(value), textwrap.shorten(ast.unparse(_located(value)), 70, placeholder=" …")
+            others = sorted({_place(_wrapped(w.wrap)) for w in every if w.wrap} - {place})
             effect = f"{touches}, not {address.exact:,}"
             if witness.skipped or address.actual == address.exact:
                 effect = f"the {kind} on line {access[1]} is skipped for offset {address.exact:,} of {name}"
@@ -192,6 +194,11 @@ def _examined(flow: Flow, launch: Launch, failed: bool) -> Examination | None:
 
 def _leaves(launch: Launch, witness: Witness) -> bool:
     return not witness.skipped and not launch.tensors[witness.address.tensor or ""].holds(witness.address.actual)
+
+
+def _wrapped(wrap: Wrap) -> Value:
+    assert isinstance(wrap.node.source, Value)
+    return wrap.node.source
 
 
 def _written(value: Value) -> Value:

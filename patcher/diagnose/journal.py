@@ -36,6 +36,10 @@ class Tensor:
     def holds(self, offset: int) -> bool:
         return -self.before <= offset < self.after
 
+    @property
+    def span(self) -> tuple[int, int] | None:
+        return (self.least.value, self.greatest.value) if self.least and self.greatest else None
+
     @cached_property
     def elements(self) -> dict[int, int]:
         """What is known to have been at each offset before the launch."""
