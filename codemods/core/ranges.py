@@ -245,7 +245,7 @@ class Ranges:
             case Operator.ADD:
                 return _sum(left, right)
             case Operator.SUBTRACT:
-                return self._difference(node.left, node.right) or _sum(left, _negated(right))
+                return self.difference(node.left, node.right) or _sum(left, _negated(right))
             case Operator.MULTIPLY:
                 return self._product(left, right)
             case Operator.DIVIDE | Operator.FLOOR_DIVIDE:
@@ -310,7 +310,7 @@ class Ranges:
             return Unbounded("it combines the bits of values that may be negative")
         return Range(0, self.tighter(node, natural[0].high, natural[-1].high))
 
-    def _difference(self, left: Node, right: Node) -> Range | None:
+    def difference(self, left: Node, right: Node) -> Range | None:
         """Where both sides move together: `min(first + n, end) - first`, or `i - i // n * n`."""
         left, right, same = plain(left), plain(right), self.identities.of
         if left.is_uniform:
@@ -328,7 +328,7 @@ class Ranges:
         if isinstance(left, Arithmetic) and left.operator is Operator.MINIMUM:
             whole, taken = self.of(left), self.of(right)
             for arm in left.operands:
-                if (part := self._difference(arm, right)) and isinstance(whole, Range) and isinstance(taken, Range):
+                if (part := self.difference(arm, right)) and isinstance(whole, Range) and isinstance(taken, Range):
                     return Range(whole.low - taken.high, self.tighter(left, whole.high - taken.low, part.high))
         return None
 

@@ -106,7 +106,7 @@ class Lowering:
         return node
 
     def _lowered(self, value: Value) -> Node:
-        args, type_ = value.args, _type(value)
+        args, type_ = value.args, type_of(value)
         match value.op:
             case Op.READ | Op.GUARD | Op.MEMBER:
                 operand = self.node(args[0])
@@ -146,7 +146,7 @@ class Lowering:
         return self._arithmetic(value, type_)
 
     def _converted(self, value: Value, operand: Node) -> Node:
-        type_ = _type(value) if value.type.kind is not Kind.UNKNOWN else operand.type
+        type_ = type_of(value) if value.type.kind is not Kind.UNKNOWN else operand.type
         if value.type.is_pointer or type_ in (EXACT, None):
             return operand if type_ else Unknown(None, "it is no integer", operand.variation)
         assert type_ is not None
@@ -215,17 +215,17 @@ class Lowering:
     def _merged(self, value: Value) -> Node:
         arms = [self.node(arm) for arm in value.args if arm.origin.op is not Op.LIST] or [self.node(value.args[0])]
         if value.data and len(arms) == len(value.args) == 2:
-            return form.selection(_type(value), self._truth(value.data), *arms)
-        return _any_of(_type(value), arms)
+            return form.selection(type_of(value), self._truth(value.data), *arms)
+        return _any_of(type_of(value), arms)
 
     def _carried(self, value: Value) -> Node:
         if not value.on_device and any(
             part.op is Op.MUL and value in _operands(part) for part in ancestors(value.args[1:], _operands)
         ):
-            return Input(Size("a product", [], Origin(Measure.PRODUCT)), _type(value))
+            return Input(Size("a product", [], Origin(Measure.PRODUCT)), type_of(value))
         is_new, is_set = value.data not in self._loops, value.args[0].origin.op is not Op.LIST
         loop = self._loops.setdefault(value.data, form.Loop())
-        node = self.nodes[value] = form.Carried(_type(value), self.node(value.args[0]) if is_set else ZERO, loop)
+        node = self.nodes[value] = form.Carried(type_of(value), self.node(value.args[0]) if is_set else ZERO, loop)
         node.source = value
         if is_new and value.data.condition:
             loop.condition = self._truth(value.data.condition)
@@ -241,7 +241,7 @@ class Lowering:
         if value.op is Op.CALL and value.type.kind is Kind.FLOAT and len(value.args) == 1:
             return self.node(value.args[0])
         if value.op is Op.CALL and value.on_device:
-            node = Unknown(_type(value), f"it comes from {symbol.names[0] or 'code'}, which is not read")
+            node = Unknown(type_of(value), f"it comes from {symbol.names[0] or 'code'}, which is not read")
             node.names = tuple(symbol.names[::-1])
             return node
         if symbol.key not in self._inputs:
@@ -251,8 +251,8 @@ class Lowering:
 
     def _input(self, value: Value) -> Node:
         if value.type.kind is Kind.FLOAT:
-            return Unknown(_type(value), "it is a float", form.FIXED)
-        node = Input(self.size_of(value), _type(value))
+            return Unknown(type_of(value), "it is a float", form.FIXED)
+        node = Input(self.size_of(value), type_of(value))
         node.names = tuple(node.size.names)
         return node
 
@@ -281,7 +281,7 @@ class Lowering:
             inner.size.add_names(symbol.names)
         if not arms:
             return None
-        node = _any_of(_type(value), arms) if len(arms) > 1 else arms[0]
+        node = _any_of(type_of(value), arms) if len(arms) > 1 else arms[0]
         if not isinstance(form.plain(node), Constant):
             form.plain(node).names += tuple(symbol.names)
         return node
@@ -305,7 +305,7 @@ def _measured(query: str, axis: int | None, type_: Type) -> tuple[Measure, int |
     return Measure.DIMENSION if type_.signed else Measure.STRIDE, -1 - axis
 
 
-def _type(value: Value) -> Integer | None:
+def type_of(value: Value) -> Integer | None:
     """A type that is not known counts as wide. The host's floats, as in `ceil(n / 256.0)`, count as integers."""
     type_ = value.type
     if type_.kind is Kind.INTEGER:

@@ -15,7 +15,7 @@ from codemods.cuda.overflows import Overflow
 from codemods.cuda.values import Op, Trace, Value
 from codemods.findings import Oversize
 from codemods.groups import grouped
-from codemods.priors.model import Role, SizeModel
+from codemods.priors.model import SizeModel
 from codemods.priors.ranking import Ranking, risks_in
 
 
@@ -35,9 +35,6 @@ class Ranked:
 
     def largest(self, value: Value) -> float:
         return self.ranking.largest(self.lowering.node(value))
-
-    def role(self, outside: Value) -> Role:
-        return self.ranking.estimates.roles.of(self.lowering.size_of(outside))
 
 
 def find_overflows(view: View, model: SizeModel, possible: bool) -> list[Overflow]:

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Mapping, Sequence
 from functools import reduce
 
-from codemods.triton.values import Op, Shape, Symbol, Value, compute, const
+from codemods.triton.values import Op, Shape, Symbol, Value, ancestors, compute, const
 
 _SIZED = frozenset({"empty", "zeros", "ones", "full", "rand", "randn", "empty_strided"})
 _SAME_SHAPE = frozenset({"contiguous", "detach", "clone", "cuda", "zero_", "fill_", "requires_grad_", "to", "type"})
@@ -77,6 +77,12 @@ def stride(tensor: Symbol, axis: int) -> Value:
     tensor.tensor = True
     tensor.shape.strided_axes.add(axis)
     return Value(Op.STRIDE, (Value(Op.SYMBOL, data=tensor),), axis)
+
+
+def stride_source(argument: Value) -> Value | None:
+    """The `x.stride(i)` behind an argument, also in `x.stride(i) if x is not None else 0`."""
+    options = ancestors([argument], lambda value: value.args[1:] if value.op is Op.MERGE else ())
+    return next((value for value in options if value.op is Op.STRIDE), None)
 
 
 def dense_stride(value: Value) -> Value | None:

@@ -71,7 +71,7 @@ class Check:
     def _job(self, original: Version, arms: Sequence[Version], lines: Sequence[Line], timed: bool) -> Job:
         with self.lock:
             protocols = list(find_protocols([original.view.trace])) if self.change.orders else []
-            planner = Planner(original, arms, self.change.model, protocols)
+            planner = Planner(original, arms, protocols)
             job = planner.job(lines, timed)
             if not timed or job.race:
                 return job

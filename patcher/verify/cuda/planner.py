@@ -7,10 +7,8 @@ from dataclasses import replace
 
 from codemods.core.integers import GRID_YZ_LIMIT
 from codemods.cuda.protocols import Protocol, spin_waits
-from codemods.cuda.ranked import Ranked
-from codemods.cuda.values import Effect, Op, Value
+from codemods.cuda.values import Effect, Op
 from codemods.messages import AXES
-from codemods.priors.model import SizeModel
 from patcher.verify.cuda.arguments import NoLaunch, buffers_of
 from patcher.verify.cuda.evaluation import Evaluation
 from patcher.verify.cuda.jobs import Job, Launch, Line, Race, Trial
@@ -26,11 +24,9 @@ _MAX_THREADS = 2**28
 class Planner:
     """`patched` holds one version, or two where the launch chooses between them."""
 
-    def __init__(
-        self, original: Version, patched: Sequence[Version], model: SizeModel, protocols: Sequence[Protocol]
-    ) -> None:
+    def __init__(self, original: Version, patched: Sequence[Version], protocols: Sequence[Protocol]) -> None:
         self.original, self.patched, self.protocols = original, patched, protocols
-        self.sizer = Sizer(original.view, Ranked(original.view, model))
+        self.sizer = Sizer(original.view)
         flags = {step.event.value for protocol in protocols for step in protocol.steps if step.event.value}
         self.buffers = buffers_of(original.view, original.arguments, flags)
         self.waits = bool(spin_waits(original.view.trace))
@@ -53,10 +49,6 @@ class Planner:
         index = self.chosen(evaluation)
         return self.original.launch(evaluation, 0), self.patched[index].launch(evaluation, index + 1)
 
-    def wrapping(self, version: Version, evaluation: Evaluation) -> list[Value]:
-        """The 32-bit values on the way to an address that do not fit."""
-        return [value for value in version.narrow_offsets if evaluation.of(value).high >= value.type.limit]
-
     def trial(self, sizes: Sizes, many_trips: bool = False) -> Trial:
         sizes = self.sizer.laid_out(sizes)
         original, patched = self.launches(sizes)
@@ -64,7 +56,7 @@ class Planner:
         too_many = math.prod(original.grid) > (
             RESIDENT_BLOCKS if self.waits else _MAX_THREADS / math.prod(original.block)
         )
-        if max(original.grid[1:]) > GRID_YZ_LIMIT or too_many or self.wrapping(self.original, evaluation):
+        if max(original.grid[1:]) > GRID_YZ_LIMIT or too_many or self.original.wrapping(evaluation):
             raise NoLaunch("the sizes are too large for the original")
         others = [v.launch(evaluation, i + 1) for i, v in enumerate(self.patched) if i + 1 != patched.program]
         looped = (others or [patched])[0]

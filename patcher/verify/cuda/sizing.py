@@ -1,28 +1,31 @@
 """Made-up values for everything that reaches a launch from outside."""
 
 import math
-import re
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
-from codemods.cuda import roles
+from codemods.core.ranges import Range
+from codemods.core.sizes import Measure, Size
 from codemods.cuda.analysis import View
 from codemods.cuda.dependence import is_index
-from codemods.cuda.ranked import Ranked
+from codemods.cuda.lowering import Lowering
 from codemods.cuda.types import Kind
-from codemods.cuda.values import PASSING, Op, Symbol, Value, ancestors, is_global
-from codemods.priors import names
+from codemods.cuda.values import PASSING, Op, Value, ancestors, is_global
+from codemods.priors import names, seeds
 from codemods.priors.model import Role
-from patcher.verify.cuda.evaluation import Evaluation, Number, Range
+from codemods.priors.roles import Roles
+from patcher.verify.cuda.evaluation import Evaluation, OpenLaunch
 from patcher.verify.cuda.jobs import INDEX_MODULUS
 
 RESIDENT_BLOCKS = 64
 """A GPU runs this many at once, which blocks that wait for one another rely on."""
 _FIXED = {Role.HEADS: 4, Role.HEAD_SIZE: 128, Role.EXPERTS: 8, Role.TOP_K: 2, Role.SPLITS: 4, Role.TILE: 32}
-_FIXED |= {Role.SMALL: 2, Role.PAGES: 4, Role.OTHER: 8, Role.BATCH: 2, Role.REQUESTS: 2}
-_ZERO = re.compile(r"(?:^|_)(?:offset|off|start|begin|first|low|past|rank|pad|padding)(?:_|$)|^p\d$")
-_ONE = re.compile(r"^(?:s|d|sf)\d$|ratio|dilation|kernel_size|^k[hw]$")
+_FIXED |= {Role.SMALL: 2, Role.PAGES: 4, Role.OTHER: 8, Role.BATCH: 2, Role.REQUESTS: 2, Role.SETTING: 32}
+_ON_FLOATS = {Op.ADD: operator.add, Op.SUB: operator.sub, Op.MUL: operator.mul, Op.DIV: operator.truediv}
+# How far out a stride lies if only its name tells: a column's, a head's, a row's or a batch's.
+_OUTWARD = {0: 1, 1: 1, 2: 5, 3: 9, None: 5}
 
 
 @dataclass(frozen=True)
@@ -33,20 +36,22 @@ class Sizes:
     columns: int
     variant: int = 0
     """From 2 on, each halves another choice of sizes, which takes other branches. Odd ones turn flags on."""
-    chosen: Mapping[str, Number] = field(default_factory=dict)
+    chosen: Mapping[str, int] = field(default_factory=dict)
     added: int = 0
     """To every index that is loaded."""
 
-    def with_values(self, values: Mapping[str, Number]) -> "Sizes":
+    def with_values(self, values: Mapping[str, int]) -> "Sizes":
         return replace(self, chosen={**self.chosen, **values})
 
 
 class Sizer:
     """Knows the role of each symbol from the original, and gives values to both versions."""
 
-    def __init__(self, view: View, bounds: Ranked) -> None:
+    def __init__(self, view: View) -> None:
         assert view.launch is not None
-        self.view, self.launch, self.bounds = view, view.launch, bounds
+        self.view, self.launch, self.opened = view, view.launch, OpenLaunch(view)
+        self._lowering = Lowering(view)
+        self._roles = Roles(self._lowering.program())
         fields = (
             v for v in view.trace.values if v.op is Op.READ and isinstance(v.data, str) and not v.origin.on_device
         )
@@ -54,42 +59,51 @@ class Sizer:
         outside = [v for v in ancestors(passed, host_inputs) if v.op in (Op.SYMBOL, Op.CALL) and not _derived(v)]
         self.symbols = {value.data.key: value for value in outside if not value.type.is_pointer}
 
+    def _size(self, value: Value) -> Size:
+        return self._lowering.size_of(self.symbols.get(value.data.key, value))
+
     def role(self, value: Value) -> Role:
-        return self.bounds.role(self.symbols.get(value.data.key, value))
+        size = self._size(value)
+        role = self._roles.of(size)
+        is_outside_rows = size.origin.measure is Measure.DIMENSION and (size.origin.axis or 0) < -2
+        return Role.BATCH if role is Role.OTHER and is_outside_rows else role
 
-    @property
+    def _outward(self, value: Value) -> int | None:
+        """For a stride, how far out its axis lies: 0 is the innermost."""
+        size = self._size(value)
+        if self.role(value) is not Role.STRIDE or value.type.kind is Kind.FLOAT:
+            return None
+        if (axis := size.origin.axis) is not None:
+            return -axis - 1 if axis < 0 else 9 - axis
+        return _OUTWARD[names.stride_depth(size.label)]
+
+    @cached_property
     def strides(self) -> list[Value]:
-        """Innermost first."""
-        axes = {v: roles.stride_axis(v.data) for v in self.symbols.values() if not v.data.constant}
-        return sorted((value for value, axis in reversed(axes.items()) if axis), key=lambda value: axes[value] or 0)
+        """Innermost first, without those of adjacent elements."""
+        axes = {value: axis for value in reversed(self.symbols.values()) if (axis := self._outward(value))}
+        return sorted(axes, key=axes.__getitem__)
 
-    def evaluation(self, sizes: Sizes, blocks: dict[int, Range] | None = None) -> Evaluation:
-        def outside(value: Value, evaluation: Evaluation) -> Range:
-            if value.on_device and value.op is not Op.SYMBOL:
-                return Range(sizes.added, sizes.added + min(sizes.rows, INDEX_MODULUS))
-            if (number := sizes.chosen.get(value.data.key)) is not None:
-                return Range(number, number)
-            return evaluation.of(source) if (source := _derived(value)) else Range.of([self._made_up(value, sizes)])
+    def evaluation(self, sizes: Sizes, blocks: Mapping[int, Range] | None = None) -> Evaluation:
+        loaded = Range(sizes.added, sizes.added + min(sizes.rows, INDEX_MODULUS))
+        return Evaluation(self.opened, partial(self._given, sizes), loaded, blocks or {})
 
-        return Evaluation(outside, blocks)
+    def _given(self, sizes: Sizes, value: Value) -> int | Value:
+        number = sizes.chosen.get(value.data.key)
+        return (_derived(value) or self._made_up(value, sizes)) if number is None else number
 
-    def _made_up(self, value: Value, sizes: Sizes) -> Number:
-        known = self.symbols.get(value.data.key, value)
-        symbol: Symbol = known.data
-        words = [names.words(name) for name in symbol.names]
+    def _made_up(self, value: Value, sizes: Sizes) -> int:
+        symbol, role = self.symbols.get(value.data.key, value).data, self.role(value)
         if value.type.kind is Kind.FLOAT:
-            return 1e-5 if any("eps" in word for word in words) else 0.75
-        if value.type.is_pointer or value.type.name == "bool":
-            return 1 if value.type.is_pointer else sizes.variant % 2
-        kind = symbol.query[0] if symbol.query else ""
-        role, outward = self.role(known), None if symbol.constant else roles.stride_axis(symbol)
-        if kind == "sizeof" or (role is Role.SMALL and (kind or "size" in words[0])):
+            return 1
+        if value.type.name == "bool":
+            return sizes.variant % 2
+        if role is Role.SMALL and (symbol.query or "size" in names.words(symbol.names[0])):
             return 4
-        if outward is not None:
-            return self._contiguous(symbol, outward, sizes)
-        if any(map(_ZERO.search, words)) and role in (Role.OTHER, Role.HEAD_SIZE, Role.SMALL):
+        if (outward := self._outward(value)) is not None:
+            return self._contiguous(value, outward, sizes)
+        if any(map(seeds.may_be_zero, symbol.names)) and role in (Role.OTHER, Role.HEAD_SIZE, Role.SMALL):
             return 0
-        if any(map(_ONE.search, words)) and not kind:
+        if any(map(seeds.may_be_one, symbol.names)) and not symbol.query:
             return 1 + sizes.variant % 2
         if role is Role.ELEMENTS:
             return sizes.rows * sizes.columns * _FIXED[Role.BATCH] ** 2
@@ -101,9 +115,11 @@ class Sizer:
         halved = place is not None and (place >> (sizes.variant // 2 - 1)) % 2 == sizes.variant % 2
         return size // 2 if halved else size
 
-    def _contiguous(self, symbol: Symbol, outward: int, sizes: Sizes) -> int:
+    def _contiguous(self, stride: Value, outward: int, sizes: Sizes) -> int:
         shape = [sizes.columns, sizes.rows, _FIXED[Role.BATCH]]
-        if _counts_bytes(symbol):
+        size = self._size(stride)
+        is_listed_in_bytes = size.origin.measure is Measure.STRIDE and not names.is_stride(stride.data.query[0])
+        if is_listed_in_bytes or any(map(seeds.counts_bytes, size.names)):
             return 4 * math.prod(shape[:outward])
         return sizes.columns if outward else 1
 
@@ -153,6 +169,20 @@ def _derived(value: Value) -> Value | None:
     return sources[0] if sources else None
 
 
+def float_of(value: Value, evaluation: Evaluation) -> float:
+    """The core has only integers, so an argument that is a float is worked out here."""
+    origin = value.origin
+    if origin.op is Op.NUMBER:
+        return float(origin.data)
+    if origin.type.kind is Kind.INTEGER:
+        return float(evaluation.number(origin))
+    if origin.op in _ON_FLOATS:
+        left, right = (float_of(operand, evaluation) for operand in origin.args)
+        return 0.0 if origin.op is Op.DIV and not right else float(_ON_FLOATS[origin.op](left, right))
+    is_tiny = origin.op in (Op.SYMBOL, Op.CALL) and any(map(seeds.is_tiny, origin.data.names))
+    return 1e-5 if is_tiny else 0.75
+
+
 def host_inputs(value: Value) -> list[Value]:
     if value.op in (Op.SYMBOL, Op.CALL):
         return list(filter(None, [_derived(value)]))
@@ -174,16 +204,13 @@ def _pointer(value: Value) -> tuple[Value, ...]:
     return value.args[:1] if value.op in PASSING or value.op in (Op.OFFSET, Op.MEMBER, Op.MERGE, Op.CARRY) else ()
 
 
-def _counts_bytes(symbol: Symbol) -> bool:
-    return any(re.match(r"nb\d*$|.*bytes", name) for name in symbol.names)
-
-
 def _bytes(offset: Value) -> int:
     target = offset.type.target
     bits = target and (target.lanes * target.target.bits if target.lanes and target.target else target.bits)
     return (bits or 32) // 8
 
 
-def _span(address: Value, evaluation: Evaluation) -> Number:
+def _span(address: Value, evaluation: Evaluation) -> int:
+    there = evaluation.where_computed(address)
     offsets = (value for value in ancestors([address], _pointer) if value.op is Op.OFFSET)
-    return _bytes(address) + sum(max(evaluation.of(offset.args[1]).high, 0) * _bytes(offset) for offset in offsets)
+    return _bytes(address) + sum(max(there.number(offset.args[1]), 0) * _bytes(offset) for offset in offsets)

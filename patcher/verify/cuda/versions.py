@@ -6,18 +6,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 
+from codemods.core.obligations import ValueFits, value_obligations
 from codemods.cuda.analysis import Analysis, Kernel, View
 from codemods.cuda.launches import Launch as Site
-from codemods.cuda.overflows import offset_parts
 from codemods.cuda.types import Kind, builtin
 from codemods.cuda.values import Op, Value, ancestors
 from patcher.verify.cuda.arguments import Argument, NoLaunch, arguments_of
 from patcher.verify.cuda.building import Built
 from patcher.verify.cuda.changes import instantiations
-from patcher.verify.cuda.evaluation import Evaluation
+from patcher.verify.cuda.evaluation import Evaluation, OpenLaunch
 from patcher.verify.cuda.jobs import Launch, Program, Triple
 from patcher.verify.cuda.ptx import Entry, alone
-from patcher.verify.cuda.sizing import host_inputs
+from patcher.verify.cuda.sizing import float_of, host_inputs
 
 _MAX_THREADS = 1024
 _AMPLE_SHARED = 96 * 1024
@@ -40,10 +40,15 @@ class Version:
         return arguments_of(self.analysis.sources, self.view, self.entry)
 
     @cached_property
-    def narrow_offsets(self) -> list[Value]:
-        return [
-            v for v in offset_parts(self.view.trace) if v.type.is_narrow and v.type.bits == 32 and v.op is not Op.NUMBER
-        ]
+    def obligations(self) -> list[ValueFits]:
+        """The device's own, since a launch is given the host's results in exact arithmetic."""
+        everything = value_obligations(OpenLaunch(self.view).program())
+        return [own for own in everything if isinstance(own.node.source, Value) and own.node.source.on_device]
+
+    def wrapping(self, evaluation: Evaluation) -> dict[Value, ValueFits]:
+        """The 32-bit values that do not fit."""
+        broken = evaluation.broken(self.obligations)
+        return {own.node.source: own for own in broken if isinstance(own.node.source, Value)}
 
     @cached_property
     def program(self) -> Program:
@@ -65,19 +70,24 @@ class Version:
         return found
 
     def extents(self, evaluation: Evaluation, which: str) -> Triple:
-        x, y, z = (int(evaluation.number(size)) for size in self.site.extents(which))
+        x, y, z = (evaluation.number(size) for size in self.site.extents(which))
         return x, y, z
 
     def launch(self, evaluation: Evaluation, program: int) -> Launch:
         grid, block = self.extents(evaluation, "grid"), self.extents(evaluation, "block")
         if min(*grid, *block) < 1 or math.prod(block) > (self.entry.max_threads or _MAX_THREADS) or grid[0] >= 2**31:
             raise NoLaunch(f"the sizes give a grid of {grid} with blocks of {block}")
-        scalars = {}
+        scalars: dict[str, float] = {}
         for argument in (argument for argument in self.arguments if argument.slot.format != "P"):
             is_enum = argument.type.kind is Kind.UNKNOWN or argument.type.name == "enum"
             picks = re.search(rf"\b\w+\[{re.escape(argument.slot.name)}\]", self.kernel.function.syntax.compact)
-            number = 0 if is_enum or picks else evaluation.number(argument.value) if argument.value else 1
-            scalars[argument.slot.name] = float(number) if argument.type.kind is Kind.FLOAT else int(number)
+            value = argument.value
+            if is_enum or picks:
+                scalars[argument.slot.name] = 0
+            elif argument.type.kind is Kind.FLOAT:
+                scalars[argument.slot.name] = float_of(value, evaluation) if value else 1.0
+            else:
+                scalars[argument.slot.name] = evaluation.number(value) if value else 1
         return Launch(program, grid, block, self._shared_bytes(evaluation), scalars)
 
     def _shared_bytes(self, evaluation: Evaluation) -> int:
@@ -88,7 +98,7 @@ class Version:
             v.op is Op.CALL or (v.op is Op.SYMBOL and v.data.constant and v.data.key not in self.constants)
             for v in ancestors([size], host_inputs)
         )
-        wanted = max(int(evaluation.number(size)) if size else 0, _AMPLE_SHARED * guessed)
+        wanted = max(evaluation.number(size) if size else 0, _AMPLE_SHARED * guessed)
         if wanted > 2 * _AMPLE_SHARED and not guessed:
             raise NoLaunch(f"the sizes need {wanted:,} bytes of shared memory")
         return min(wanted, 2 * _AMPLE_SHARED)

@@ -10,20 +10,22 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from codemods.core import form
 from codemods.core.integers import GRID_YZ_LIMIT, INT32_LIMIT
-from codemods.cuda.bounds import loop_limit
+from codemods.core.loops import stop_of
+from codemods.core.ranges import Range
 from codemods.cuda.overflows import offset_parts
 from codemods.cuda.values import Op, Value, ancestors
 from codemods.priors.model import Role
+from patcher.verify.concrete import span_of
 from patcher.verify.cuda.arguments import NoLaunch, index_buffers
-from patcher.verify.cuda.evaluation import Range
 from patcher.verify.cuda.jobs import PERIOD, Launch, Trial, Triple, Window, Witness
 from patcher.verify.cuda.planner import Planner
 from patcher.verify.cuda.sizing import Sizes, host_inputs
 
 _MAX_WITNESSES = 8
 _MAX_OVERSIZED_THREADS = 2**27
-_GROWING = (Role.ROWS, Role.ELEMENTS, Role.BATCH, Role.HIDDEN, Role.OTHER, Role.VOCABULARY)
+_GROWING = (Role.STRIDE, Role.ROWS, Role.ELEMENTS, Role.BATCH, Role.HIDDEN, Role.OTHER, Role.VOCABULARY)
 
 
 def offset_witnesses(planner: Planner, missed: Set[Value]) -> tuple[Witness, ...]:
@@ -45,14 +47,17 @@ class _Offsets:
 
     def witnesses(self) -> Iterator[Witness]:
         view, evaluation = self.planner.original.view, self.sizer.evaluation(self.sizes)
-        limits = [limit for v in view.trace.values if v.op is Op.CARRY and (limit := loop_limit(v))]
+        carried = (self.sizer.opened.node(value) for value in view.trace.values if value.op is Op.CARRY)
+        stops = (stop[0] for node in carried if isinstance(node, form.Carried) and (stop := stop_of(node)))
+        leaves = (node.source for node in form.ancestors(stops) if isinstance(node, form.Unknown))
+        limits = [source for source in leaves if isinstance(source, Value)]
         # A loop over a size that has grown by billions would neither end nor give the same results.
         looped_over = {v.data.key for v in ancestors(limits, host_inputs) if v.op in (Op.SYMBOL, Op.CALL)}
-        symbols = [v for v in self.sizer.symbols.values() if not v.data.constant and self.sizer.role(v) in _GROWING]
-        symbols.sort(key=lambda v: (v not in self.sizer.strides, _GROWING.index(self.sizer.role(v))))
+        symbols = [v for v in self.sizer.symbols.values() if _can_grow(self.planner, v)]
+        symbols.sort(key=lambda v: _GROWING.index(self.sizer.role(v)))
         for symbol in (symbol for symbol in symbols if symbol.data.key not in looped_over):
             key, name = symbol.data.key, symbol.data.names[-1]
-            start = int(evaluation.number(symbol))
+            start = evaluation.number(symbol)
             room = INT32_LIMIT - start if symbol.type.is_narrow and not symbol.data.sources() else 2**37
             moves = [self.sizes.with_values({key: start + step}) for step in _steps(room)]
             for at_end in (False, True):
@@ -76,16 +81,13 @@ class _Offsets:
                 return
             blocks = {axis: Range(first[axis], first[axis] + self.near.grid[axis] - 1) for axis in range(3)}
             evaluation, added = self.sizer.evaluation(sizes, blocks), dict.fromkeys(indexed, sizes.added)
-            wrapping = [
-                v
-                for v in self.planner.wrapping(self.planner.original, evaluation)
-                if v.op is not Op.ASSIGN or v.origin.on_device
-            ]
+            broken = self.planner.original.wrapping(evaluation)
+            wrapping = [span_of(own.bounds(evaluation)) for own in broken.values()]
             window = Window(original, first, self.near.grid, added)
             if not wrapping:
                 control = window
-            elif max(evaluation.of(value).high for value in wrapping) > 2**32:
-                remaining = self.planner.wrapping(self.planner.patched[patched.program - 1], evaluation)
+            elif any(span and span.high > 2**32 for span in wrapping):
+                remaining = self.planner.patched[patched.program - 1].wrapping(evaluation)
                 if not remaining or not self.missed.isdisjoint(remaining):
                     text, far = describe(sizes), replace(window, launch=patched)
                     yield Witness(text, self.planner.buffers, self.whole, control, window, far, bool(remaining))
@@ -128,11 +130,14 @@ def _oversized(planner: Planner, axis: int) -> Trial | None:
                 if (
                     original.grid[axis] > GRID_YZ_LIMIT
                     and small
-                    and not planner.wrapping(planner.original, sizer.evaluation(sizes))
+                    and not planner.original.wrapping(sizer.evaluation(sizes))
                 ):
                     return Trial(planner.buffers, original, patched)
     return None
 
 
 def _can_grow(planner: Planner, value: Value) -> bool:
-    return value.data.key in planner.sizer.symbols and not value.data.constant and planner.sizer.role(value) in _GROWING
+    sizer = planner.sizer
+    if value.data.key not in sizer.symbols or value.data.constant:
+        return False
+    return value in sizer.strides if sizer.role(value) is Role.STRIDE else sizer.role(value) in _GROWING

@@ -16,13 +16,13 @@ from codemods.triton.host import Frame, Host
 from codemods.triton.launches import Launch
 from codemods.triton.modules import Project
 from codemods.triton.passing import argument_nodes
-from codemods.triton.ranked import oversized
-from codemods.triton.roles import Roles
-from codemods.triton.strides import stride_source
+from codemods.triton.ranked import lowered, oversized
 from codemods.triton.syntax import dotted
+from codemods.triton.tensors import stride_source
 from codemods.triton.values import Op, Symbol, ancestors
+from patcher.verify.concrete import Span
 from patcher.verify.jobs import Call, Column, HostCode, Scalar, Trial
-from patcher.verify.plan.ranges import Inputs, Ranges, Span
+from patcher.verify.plan.ranges import Inputs, OpenLaunch, Ranges
 from patcher.verify.plan.sketch import Sketch, Sketcher
 from patcher.verify.plan.uses import Kind, Uses
 from patcher.verify.plan.valuation import Unknown, Valuation
@@ -38,7 +38,7 @@ class Pairing:
     def __init__(self, sketcher: Sketcher, patched: Kernel, project: Project) -> None:
         self.sketcher, self.patched, self.project = sketcher, patched, project
         self.uses = Uses(patched)
-        self._roles = [Roles(launch) for launch in patched.launches]
+        self._opened = [OpenLaunch(self.uses, site) for site in lowered(patched)]
         self.added = [name for name in patched.flow.parameters if name not in sketcher.kinds]
         self._kinds = {name: sketcher.kinds.get(name) or self.uses.kind(name) for name in patched.flow.parameters}
         if len(patched.launches) != len(sketcher.kernel.launches):
@@ -53,8 +53,7 @@ class Pairing:
         }
 
     def _valuation(self, sketch: Sketch) -> Valuation:
-        index = sketch.scenario.launch
-        return Valuation(self.patched.launches[index], self._roles[index], sketch.valuation.scenario)
+        return Valuation(self._opened[sketch.scenario.launch], sketch.valuation.scenario)
 
     def call(self, sketch: Sketch) -> Call:
         """Expressions that the patch changed may ask for sizes of tensors, which only the sketch knows."""
@@ -85,10 +84,10 @@ class Pairing:
 
     def ranges_of(self, call: Call, columns: Mapping[str, tuple[Column, ...]], loops: bool = False) -> Ranges:
         """Of the patched kernel, with its added flags left open, since trials run both of their arms."""
-        open_flags = {self.patched.flow.parameters[name]: Span(0, 1) for name in self._defaulted(call)}
+        open_flags = {self.patched.flow.parameters[name] for name in self._defaulted(call)}
         absences = (value for value in self.patched.flow.values if value.op is Op.IS_NONE and loops)
-        open_flags |= {value: Span(0, 1) for value in absences if value.args[0].origin.data in self.added}
-        return Ranges(self.uses, Inputs(call.grid, call.scalars, columns), open_flags)
+        open_flags |= {value for value in absences if value.args[0].origin.data in self.added}
+        return Ranges(self._opened[0], Inputs(call.grid, call.scalars, columns, open_flags))
 
     def _defaulted(self, call: Call) -> list[str]:
         return [n for n in self.added if n in self.patched.function.defaults and isinstance(call.scalars.get(n), bool)]
@@ -113,7 +112,7 @@ class Pairing:
         if not self.caps_grid:
             return []
         own = sketch.valuation
-        variants = (Valuation(own.launch, own.roles, replace(own.scenario, cap=cap)) for cap in (1, 2))
+        variants = (Valuation(own.opened, replace(own.scenario, cap=cap)) for cap in (1, 2))
         calls = (self.call(replace(sketch, valuation=valuation)) for valuation in variants)
         return [call for call in calls if call.grid != tuple(sketch.inputs.grid)]
 

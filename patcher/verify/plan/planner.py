@@ -10,8 +10,8 @@ from codemods.triton.analysis import Kernel
 from codemods.triton.kernels import JitFunction
 from codemods.triton.modules import Project
 from codemods.triton.overflows import Overflows
-from codemods.triton.values import Op, Value
 from codemods.triton.ranked import widths_of
+from codemods.triton.values import Op, Value
 from patcher.verify.jobs import Job, Trial
 from patcher.verify.lift import lift
 from patcher.verify.plan.grid_witnesses import GridWitnesses, plan_oversized

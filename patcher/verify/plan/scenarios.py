@@ -178,7 +178,7 @@ class Scenarios:
         sides = [side for value in ancestors(sources[-1:]) if value.op is Op.COMPARE for side in value.args]
         numbers = [*sorted(filter(None, map(now.valuation.number, sides)), reverse=True), *_near(_constants(sources))]
         # Rows are the last to be resized, since the other launches of a check are grown from them.
-        sizes = sorted((s for s in symbols if not s.tensor), key=lambda s: now.valuation.roles.of(s) in _DATA)
+        sizes = sorted((s for s in symbols if not s.tensor), key=lambda s: now.valuation.opened.role(s) in _DATA)
         resized = [
             {symbol.key: number} for symbol in sizes for number in dict.fromkeys(numbers) if _may_be(symbol, number)
         ]

@@ -10,11 +10,11 @@ from codemods.priors.model import Role
 from codemods.triton import tensors
 from codemods.triton.analysis import Kernel
 from codemods.triton.launches import Launch
-from codemods.triton.roles import Roles
-from codemods.triton.strides import stride_order, stride_source
+from codemods.triton.ranked import lowered
 from codemods.triton.values import Op, Symbol, ancestors, before_loads
+from patcher.verify.concrete import Span
 from patcher.verify.jobs import Buffer, Column, Scalar
-from patcher.verify.plan.ranges import Inputs, Ranges, Span
+from patcher.verify.plan.ranges import Inputs, OpenLaunch, Ranges
 from patcher.verify.plan.uses import Content, Kind, Uses
 from patcher.verify.plan.valuation import Scenario, Valuation
 
@@ -57,23 +57,23 @@ def sentinel_key(table: str) -> str:
 class Sketcher:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.uses = kernel, Uses(kernel)
-        self.roles = [Roles(launch) for launch in kernel.launches]
+        self.opened = [OpenLaunch(self.uses, site) for site in lowered(kernel)]
         self.kinds = {name: self.uses.kind(name) for name in kernel.flow.parameters}
         self.contents = {name: self.uses.content(name) for name, kind in self.kinds.items() if kind is Kind.POINTER}
 
     def outline(self, scenario: Scenario, strides: Mapping[str, int] | None = None) -> Sketch:
         """A sketch with the given strides, or with the host's, which is enough to tell which branches it takes."""
-        launch = self.kernel.launches[scenario.launch]
-        valuation = Valuation(launch, self.roles[scenario.launch], scenario)
+        opened = self.opened[scenario.launch]
+        valuation = Valuation(opened, scenario)
         if packed := self._packed_batch(valuation):
-            valuation = Valuation(launch, valuation.roles, replace(scenario, choices={**packed, **scenario.choices}))
+            valuation = Valuation(opened, replace(scenario, choices={**packed, **scenario.choices}))
         values = {name: valuation.argument(name, kind) for name, kind in self.kinds.items()}
         given = [name for name, value in values.items() if isinstance(value, Symbol) or self._is_tensor(name, value)]
         given = [name for name in given if type(scenario.choices.get(name)) is not int]
         scalars: dict[str, Scalar] = {name: value for name, value in values.items() if name not in given}
         columns = {name: found for name in given if (found := self._columns(name, given, valuation))}
         inputs = Inputs(valuation.grid() or self._any_grid(valuation), {**scalars, **(strides or {})}, columns)
-        return Sketch(scenario, valuation, Ranges(self.uses, inputs), strides or {})
+        return Sketch(scenario, valuation, Ranges(opened, inputs), strides or {})
 
     def sketch(self, scenario: Scenario) -> Sketch:
         return self.outline(scenario, self._lay_out(self.outline(scenario)))
@@ -100,7 +100,7 @@ class Sketcher:
                 tensor = value.data.axis_of[0]
                 if any(tensor.shape is table.shape for table in tables):
                     sizes[value.data.key] = 2 * sequences
-                elif valuation.roles.of(value.data) is Role.BATCH:
+                elif valuation.opened.role(value.data) is Role.BATCH:
                     sizes[value.data.key] = sequences + 1 if any(map(names.is_per_sequence, tensor.names)) else 1
         return sizes
 
@@ -143,8 +143,8 @@ class Sketcher:
         """Each stride clears all that the kernel adds to the same pointer at a finer step, so nothing overlaps."""
         launch, inputs = outline.valuation.launch, outline.inputs
         groups: dict[object, list[str]] = {}
-        for name in stride_order(self.kernel.addresses, launch):
-            source = stride_source(launch.arguments[name])
+        for name in self.uses.strides(launch):
+            source = tensors.stride_source(launch.arguments[name])
             if isinstance(inputs.scalars.get(name), int) and not self.stepped(name) <= inputs.scalars.keys():
                 groups.setdefault(source.args[0].data.shape if source else frozenset(self.stepped(name)), []).append(
                     name
@@ -158,9 +158,8 @@ class Sketcher:
             for level in range(max(map(len, chosen), default=0)):
                 current = [group[level] for group in chosen if level < len(group)]
                 stepped = {tensor for name in current for tensor in self.stepped(name)}
-                inner = Ranges(self.uses, replace(inputs, scalars={**inputs.scalars, **strides})).footprints(
-                    only=stepped
-                )
+                so_far = replace(inputs, scalars={**inputs.scalars, **strides})
+                inner = Ranges(outline.ranges.launch, so_far).footprints(only=stepped)
                 for name in current:
                     extent = max((inner[t].high + 1 for t in self.stepped(name) if t in inner), default=1)
                     strides[name] = _stride(launch, outline.valuation, name, extent, exact=indexing)
@@ -209,7 +208,7 @@ class Sketcher:
 
 
 def _stride(launch: Launch, valuation: Valuation, name: str, extent: int, exact: bool) -> int:
-    source = stride_source(launch.arguments[name])
+    source = tensors.stride_source(launch.arguments[name])
     dense = tensors.dense_stride(source) if source else None
     stated = valuation.number(dense) if dense else None
     if stated == 1 or extent <= 1:

@@ -1,25 +1,24 @@
 """What a kernel does with each parameter, which decides what can be passed for it."""
 
 import operator
-import re
 from enum import Enum, auto
 from functools import cached_property
 
-from codemods.priors import names
+from codemods.priors import names, seeds
 from codemods.priors.model import Role
 from codemods.triton.addresses import arms, magnitude_inputs
 from codemods.triton.analysis import Kernel
 from codemods.triton.intrinsics import FLOAT_MATH
+from codemods.triton.launches import Launch
 from codemods.triton.protocols import protocol_steps
+from codemods.triton.tensors import stride_source
 from codemods.triton.values import Op, Value, ancestors, before_loads, comparisons
 from patcher.verify.jobs import Scalar
 
 _COUNTS = frozenset({Op.PID, Op.PROGRAMS, Op.ARANGE, Op.COUNTER, Op.BLOCK_INDEX})
 _INTEGERS_ONLY = frozenset({Op.DIV, Op.CDIV, Op.MOD, Op.SHL, Op.SHR, Op.POW2})
-_OFFSET_TABLE = re.compile(r"(?:^|_)(?:cu|indptr|start_loc|lens_loc|offsets|starts?)(?:_|$)")
-_LENGTHS = re.compile(r"(?:^|_)(?:seq_?|ctx)?len(?:s|gths?)?(?:_|$)|^num_")
 REARRANGING = frozenset({"interleave", "join", "split", "cat", "item"})
-_FRACTIONS = re.compile(r"scal(?:e|ing)$|eps")
+_MAX_RANK = 16
 _LOGIC = frozenset({Op.NOT, Op.AND, Op.OR})
 
 
@@ -117,12 +116,36 @@ class Uses:
             return Kind.DTYPE
         if users and all(user.op is Op.OPAQUE and user.data == "dot" for user in users):
             return Kind.OPTION
-        if is_fraction(name):
+        if seeds.is_fraction(name):
             return Kind.FLOAT
         compared = any(isinstance(arg.origin.data, int) for u in users if u.op is Op.COMPARE for arg in u.args)
         sized = names.size_role(name) or names.is_stride(name) or "seed" in name.lower() or len(name) == 1
         shapes = any(user.op is Op.TUPLE for user in users)
         return Kind.INTEGER if sized or shapes or (compared and parameter.constexpr) or not users else Kind.FLOAT
+
+    def strides(self, launch: Launch) -> list[str]:
+        """The stride parameters, innermost first: by the tensor's axes, or else as listed, outer ones first."""
+        ranked: dict[str, tuple[int, int]] = {}
+        first_seen: dict[object, int] = {}
+        for position, (name, parameter) in enumerate(self.flow.parameters.items()):
+            argument = launch.arguments[name]
+            if parameter not in self.addresses.offsets:
+                continue
+            if source := stride_source(argument):
+                shape = source.args[0].data.shape
+                axis = _MAX_RANK if source.data == shape.unit_axis else source.data % (shape.rank or _MAX_RANK)
+                ranked[name] = (first_seen.setdefault(shape, position), axis)
+            elif argument.op is Op.SYMBOL and not argument.data.axis_of and self._reads_as_stride(parameter):
+                if any(names.size_role(alias) and not names.is_stride(alias) for alias in argument.data.names):
+                    continue  # The host passes a size, such as `n_cols`, which says more than the kernel can.
+                ranked[name] = (position, 0)
+        return sorted(ranked, key=ranked.__getitem__, reverse=True)
+
+    def _reads_as_stride(self, parameter: Value) -> bool:
+        if names.abbreviates_stride(parameter.data):
+            aliases = self.flow.aliases(parameter, (Op.SAME, Op.CAST))
+            return all(user.op is Op.MUL or user in aliases for alias in aliases for user in self.flow.users[alias])
+        return names.is_stride(parameter.data)
 
     def modes(self, name: str) -> list[Scalar]:
         """The constants that a parameter selects between."""
@@ -163,13 +186,13 @@ class Uses:
             equated = any(isinstance(constant, int) for user in users for constant in _equated(user))
             tested = equated or any(read in self._tests for read in reads)
             return Content.FLAGS if tested else Content.BITS if names.is_index_tensor(name) else Content.DATA
-        if _OFFSET_TABLE.search(names.words(name)) or self.gives_lengths(name):
+        if seeds.holds_offsets(name) or self.gives_lengths(name):
             return Content.OFFSETS
         if any(read.data.writes for read in reads):
             return Content.COUNTERS
         if len(reads) > 1 and all(map(_steps_by_two, reads)):
             return Content.PAIRS
-        return Content.LENGTHS if _LENGTHS.search(names.words(name)) or self._only_limits(reads) else Content.IDS
+        return Content.LENGTHS if seeds.holds_lengths(name) or self._only_limits(reads) else Content.IDS
 
     def _only_limits(self, reads: list[Value]) -> bool:
         offsets = [offset for _, offset in self.addresses.additions()]
@@ -186,10 +209,6 @@ class Uses:
         tests = [user for read in self.reads[name] for user in self.users(read, casts=True) if user.op is Op.COMPARE]
         facts = [fact for test in tests for holds in (True, False) for fact in comparisons(test, holds)]
         return {large.data for _, large, strictly in facts if strictly and large.op is Op.PARAM and not large.constexpr}
-
-
-def is_fraction(name: str) -> bool:
-    return bool(_FRACTIONS.search(names.words(name)))
 
 
 def loaded(value: Value) -> Value:

@@ -1,21 +1,19 @@
 """Giving numbers to the sizes and flags that reach a launch, and working the host code out from them."""
 
 import operator
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from codemods.core.integers import GRID_YZ_LIMIT
-from codemods.priors import names
+from codemods.priors import names, seeds
 from codemods.priors.model import Role
 from codemods.triton import tensors
-from codemods.triton.launches import Launch
-from codemods.triton.roles import Roles
 from codemods.triton.values import ARITHMETIC, Op, Symbol, Value, ancestors
 from patcher.verify.jobs import DType, Scalar
-from patcher.verify.plan.uses import Kind, is_fraction
+from patcher.verify.plan.ranges import OpenLaunch
+from patcher.verify.plan.uses import Kind
 
 # Rows and elements end in a partial tile, but stay multiples of 16: Triton compiles other code for other numbers.
 SMALL: Mapping[Role, int] = {
@@ -34,10 +32,10 @@ SMALL: Mapping[Role, int] = {
     Role.PAGES: 16,
     Role.SMALL: 1,
     Role.OTHER: 16,
-    Role.STRIDE: 1,
+    Role.SETTING: 64,
+    Role.STRIDE: 16,
 }
 _FLOAT = 0.5
-_QUERY_HEADS = re.compile(r"^h_?q$|(?:^|_)(?:q|qo|query)_?heads?")
 _LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "enable_fp_fusion")
 
 
@@ -74,8 +72,8 @@ def absence(symbol: Symbol) -> str:
 
 
 class Valuation:
-    def __init__(self, launch: Launch, roles: Roles, scenario: Scenario) -> None:
-        self.launch, self.roles, self.scenario = launch, roles, scenario
+    def __init__(self, opened: OpenLaunch, scenario: Scenario) -> None:
+        self.opened, self.launch, self.scenario = opened, opened.site.launch, scenario
         self.sizes_read: dict[str, tuple[Role, int]] = {}
         self._known: dict[tuple[Value, Kind], Any] = {}
 
@@ -188,7 +186,7 @@ class Valuation:
             return choices[symbol.key]
         if symbol.equals or (symbol.default and not symbol.tensor):
             return self.of(symbol.equals or symbol.default, kind)  # type: ignore[arg-type]
-        sized = any(map(names.size_role, symbol.names)) and not any(map(is_fraction, symbol.names))
+        sized = any(map(names.size_role, symbol.names)) and not any(map(seeds.is_fraction, symbol.names))
         if symbol.axis_of or kind is Kind.INTEGER or (kind is Kind.FLOAT and sized):
             return self._size(symbol)
         if kind is Kind.POINTER or symbol.tensor:
@@ -198,20 +196,20 @@ class Valuation:
     def _size(self, symbol: Symbol) -> int:
         role = self._role(symbol)
         size = self.scenario.sizes[role]
-        if role is Role.HEADS and any(_QUERY_HEADS.search(names.words(name)) for name in symbol.names):
+        if role is Role.HEADS and any(map(seeds.counts_query_heads, symbol.names)):
             size *= self.scenario.queries_per_key
         self.sizes_read[symbol.key] = role, size
         return size
 
     def _role(self, symbol: Symbol) -> Role:
         """Where the host's names for a size disagree, the parameter that it is passed for decides."""
-        role, named = self.roles.of(symbol), set(filter(None, map(self.roles.named, symbol.names)))
+        role, named = self.opened.role(symbol), set(filter(None, map(self.opened.roles.named, symbol.names)))
         if len(named) > 1 or (role is Role.ELEMENTS and Role.HEADS in named):
             for name, value in self.launch.arguments.items():
                 while value.op is Op.MERGE and not any(v.op is Op.COMPARE for v in ancestors(value.args[:1])):
                     value = value.args[1 if self.holds(value.args[0]) else 2]
-                if value.data is symbol and self.roles.named(name) in (Role.HEADS, Role.ROWS, Role.HIDDEN):
-                    return self.roles.named(name) or role
+                if value.data is symbol and self.opened.roles.named(name) in (Role.HEADS, Role.ROWS, Role.HIDDEN):
+                    return self.opened.roles.named(name) or role
         return role
 
 
@@ -219,4 +217,4 @@ def _counts_processors(value: Value) -> bool:
     """Whether this is the GPU's number of processors, or else a fallback for it."""
     options = ancestors([value], lambda v: v.args[1:] if v.op is Op.MERGE else ())
     called = (name for v in options if v.op is Op.SYMBOL and not v.data.axis_of for name in v.data.names)
-    return any(names.counts_processors(name) and not is_fraction(name) for name in called)
+    return any(names.counts_processors(name) and not seeds.is_fraction(name) for name in called)

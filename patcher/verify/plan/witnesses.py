@@ -16,9 +16,8 @@ from codemods.priors.model import ORDINARY, Role
 from codemods.triton.addresses import magnitude_inputs
 from codemods.triton.analysis import Kernel
 from codemods.triton.overflows import Overflows
-from codemods.triton.values import Op, Value, ancestors
-from codemods.triton.widths import width_inputs
 from codemods.triton.ranked import widths_of
+from codemods.triton.values import Op, Value, ancestors
 from patcher.verify.jobs import Placement, Spread, Trial, Witness
 from patcher.verify.plan.pairing import Pairing
 from patcher.verify.plan.ranges import Ranges
@@ -75,7 +74,7 @@ class Witnesses:
 
     def _hits(self, stretch: Stretch) -> int:
         """How many of the offsets that the patch claims to cure wrap. 0 if one that it does not claim wraps too."""
-        wrapping = self._wrapping(stretch.at(stretch.far)[0])
+        wrapping = stretch.at(stretch.far)[0].ranges.wrapping()
         unclaimed = self._left if stretch.within_model else self._left | self._safe_within_model
         return 0 if wrapping & unclaimed else len(wrapping & self.overflows.risks.keys())
 
@@ -88,15 +87,6 @@ class Witnesses:
 
         far, edge = spread(stretch.far), _last_like(compact, spread, stretch)
         return Witness(stretch.description, compact, spread(stretch.control), far, edge, stretch.racing)
-
-    def _wrapping(self, sketch: Sketch) -> set[Value]:
-        """The 32-bit offsets that pass 2^31."""
-        addresses, ranges = self.sketcher.kernel.addresses, sketch.ranges
-        narrow = (v for v in addresses.offsets if v not in self.overflows.wide and v not in addresses.pointers)
-        large = [v for v in narrow if not v.constexpr and _high(ranges, v) >= INT32_LIMIT and ranges.reaches(v)]
-        arguments = {v for v in large if v.op is Op.PARAM}  # These arrive as 64 bits.
-        growing = (v for v in large if v.op in (Op.ADD, Op.SUB, Op.MUL, Op.SHL, Op.CARRIED))
-        return {v for v in growing if not arguments or arguments.isdisjoint(ancestors([v], width_inputs))}
 
     def _tensors(self, risk: Value) -> list[str]:
         obligation = self.overflows.risks[risk].obligation
@@ -115,7 +105,7 @@ class Witnesses:
             for name, table in inputs.columns.items()
         }
         moved = replace(inputs, scalars={**inputs.scalars, **added}, columns=columns)
-        return Sketch(base.scenario, base.valuation, Ranges(self.sketcher.uses, moved), base.strides)
+        return Sketch(base.scenario, base.valuation, Ranges(base.ranges.launch, moved), base.strides)
 
     # A huge stride
 
@@ -146,7 +136,7 @@ class Witnesses:
             if (
                 fits
                 and step >= 3 * _PAGE
-                and self._wrapping(self._adding(base, {name: step})) <= self.overflows.risks.keys()
+                and self._adding(base, {name: step}).ranges.wrapping() <= self.overflows.risks.keys()
             ):
                 steps[name] = step
                 copies |= {
@@ -233,7 +223,6 @@ class Witnesses:
         at = partial(moved_up, base, move, granule)
         probe, shifts = at(4)
         fastest = self._slope(base, probe, 4)
-        addresses = self.sketcher.kernel.addresses
         exposed = {name for value in self.overflows.risks for name in self._tensors(value)}
         slopes = [shifts[name].shift / 4 for name in exposed if name in shifts]
         if fastest <= 0 or not slopes:
