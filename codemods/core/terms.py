@@ -45,6 +45,13 @@ def joined(first: Terms, second: Terms) -> Terms:
     return first | {product: max(first.get(product, 0), factor) for product, factor in second.items()}
 
 
+def spelled_powers(product: Product) -> tuple[list[str], list[str]]:
+    """The sizes that it multiplies, and those that it divides by."""
+    powers = sorted((atom.spelling, power) for atom, power in product if isinstance(atom, Size))
+    above = [text for text, power in powers for _ in range(power)]
+    return above, [text for text, power in powers for _ in range(-power)]
+
+
 def divides(small: Product, large: Product) -> bool:
     """Whether `large` is `small` times sizes that are at least 1."""
     return all(power > 0 and (atom.least or 0) >= 1 for atom, power in multiplied(large, inverse(small)))
@@ -83,7 +90,9 @@ class Ceilings:
     def _positive(self, amount: Amount) -> Terms:
         terms: Terms = {}
         for monomial, factor in terms_of(amount).items():
-            for atom in monomial if factor < 0 or len(monomial) > 1 else ():
+            # One factor of any sign does no harm: where it is negative, so is the term.
+            unsure = [atom for atom in monomial if atom.least is None or atom.least < 0]
+            for atom in monomial if factor < 0 or len(unsure) > 1 else ():
                 self.require_natural(atom)
             if factor > 0:
                 terms[frozenset((atom, monomial.count(atom)) for atom in monomial)] = factor

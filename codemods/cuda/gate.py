@@ -1,157 +1,187 @@
-"""Choosing the width of a kernel's offsets at each launch, from a bound on every value that was widened.
+"""Choosing the width of a kernel's offsets at each launch.
 
-Unlike the estimates in bounds.py this goes into the patch. It holds as long as no integer argument is negative.
+Signed overflow is undefined, so every value whose width is chosen has to fit, and not only the last of a sum.
 """
 
 import math
-from collections.abc import Sequence
-from functools import reduce
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 
+from codemods.core import form
+from codemods.core.form import Constant, Input, Node, Unknown
+from codemods.core.gate import Exit, NoGate, gate_for
+from codemods.core.integers import INT32, INT64, UINT32, Integer
+from codemods.core.obligations import can_wrap
+from codemods.core.sizes import Size
+from codemods.core.terms import Terms, divides, spelled_powers
 from codemods.cuda import spelling
 from codemods.cuda.analysis import Analysis, Kernel
-from codemods.cuda.bounds import loop_limit, loop_steps
 from codemods.cuda.launches import Launch
+from codemods.cuda.lowering import Lowering
 from codemods.cuda.macros import Span
 from codemods.cuda.overflows import Overflow
 from codemods.cuda.spelling import span_of
-from codemods.cuda.values import Op, Value, Variable
+from codemods.cuda.types import Accessor, Kind
+from codemods.cuda.values import ARITHMETIC, Op, Value, Variable
 from codemods.cuda.variants import with_variants
-from codemods.cuda.widening import Plan
+from codemods.cuda.widening import Plan, Widths, type_span
 from codemods.patches import Edit, NoFix
-from codemods.polynomial import Polynomial, divides
 
-Limit = Polynomial[str]
 _MAX_CONDITION = 600
+_LIFTED = (form.GridAxis(1), form.GridAxis(2))
+"""A grid loop may take these past any limit."""
+_MEASURES = ("size", "stride", "numel")
 
 
 def gated_edits(analysis: Analysis, kernel: Kernel, overflows: Sequence[Overflow], plan: Plan) -> list[Edit]:
     function = kernel.function
     if plan.needs_unsigned or not function.is_kernel or not kernel.launches:
         raise NoFix("its width cannot be chosen at launch")
+    values = (value for overflow in overflows for value in (*overflow.values, *overflow.view.trace.values))
+    if plan.splits or any(_is_retyped_member(value, plan) for value in values):
+        raise NoFix("the type of a field or an accessor cannot be chosen at launch")
     whole = span_of(function.syntax)
     name = spelling.unused_name("offset_t", function.syntax.text)
 
     def in_kernel(span: Span) -> str | None:
         return name if whole.holds(span) else None
 
-    widened = {(v.op, v.syntax) for overflow in overflows for v in overflow.values if v.on_device}
-    widened |= {(v.op, v.data.declared) for o in overflows for v in o.values if v.op is Op.ASSIGN and v.on_device}
-    conditions = {}
-    for launch in kernel.launches:
-        values = analysis.view(function, launch).trace.values
-        wanted = [v for v in values if v.op is Op.ASSIGN and (v.op, v.data.declared) in widened]
-        wanted += [v for v in values if v.syntax and v.op not in (Op.READ, Op.ASSIGN) and (v.op, v.syntax) in widened]
-        conditions[launch] = _Limits(analysis, launch).condition(wanted)
+    try:
+        conditions = {launch: _GatedLaunch(analysis, kernel, launch, plan).condition() for launch in kernel.launches}
+    except NoGate as reason:
+        raise NoFix(f"no bound is known at the launch: {reason}") from None
     arguments = ("int", spelling.wide_name(analysis.sources, function.syntax.file, True))
     return with_variants(analysis, function, f"typename {name}", arguments, conditions, plan.edits(analysis, in_kernel))
 
 
-class _Limits:
-    def __init__(self, analysis: Analysis, launch: Launch) -> None:
-        self.sources, self.launch = analysis.sources, launch
-        self._positive: set[str] = set()
-        self._known: dict[Value, Limit | None] = {}
+def _is_retyped_member(value: Value, plan: Plan) -> bool:
+    if isinstance(value.data, Accessor):
+        return value.data.spelled.span in plan.retyped
+    holder = value.data if isinstance(value.data, Variable) else value.type
+    return holder.declared is not None and holder.declared.is_field and type_span(holder) in plan.retyped
 
-    def condition(self, values: Sequence[Value]) -> str:
-        limits: list[Limit] = []
-        for limit in (self._collapsed(self.of(value)) for value in values):
-            if not any(other.covers(limit, self._positive.__contains__) for other in limits):
-                limits = [other for other in limits if not limit.covers(other, self._positive.__contains__)] + [limit]
-        text = " && ".join(f"{_spelled(limit)} < INT_MAX" for limit in limits)
-        if not text or len(text) > _MAX_CONDITION:
+
+class _GatedLaunch(Lowering):
+    """A kernel whose graph is cut at one launch, so that its sizes are the text of the arguments."""
+
+    def __init__(self, analysis: Analysis, kernel: Kernel, launch: Launch, plan: Plan) -> None:
+        super().__init__(analysis.view(kernel.function, launch))
+        self.sources, self.launch, self.widths = analysis.sources, launch, Widths(plan)
+        self._spelled: dict[str, Size] = {}
+        self._natural: set[Size] = set()
+        self._integers: set[Size] = set()
+
+    def condition(self) -> str:
+        gate = gate_for([*self.grid, *self._block], self._natural, list(self._exits()))
+        # One test serves for all that are known to be signed integers.
+        joint = [size.spelling for size in gate.signed if size in self._integers]
+        signed = [f"({' | '.join(joint)})"] if len(joint) > 1 else joint
+        signed += [size.spelling for size in gate.signed if size not in self._integers]
+        bounds = dict.fromkeys(f"{_text(_collapsed(terms))} < INT_MAX" for terms in gate.bounds)
+        text = " && ".join([*bounds, *(f"{size} >= 0" for size in signed)])
+        if len(text) > _MAX_CONDITION:
             raise NoFix("the condition would be too long to review")
         return text
 
-    def _collapsed(self, limit: Limit) -> Limit:
-        """`n * grid.x + n` is at most `2 * n * grid.x`, since a grid is never empty."""
-        terms = dict(limit.terms)
-        for small in sorted(terms, key=len):
-            larger = (t for t in terms if t != small and divides(small, t, self._positive.__contains__))
-            if (target := next(larger, None)) is not None:
-                terms[target] += terms.pop(small)
-        return Polynomial(terms)
+    def _exits(self) -> Iterator[Exit]:
+        for value in self.view.trace.values:
+            if not (value.on_device and self.widths.grew(value)):
+                continue
+            node, branches = self.node(value), self.conditions(value.conditions)
+            if isinstance(index := form.plain(node), form.Index) and index.axis not in _LIFTED:
+                continue  # The hardware keeps it within an `int`.
+            is_copy = isinstance(node, form.Carried) or (isinstance(node, form.Convert) and node.operand.type == INT32)
+            is_cut = node.source is value and can_wrap(node) and not is_copy
+            # The narrow type is `int`, whatever the value was.
+            becomes_signed = node.type == UINT32
+            if is_cut or becomes_signed:
+                yield Exit(node, branches)
+            if value.op is Op.CDIV and isinstance(node, form.Arithmetic):
+                yield Exit(node.left, branches)
 
-    def _atom(self, value: Value) -> Limit:
+    @cached_property
+    def grid(self) -> Sequence[Node]:
+        return self._extents("grid", self.launch.grid)
+
+    @cached_property
+    def _block(self) -> Sequence[Node]:
+        return self._extents("block", self.launch.block)
+
+    def _extents(self, which: str, whole: Value) -> list[Node]:
+        extents = [self.node(extent) for extent in self.launch.extents(which)]
+        text = self._repeated(whole) if whole.op is Op.READ and whole.type.kind is not Kind.INTEGER else None
+        for axis, extent in enumerate(extents):
+            if isinstance(extent, Unknown) and text:
+                extents[axis] = self._size(f"{text}.{'xyz'[axis]}", UINT32)
+        return extents
+
+    def _builtin(self, name: str, axis: int) -> Node:
+        """The block's own size is a closer bound than the hardware's, and cancels."""
+        if name == "threadIdx":
+            return form.Index(UINT32, form.ThreadAxis(axis), form.ZERO, self._block[axis], form.ONE)
+        return super()._builtin(name, axis)
+
+    def _lowered(self, value: Value) -> Node:
+        if value.type.is_pointer:
+            return form.Pointer()
+        is_field = value.op is Op.READ and not isinstance(value.data, Variable) and not value.args[0].on_device
+        if value.on_device and value.op is not Op.SYMBOL and not (is_field and value.number is None):
+            return super()._lowered(value)
         if value.number is not None:
-            return Polynomial.number(value.number)
-        spelled = self.launch.call.syntax
-        if value.syntax is None or not spelled.holds(value.syntax) or not spelling.is_pure(value.syntax):
-            raise NoFix("an argument cannot be repeated in a condition")
-        if not span_of(spelled).holds(span_of(value.syntax)):
-            raise NoFix("an argument is spelled in a macro")
-        return Polynomial.of(spelling.operand(self.sources, value.syntax))
+            return Constant(value.number, INT32 if INT32.fit(value.number) == value.number else INT64)
+        text = None if value.on_device else self._repeated(value)
+        if text is None or value.type.kind not in (Kind.INTEGER, Kind.UNKNOWN):
+            return Unknown(INT64, "the launch cannot spell it", form.FIXED)
+        if not self._is_edited(value):
+            return self._argument(value, text)
+        if value.op in ARITHMETIC or value.op is Op.CAST:
+            return super()._lowered(value)
+        return Unknown(INT64, "the patch changes an argument", form.FIXED)
 
-    def _extent(self, which: str, axis: int) -> Limit:
-        whole = self.launch.grid if which == "grid" else self.launch.block
-        size = self.launch.extents(which)[axis]
-        if size.number is not None or size is whole or (size.syntax and self.launch.call.syntax.holds(size.syntax)):
-            found = self._atom(size)
-        elif whole.op is Op.READ and spelling.is_pure(whole.syntax):
-            found = Polynomial.of(f"{spelling.operand(self.sources, whole.syntax)}.{'xyz'[axis]}")
-        else:
-            raise NoFix("the grid cannot be repeated in a condition")
-        self._positive |= {name for product in found.terms for name, _ in product}
-        return found
+    def _argument(self, value: Value, text: str) -> Node:
+        is_integer = value.type.kind is Kind.INTEGER
+        type_ = Integer(value.type.bits, not value.type.signed) if is_integer else INT64
+        node = self._size(text, INT64 if self.widths.grew(value) else type_)
+        query = value.symbol.query if value.symbol and value.op in (Op.SYMBOL, Op.CALL) else None
+        if type_.unsigned or (query and query[0] in _MEASURES):
+            self._natural.add(node.size)
+        if is_integer:
+            self._integers.add(node.size)
+        return node
 
-    def of(self, value: Value) -> Limit:
-        if value not in self._known:
-            self._known[value] = None
-            self._known[value] = self._compute(value)
-        if (found := self._known[value]) is None:
-            raise NoFix("a value depends on itself")
-        return found
+    def _size(self, text: str, type_: Integer) -> Input:
+        size = self._spelled.setdefault(text, Size(text, [], least=0))
+        if type_.unsigned:
+            self._natural.add(size)
+        return Input(size, type_)
 
-    def _exact(self, value: Value) -> Limit | None:
-        """A product of arguments and constants, which is no mere bound and so can be divided by."""
-        if value.op is Op.BUILTIN:
-            return self.of(value) if value.data[0].endswith("Dim") else None
-        if not value.on_device or value.op is Op.NUMBER:
-            return self.of(value)
-        if value.op in (Op.READ, Op.ASSIGN, Op.CAST, Op.GUARD):
-            return self._exact(value.args[0])
-        parts = [self._exact(part) for part in value.args] if value.op is Op.MUL else [None]
-        return parts[0] * parts[1] if parts[0] and parts[-1] and parts[1] else None
+    def _repeated(self, value: Value) -> str | None:
+        """Its text, if that stands in the launch and may be evaluated twice."""
+        call, syntax = self.launch.call.syntax, value.syntax
+        if syntax is None or not call.holds(syntax) or not spelling.is_pure(syntax):
+            return None
+        return spelling.operand(self.sources, syntax) if syntax.span and span_of(call).holds(syntax.span) else None
 
-    def _compute(self, value: Value) -> Limit:
-        args = value.args
-        if not value.on_device or value.op is Op.NUMBER:
-            return self._atom(value)
-        match value.op:
-            case Op.BUILTIN:
-                return self._extent("block" if value.data[0] in ("threadIdx", "blockDim") else "grid", value.data[1])
-            case Op.READ if not isinstance(value.data, Variable) and not args[0].on_device:
-                raise NoFix("a field of an argument bounds it")
-            case Op.READ | Op.ASSIGN | Op.CAST | Op.GUARD | Op.SUB | Op.NEG | Op.SHR | Op.MIN:
-                return self.of(args[0])
-            case Op.MOD | Op.AND:
-                return self._exact(args[1]) or self.of(args[0])
-            case Op.ADD:
-                return self.of(args[0]) + self.of(args[1])
-            case Op.MUL:
-                return self.of(args[0]) * self.of(args[1])
-            case Op.SHL if args[1].number is not None and args[1].number in range(64):
-                return self.of(args[0]) * Polynomial.number(2 ** args[1].number)
-            case Op.DIV:
-                divisor = self._exact(args[1])
-                return (
-                    self.of(args[0]).over(*next(iter(divisor.terms.items())))
-                    if divisor and divisor.terms
-                    else self.of(args[0])
-                )
-            case Op.MERGE | Op.MAX:
-                return reduce(Polynomial.join, map(self.of, args))
-            case Op.CARRY if limit := loop_limit(value):
-                return reduce(
-                    Polynomial.__add__, map(self.of, loop_steps(value)), self.of(limit).join(self.of(args[0]))
-                )
-        raise NoFix("no bound is known at the launch")
+    def _is_edited(self, value: Value) -> bool:
+        """The condition repeats the original text, which would still wrap."""
+        own = span_of(value.syntax)
+        return any(own.holds(span) and span != own for span in self.widths.plan.spans)
 
 
-def _spelled(limit: Limit) -> str:
-    """In double arithmetic, which cannot wrap."""
-    terms = []
-    for product, factor in limit.terms.items():
-        powers = sorted(product, key=lambda item: (item[1] < 0, item[0]))
-        factors = "".join(f" {'*' if power > 0 else '/'} {name}" * abs(power) for name, power in powers)
-        terms.append(f"{float(math.ceil(factor) if factor > 1 else factor)!r}{factors}")
-    return " + ".join(terms) or "0"
+def _collapsed(terms: Terms) -> Terms:
+    """`n * grid.x + n` is at most `2 * n * grid.x`, since a grid is never empty."""
+    terms = dict(terms)
+    for small in sorted(terms, key=len):
+        if large := next((other for other in terms if other != small and divides(small, other)), None):
+            terms[large] += terms.pop(small)
+    return terms
+
+
+def _text(terms: Terms) -> str:
+    """In double arithmetic, which cannot wrap. Dividing by 0 there makes the comparison false."""
+    texts = []
+    for product, factor in terms.items():
+        above, below = spelled_powers(product)
+        leading = repr(float(math.ceil(factor) if factor > 1 else factor))
+        texts.append(" / ".join([" * ".join([leading, *above]), *below]))
+    return " + ".join(texts)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from codemods.core.integers import GRID_YZ_LIMIT
 from codemods.patches import Edit, NoFix
-from codemods.triton.gate_terms import Unbounded, term
+from codemods.triton.gate_site import spelled
 from codemods.triton.launches import Launch, Site
 from codemods.triton.passing import argument_nodes, function_axes, grid_definitions
 from codemods.triton.syntax import dotted
@@ -118,8 +118,6 @@ def _count(node: ast.expr, meta: str | None, launch: Launch) -> Count:
                 raise NoFix("its count depends on a launch option")
     if any(isinstance(part, ast.Name) and part.id == meta for part in ast.walk(node)):
         raise NoFix("its count depends on tuned values other than as one tile size")
-    try:
-        term(node)
-    except Unbounded:
-        raise NoFix("its count is computed by a call, which would then run twice") from None
+    if spelled(node) is None:
+        raise NoFix("its count is computed by a call, which would then run twice")
     return Count(ast.unparse(node), formula)

@@ -1,11 +1,16 @@
 """The launch-time condition must be true whenever a 32-bit value would wrap."""
 
 import itertools
+import re
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
+
+from codemods.core.integers import EXACT, INT32, Operator, applied
 
 TEMPLATE = """import triton
 import triton.language as tl
@@ -39,10 +44,10 @@ def gated(candidates):
     return text
 
 
-def is_wide(text, n_rows, n_cols, numel=1):
+def is_wide(text, n_rows, n_cols, span=0):
     scope = {"kernel": Recorder(), "triton": SimpleNamespace(cdiv=lambda a, b: -(-a // b))}
     exec(text[text.index("def launch") :], scope)
-    scope["launch"](SimpleNamespace(numel=lambda: numel, shape=(n_rows, n_cols)), None, n_rows, n_cols)
+    scope["launch"](SimpleNamespace(shape=(2, 1), stride=lambda: (span, 1)), None, n_rows, n_cols)
     return scope["kernel"].wide
 
 
@@ -59,21 +64,20 @@ def test_the_last_tile_counts_where_it_feeds_a_mask(gated):
 
 def test_a_loaded_index_is_bounded_by_the_tensor_that_it_addresses(gated):
     text = gated("tl.store(x_ptr + tl.load(ids_ptr + row) * pitch, 0)", LAUNCH.replace("n_cols", "x.shape[1]"))
-    assert (is_wide(text, 1, 1, numel=2**31), is_wide(text, 1, 1, numel=2**30)) == (True, False)
+    assert (is_wide(text, 1, 1, span=2**31), is_wide(text, 1, 1, span=2**30)) == (True, False)
 
 
 @pytest.mark.parametrize(
     ("body", "launch"),
     [
         ("tl.store(x_ptr + tl.load(ids_ptr + row) * pitch // 8, 0)", LAUNCH),
-        ("tl.store(x_ptr + tl.load(ids_ptr + row) * pitch + lane, 0)", LAUNCH),
+        ("tl.store(x_ptr + tl.load(ids_ptr + row) * pitch - tl.load(ids_ptr), 0)", LAUNCH),
         ("tl.store(x_ptr + row * pitch + lane, 0)", f"return {LAUNCH}"),
         ("tl.store(x_ptr + row * pitch + lane, 0)", LAUNCH.replace("(n_rows,)", "(ids.pop(),)")),
     ],
-    ids=["loaded and divided", "loaded times any pitch", "compiled kernel kept", "grid with a side effect"],
+    ids=["loaded and divided", "outside the tensor and back", "compiled kernel kept", "grid with a side effect"],
 )
 def test_there_is_no_gate_without_a_sure_bound(gated, body, launch):
-    launch = launch.replace("n_cols", "x.pitch") if "load" in body and "//" not in body else launch
     assert gated(body.replace("pitch", "pitch * 1024"), launch) is None
 
 
@@ -89,23 +93,86 @@ def test_there_is_no_gate_without_a_sure_bound(gated, body, launch):
 )
 def test_the_keyword_is_laid_out_like_the_other_arguments(gated, launch, ending):
     text = gated("tl.store(x_ptr + row * pitch, 0)", launch)
-    assert text.endswith(ending.format("INT64_OFFSETS=n_cols * n_rows >= 2**31"))
+    assert text.endswith(ending.format("INT64_OFFSETS=n_cols * n_rows >= 2**31 or n_cols < 0"))
+
+
+def test_a_tuned_tile_is_as_large_as_triton_allows_unless_every_config_is_read(candidates):
+    def condition(configs):
+        text = TEMPLATE.format(
+            body="tl.store(x_ptr + (row + lane) * pitch, 0)", launch=LAUNCH.replace(", BLOCK=64", "")
+        )
+        return candidates(text.replace("@triton.jit", f"@triton.autotune({configs}, key=[])\n@triton.jit"))[-1]
+
+    listed = "[triton.Config({'BLOCK': size}) for size in (32, 64)]"
+    assert not is_wide(condition(listed), 1, 2**12)
+    assert is_wide(condition(f"{listed} + more()"), 1, 2**12)
+
+
+def test_no_gate_imports_names():
+    code = "import sys, codemods.triton.gate, codemods.cuda.gate; sys.exit('codemods.priors.names' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 OFFSETS = st.recursive(
-    st.sampled_from(["row", "lane", "pitch", "3"]),
+    st.sampled_from(["row", "lane", "pitch", "n_rows", "3"]),
     lambda inner: (
-        st.tuples(inner, st.sampled_from("+*"), inner).map(lambda parts: "({} {} {})".format(*parts))
+        st.tuples(inner, st.sampled_from("+-*"), inner).map(lambda parts: "({} {} {})".format(*parts))
         | st.tuples(inner, st.sampled_from(["// 4", "// pitch", "% pitch"])).map(lambda parts: "({} {})".format(*parts))
     ),
-    max_leaves=3,
-)
+    max_leaves=4,
+).map("(row * pitch + {})".format)
+BODIES = st.sampled_from(["tl.store(x_ptr + {0}, 0)", "tl.store(x_ptr + {0}, 0, mask={1} // 8 != n_rows)"])
+SIZES = [(2**rows + 1, sign * (2**bits - 1)) for rows in (2, 14, 15, 16) for bits in (3, 15, 16) for sign in (1, -1)]
 
 
-@settings(derandomize=True, deadline=None, max_examples=150, database=None)
-@given(OFFSETS, st.integers(8, 24), st.integers(4, 17))
-def test_the_gate_is_on_whenever_an_offset_passes_32_bits(gated, extra, row_bits, column_bits):
-    offset, n_rows, pitch = f"row * pitch + {extra}", 2**row_bits - 1, 2**column_bits
-    corners = itertools.product((0, n_rows - 1), (0, 63))
-    largest = max(eval(offset, {"row": row, "lane": lane, "pitch": pitch}) for row, lane in corners)
-    assert is_wide(gated(f"tl.store(x_ptr + ({offset}), 0)"), n_rows, pitch) or largest < 2**31
+class Wrapping:
+    """An integer as the GPU computes it."""
+
+    def __init__(self, number, type_):
+        self.number, self.type = type_.fit(number), type_
+
+    def method(operator):
+        def apply(self, other):
+            return Wrapping(applied(operator, self.number, getattr(other, "number", other)), self.type)
+
+        return apply, lambda self, other: apply(Wrapping(other, self.type), self)
+
+    __add__, __radd__ = method(Operator.ADD)
+    __sub__, __rsub__ = method(Operator.SUBTRACT)
+    __mul__, __rmul__ = method(Operator.MULTIPLY)
+    __floordiv__, __rfloordiv__ = method(Operator.DIVIDE)
+    __mod__, __rmod__ = method(Operator.REMAINDER)
+
+
+def test_offsets_are_exact_whenever_32_bits_are_chosen(gated):
+    chosen = []
+
+    @settings(derandomize=True, deadline=None, max_examples=120, database=None, phases=[Phase.generate])
+    @given(OFFSETS, st.sampled_from(["{0}", "{0} // 8", "{0} % n_rows + row * pitch"]))
+    def check(inner, outer):
+        offset = outer.format(inner)
+        text = gated(f"tl.store(x_ptr + ({offset}), 0)")
+        for n_rows, pitch in SIZES if text else ():
+            for row, lane in itertools.product((0, n_rows - 1), (0, 63)):
+                sizes = {"row": row, "lane": lane, "pitch": pitch, "n_rows": n_rows}
+                narrow, exact = (eval(offset, {k: Wrapping(v, t) for k, v in sizes.items()}) for t in (INT32, EXACT))
+                if exact.number < 0 and "x.stride()" in text:
+                    continue  # A span speaks only for accesses inside the tensor.
+                chosen.append(is_wide(text, n_rows, pitch, span=exact.number))
+                assert chosen[-1] or narrow.number == exact.number, text
+
+    check()
+    assert min(chosen.count(True), chosen.count(False)) > 150
+
+
+@settings(derandomize=True, deadline=None, max_examples=15, database=None, phases=[Phase.generate])
+@given(BODIES, OFFSETS, OFFSETS)
+def test_renaming_changes_nothing_that_a_gate_tests(candidates, body, address, masked):
+    def renamed(text):
+        return re.sub(r"\b(row|pitch|n_rows|n_cols)\b", lambda name: NAMES[name[0]], text)
+
+    text = TEMPLATE.format(body=body.format(address, masked), launch=LAUNCH)
+    assert candidates(renamed(text))[-1] == renamed(candidates(text)[-1])
+
+
+NAMES = {"row": "token", "pitch": "stride_x", "n_rows": "num_tokens", "n_cols": "hidden_size"}

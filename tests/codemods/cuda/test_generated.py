@@ -287,6 +287,35 @@ def test_the_narrow_arm_is_exact_whenever_it_is_chosen(offsets):
     assert_none([fault for run in gated for fault in run.faults(1, SIZES)])
 
 
+def test_the_narrow_arm_is_exact_for_negative_arguments(tmp_path):
+    products = [
+        "row * hidden_size",
+        "(row + 1) * hidden_size - col",
+        "row * hidden_size / 2",
+        "col - row * hidden_size",
+    ]
+    kernels = [row_kernel(f"int row = blockIdx.x, col = threadIdx.x;\nx[{product}] = 1;") for product in products]
+    sizes = [(rows, sign * columns) for rows, columns in SIZES for sign in (1, -1)]
+    runs = run_all(kernels, OFFSETS, sizes, tmp_path).values()
+    assert all(len(run.candidates) == 2 for run in runs)
+    assert_none([fault for run in runs for fault in run.faults(1, sizes)])
+
+
+def test_renaming_changes_neither_the_edits_nor_the_condition():
+    names = {"row": "token", "col": "lane", "num_tokens": "n_rows", "hidden_size": "d_model"}
+
+    def renamed(text):
+        return re.sub(r"\w+", lambda word: names.get(word[0], word[0]), text)
+
+    def places(text):
+        return [(finding.line, finding.confidence) for finding in findings(text, OFFSETS)]
+
+    alike = [text for text in drawn(offset_kernels(), 20) if places(text) == places(renamed(text)) != []]
+    assert len(alike) > 10
+    for text in alike:
+        assert texts(renamed(text), OFFSETS) == [*map(renamed, texts(text, OFFSETS))]
+
+
 @pytest.mark.parametrize("body", MODULAR.values(), ids=MODULAR)
 def test_a_patch_keeps_what_relies_on_unsigned_arithmetic(named_offsets, body):
     run = named_offsets[row_kernel(body)]

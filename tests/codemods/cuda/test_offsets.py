@@ -306,7 +306,7 @@ def test_the_second_candidate_chooses_the_width_at_launch():
     assert changed_lines(row_kernel(INDEX), OFFSETS, 1) == [
         "template <typename offset_t>",
         "offset_t i = (offset_t)blockIdx.x * hidden_size;",
-        "if (1.0 * hidden_size * num_tokens < INT_MAX) {",
+        "if (1.0 * hidden_size * num_tokens < INT_MAX && hidden_size >= 0) {",
         f"kernel<int>{CALL}",
         "} else {",
         f"kernel<int64_t>{CALL}",
