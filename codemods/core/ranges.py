@@ -105,7 +105,7 @@ class Ranges:
         if stated is not None:
             return stated
         found = self.of(test)
-        if isinstance(found, Unbounded):
+        if isinstance(found, Unbounded) or isinstance(test, form.Pointer):
             return None
         if self.is_certain(1, found.low) or self.is_certain(found.high, -1):
             return True

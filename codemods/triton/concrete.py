@@ -39,7 +39,7 @@ class Tensor(Protocol):
 
 @dataclass(frozen=True)
 class Arguments:
-    """The `Binding` of a launch that took place. Among the scalars, a dtype is `{"dtype": name}`, and a tuple a list."""
+    """The `Binding` of a real launch. Among the scalars, a dtype is `{"dtype": name}`, and a tuple a list."""
 
     extents: Sequence[int]
     scalars: Mapping[str, Any]
@@ -164,8 +164,8 @@ class ConcreteLaunch(Lowering):
         return [Condition(self.node(test), holds) for test, holds in guard if test.op is not Op.COUNTER]
 
     def _all_of(self, guard: Sequence[Test]) -> Node:
-        tests = (self.node(test) if holds else form.negation(self.node(test)) for test, holds in guard)
-        return reduce(lambda a, b: arithmetic(Operator.BOTH, a, b), tests, ONE)
+        tests = [self.node(test) if holds else form.negation(self.node(test)) for test, holds in guard]
+        return reduce(lambda a, b: arithmetic(Operator.BOTH, a, b), tests) if tests else ONE
 
     def _mask(self, access: Access, view: View) -> Node:
         return self.node(access.mask, view) if access.mask and self._data(access.mask) is not None else ONE

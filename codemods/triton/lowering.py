@@ -106,7 +106,8 @@ class Lowering:
     def _bound(self, binding: Value, node: Node) -> Node:
         """Assignment turns a constexpr into a tensor."""
         if node.type == EXACT and not binding.constexpr:
-            node = passed(node)
+            is_unsigned = INT32.limit <= (form.number(node) or 0) < UINT32.limit
+            node = form.Convert(UINT32, node) if is_unsigned else passed(node)
         inner = form.plain(node)
         if binding.name and not isinstance(inner, Constant) and binding.name not in inner.names:
             inner.names += (binding.name,)
@@ -181,7 +182,8 @@ class Lowering:
         return form.Convert(type_, node) if type_ and type_.bits == 64 else passed(node)
 
     def _arithmetic(self, value: Value, left: Node, right: Node) -> Node:
-        is_logical = BOOL in (left.type, right.type) or not isinstance(value.syntax, ast.BinOp | ast.AugAssign)
+        joins_masks = BOOL in (left.type, right.type) and not (_is_counted(left) or _is_counted(right))
+        is_logical = joins_masks or not isinstance(value.syntax, ast.BinOp | ast.AugAssign)
         if value.op in (Op.AND, Op.OR) and is_logical:
             return arithmetic(Operator.BOTH if value.op is Op.AND else Operator.EITHER, left, right)
         type_ = _promoted(left, right, at_least=EXACT if value.constexpr else None)
@@ -248,7 +250,7 @@ class Lowering:
     def _choice(self, value: Value, view: View) -> Node:
         test, first, second = (self.node(arg, view) for arg in value.args)
         if value.op is Op.WHERE:
-            return form.Select(_promoted(first, second, at_least=INT32), test, first, second)
+            return form.Select(_promoted(first, second, at_least=None), test, first, second)
         types = [arm.type for arm in (first, second) if arm.type != EXACT] or [EXACT]
         is_narrow_on_some_path = value.args[0].constexpr and value.data != "gate"
         pick = min if is_narrow_on_some_path else max
@@ -313,6 +315,11 @@ def _promoted(*operands: Node, at_least: Integer | None) -> Integer | None:
     if at_least == EXACT:
         return EXACT
     return max(widest, at_least) if at_least else INT32 if widest in (EXACT, BOOL) else widest
+
+
+def _is_counted(node: Node) -> bool:
+    """Whether it is surely a number. A flag, a load or a call's result may be a mask."""
+    return node.type != BOOL and isinstance(form.plain(node), form.Arithmetic | form.Index)
 
 
 def _tile_inputs(value: Value) -> Sequence[Value]:
