@@ -46,7 +46,6 @@ class Limit:
     """Where an expression wraps, or where a grid's axis is refused."""
 
     threshold: Threshold
-    expression: str | None = None
     tensor: str | None = None
     axis: str | None = None
 
@@ -59,10 +58,21 @@ class Finding:
     column: int
     kernel: str
     confidence: Confidence
-    message: str
+    predicate: str
     no_fix: str | None = None
     """Why there is no automatic fix."""
+    subject: str = ""
+    """The code that the predicate is about, as the source spells it."""
     limits: tuple[Limit, ...] = ()
+
+    @property
+    def message(self) -> str:
+        return f"{self.subject} {self.predicate}" if self.subject else self.predicate
+
+    @property
+    def identity(self) -> str:
+        """What is at fault, in words that outlast a change to the wording or to the size model."""
+        return " ".join([self.subject, *(limit.axis or limit.tensor or "" for limit in self.limits)])
 
     @property
     def fixable(self) -> bool:

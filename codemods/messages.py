@@ -17,9 +17,8 @@ def shortened(code: str) -> str:
 
 
 def wrap_finding(rule: str, place: tuple[Path, int, int], kernel: str, expression: str, risk: Risk) -> Finding:
-    message = f"{expression} {wrap_predicate(risk.threshold, risk.confidence)}"
-    limit = Limit(risk.threshold, expression=expression, tensor=risk.tensor)
-    return Finding(rule, *place, kernel, risk.confidence, message, limits=(limit,))
+    predicate, limits = wrap_predicate(risk.threshold, risk.confidence), (Limit(risk.threshold, risk.tensor),)
+    return Finding(rule, *place, kernel, risk.confidence, predicate, subject=expression, limits=limits)
 
 
 def grid_finding(rule: str, place: tuple[Path, int, int], kernel: str, axes: Sequence[Oversize]) -> Finding:

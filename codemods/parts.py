@@ -20,7 +20,7 @@ from codemods.groups import grouped
 from codemods.patches import KernelId, Patch
 from codemods.project import Project, is_cpp
 from codemods.request import Request
-from codemods.rules import patches_for
+from codemods.search import patches_for
 from codemods.triton import analysis as triton
 
 PART_BYTES = 500_000

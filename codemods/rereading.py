@@ -8,7 +8,8 @@ from codemods.findings import Finding
 from codemods.patches import Edit, Patch
 from codemods.project import Project, is_cpp
 from codemods.request import Request
-from codemods.rules import RULES, patches_for
+from codemods.rules import RULES
+from codemods.search import patches_for
 from codemods.triton.analysis import kernel_named
 
 _Line = tuple[str, Path, int]

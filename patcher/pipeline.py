@@ -8,8 +8,8 @@ from functools import partial
 from codemods.patches import Candidate, KernelId, Patch
 from codemods.project import Project, is_cpp
 from codemods.request import Request
-from codemods.rules import RULES, prepare_to_replan, replanned
-from codemods.triton import release_atomics
+from codemods.rules import RULES
+from codemods.search import prepare_to_replan, replanned
 from codemods.triton.analysis import kernel_named
 from codemods.triton.ranked import find_overflows
 from patcher.outcomes import DECLINED, NOT_REVIEWED, Answer, Outcome, accepted_edits, without_clashes
@@ -160,7 +160,7 @@ class _Stage:
             original, patched = self.project.cuda.named(kernel), after.cuda.named(kernel)
         if original is None or patched is None:
             return Evidence(Verdict.REJECTED, "the patched kernel does not parse")
-        orders = patch.rule == release_atomics.RULE
+        orders = RULES[patch.rule].cures_race
         change = cuda.Change(original, patched, self.project, after, self.request.model, patch.cures_all, orders)
         return checker.check_native(change, self._spent(kernel))
 
@@ -169,7 +169,7 @@ class _Stage:
         earlier = (o for o in self.earlier if not o.held_back and kernel in o.patch.kernels)
         # Curing a race has a budget of its own.
         return sum(
-            max(100 * ((o.evidence.time_ratio or 1) - 1), 0) for o in earlier if o.patch.rule != release_atomics.RULE
+            max(100 * ((o.evidence.time_ratio or 1) - 1), 0) for o in earlier if not RULES[o.patch.rule].cures_race
         )
 
 

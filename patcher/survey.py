@@ -17,7 +17,8 @@ from codemods.parts import Reading, read_parts, shared_helpers, split
 from codemods.patches import KernelId, Patch
 from codemods.project import Project
 from codemods.request import Request
-from codemods.rules import RULES, unused_ignores, written_ignores
+from codemods.rules import RULES
+from codemods.search import unused_ignores, written_ignores
 from patcher import git
 from patcher.changes import has_changed
 from patcher.discovery import open_workspace

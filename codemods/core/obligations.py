@@ -124,6 +124,12 @@ def exact_inputs(node: Node) -> Sequence[Node]:
     return node.operands
 
 
+def rising_inputs(node: Node) -> Sequence[Node]:
+    """The operands that a node is at least as large as."""
+    diminishes = isinstance(node, Arithmetic) and node.operator not in _UNDIMINISHED
+    return () if diminishes or isinstance(node, form.Index) else exact_inputs(node)
+
+
 def can_wrap(node: Node) -> bool:
     """Whether it is computed in 32 bits, from operands that may fit where it does not."""
     if node.type is None or node.type.bits != 32 or node.source is None:

@@ -92,11 +92,11 @@ class Ranges:
                 self._cap(own, quotient(ceiling, known.low), outside)
 
     def of(self, node: Node) -> Bounds:
-        known = self._known if node.variation else self.everywhere._known
-        found = known.get(node)
+        context = self if node.variation else self.everywhere
+        found = context._known.get(node)
         if found is None:
-            known[node] = Unbounded("it is computed from itself")
-            found = known[node] = self.settled(node, self._refined(node, self._compute(node)))
+            context._known[node] = Unbounded("it is computed from itself")
+            found = context._known[node] = context.settled(node, context._refined(node, context._compute(node)))
         return found
 
     def truth(self, test: Node) -> bool | None:

@@ -66,7 +66,8 @@ class Origin:
     bits: int | None = None
     dense: "Node | None" = None
     """What a stride is if its tensor is dense."""
-    is_dense: bool = False
+    is_sliced: bool = False
+    """Its tensor was cut from another, whose rows may be far wider."""
     place: int = 0
     """Among the kernel's parameters."""
     choices: Sequence[int] = ()

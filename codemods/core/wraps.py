@@ -17,6 +17,8 @@ class Risk(NamedTuple):
     confidence: Confidence
     threshold: Threshold
     obligation: ValueFits
+    only_feeds: bool = False
+    """It wraps later than a value that is computed from it, and is widened with that one."""
 
     @property
     def tensor(self) -> str | None:
@@ -60,7 +62,8 @@ class Wraps(Generic[Source]):
             is_as_likely = self.risks[cause].confidence in (self.risks[value].confidence, Confidence.LIKELY)
             return cause is not value and self.nearest[value][cause] and is_as_likely
 
-        return [v for v in self.risks if not any(inherits(v, c) for c in self.nearest[v] if c in self.risks)]
+        own = dict.fromkeys(value for value, risk in self.risks.items() if not risk.only_feeds)
+        return [v for v in own if not any(inherits(v, c) for c in self.nearest[v] if c in own)]
 
     def without(self, starts: Collection[Source]) -> "Wraps[Source]":
         """Less these starts, and the values that are at risk only through them."""
@@ -74,7 +77,10 @@ class Wraps(Generic[Source]):
 
 
 def _outranks(risk: Risk, other: Risk) -> bool:
-    return risk.confidence is Confidence.LIKELY and other.confidence is not Confidence.LIKELY
+    def rank(own: Risk) -> tuple[bool, bool]:
+        return own.confidence is Confidence.LIKELY, not own.only_feeds
+
+    return rank(risk) > rank(other)
 
 
 def _earlier(node: Node) -> Sequence[Node]:

@@ -66,7 +66,6 @@ class Analysis:
 
     def kernels_in(self, paths: Iterable[Path]) -> list[Kernel]:
         files = [path for path in paths if DEVICE_CODE.search(self.sources.file(path).source.text)]
-        files = [path for path in files if re.search("__global__|__device__|_DEVICE", self.sources.file(path).bare)]
         # Ascend's kernels are `__global__` too.
         files = [path for path in files if "__aicore__" not in self.sources.file(path).bare]
         defined = [function for path in files for function in self._definitions(path)]

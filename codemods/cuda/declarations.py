@@ -7,6 +7,8 @@ from functools import cached_property, lru_cache
 from codemods.cuda.files import words_in
 from codemods.cuda.syntax import Parsed, Syntax
 
+KERNEL_MARK = re.compile(r"__global__|\b[A-Z_]*_(?:KERNEL|GLOBAL)\s+(?:void\s+)?\w+\s*$")
+_PLACE = re.compile(r"\b(?:blockIdx|threadIdx)\.[xyz]\b")
 _RECORDS = ("struct_specifier", "class_specifier", "union_specifier")
 _CONTAINERS = ("translation_unit", "declaration_list", "linkage_specification", "field_declaration_list", "ERROR")
 _WRAPPERS = ("init", "pointer", "reference", "array", "parenthesized", "variadic", "function", "attributed")
@@ -156,11 +158,13 @@ class Function:
 
     @cached_property
     def is_kernel(self) -> bool:
-        return "__global__" in self.header
+        """Its qualifier may come from a macro whose definition is not in sight."""
+        return bool(KERNEL_MARK.search(self.header))
 
     @cached_property
     def on_device(self) -> bool:
-        return bool(re.search(r"__global__|__device__|_DEVICE\b", self.header))
+        reads_its_place = self.body is not None and _PLACE.search(self.body.text)
+        return bool(self.is_kernel or re.search(r"__device__|_DEVICE\b", self.header) or reads_its_place)
 
     @cached_property
     def is_variadic(self) -> bool:

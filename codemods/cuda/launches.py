@@ -1,7 +1,7 @@
 """The launches that host code makes, in any of their spellings."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from codemods.cuda.declarations import Function
@@ -20,6 +20,8 @@ class Passing(Enum):
     """The kernel's arguments end the call."""
     ARRAY = auto()
     """Through `void* args[]`, which the compiler does not check."""
+    UNSEEN = auto()
+    """Through a function that is not read, but is handed a kernel and then a grid."""
 
 
 @dataclass(eq=False)
@@ -91,6 +93,16 @@ def launches_in(trace: Trace) -> Iterator[Launch]:
         elif name in ("cudaLaunchKernelEx", "hipLaunchKernelEx", "cudaLaunchKernelExC") and len(given) >= 2:
             parts = [field_of(given[0], field) or _ONE for field in ("gridDim", "blockDim", "dynamicSmemBytes")]
             yield from _launches(trace, call, given[1], parts, given[-1] if name.endswith("C") else given[2:])
+        elif not call.is_read and (place := _kernel_before_grid(given)) is not None:
+            for launch in _launches(trace, call, given[place], given[place + 1 : place + 3], []):
+                count = len(launch.callee.functions[0].parameters)
+                last = given[len(given) - count :] if count <= len(given) - place - 3 else []
+                yield replace(launch, arguments=last, passing=Passing.UNSEEN)
+
+
+def _kernel_before_grid(given: Sequence[Value]) -> int | None:
+    triples = enumerate(zip(given, given[1:], given[2:], strict=False))
+    return next((n for n, (k, grid, _) in triples if k.origin.op is Op.FUNCTION and grid.type.name == "dim3"), None)
 
 
 def _launches(

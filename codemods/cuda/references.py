@@ -6,7 +6,7 @@ from collections.abc import Collection
 from codemods.cuda.analysis import Analysis
 from codemods.cuda.declarations import Function
 from codemods.cuda.files import File
-from codemods.cuda.launches import Launch
+from codemods.cuda.launches import Launch, Passing
 from codemods.cuda.values import Op, Value, ancestors
 from codemods.patches import NoFix
 
@@ -35,6 +35,8 @@ def require_only_calls(analysis: Analysis, function: Function) -> None:
 def require_known_launches(analysis: Analysis, kernel: Function, together: Collection[str] = ()) -> list[Launch]:
     """All the launches of a kernel and its overloads. `together` names the kernels that change in the same way."""
     launches, sources = analysis.launches_of(kernel), analysis.sources
+    if any(launch.passing is Passing.UNSEEN for launch in launches):
+        raise NoFix("it is launched by a function that is not read")
     for site in {launch.spelled for launch in launches}:
         if others := sorted(analysis.launched_at(site) - {kernel.name, *together}) if site else []:
             raise NoFix(f"it is launched by a macro that launches {others[0]} too")

@@ -6,7 +6,6 @@ after the wait, and puts a barrier first where one thread signals for many.
 
 import contextlib
 import re
-import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -22,6 +21,7 @@ from codemods.cuda.syntax import Syntax
 from codemods.cuda.values import Effect, Op, roots
 from codemods.findings import Confidence, Finding
 from codemods.groups import grouped
+from codemods.messages import shortened
 from codemods.patches import Candidate, Edit, NoFix, Patch
 from codemods.request import Request
 
@@ -105,8 +105,8 @@ def _finding(sources: Sources, step: Step, protocol: Protocol) -> Finding:
         why = "signals for the whole block with no barrier before it, so other threads may not have written yet"
     else:
         why = "waits with no acquire, so what follows can see stale data"
-    message = f"{textwrap.shorten(what, 70, placeholder=' …')} {why}"
-    return Finding(RULE, *syntax.place, step.trace.function.name, _confidence(protocol) or Confidence.LIKELY, message)
+    confidence = _confidence(protocol) or Confidence.LIKELY
+    return Finding(RULE, *syntax.place, step.trace.function.name, confidence, why, subject=shortened(what))
 
 
 def _fix(sources: Sources, step: Step, protocol: Protocol) -> list[Edit]:

@@ -150,6 +150,11 @@ class Estimates(Ceilings):
             return terms or {UNIT: 1}
         return dict([max(terms.items(), key=lambda term: self.total(self._expanded(dict([term]))))])
 
+    def _above(self, atom: Atom) -> Terms:
+        """Two arms that are each capped must not add up to twice the cap."""
+        is_capped = isinstance(atom, Greatest) and atom.most is not None
+        return self._positive(max(atom.parts, key=self.largest)) if is_capped else super()._above(atom)
+
     def _below(self, atom: Atom) -> Terms:
         if isinstance(atom, Between):
             low, high = atom.parts

@@ -72,6 +72,7 @@ class Layout:
         seen = max(inner, key=estimates.total)
         roles = [estimates.roles.of(size) for product in seen for size, _ in sizes_in(product)]
         called = [*stride.names, *(stride.origin.tensor.names if stride.origin.tensor else ())]
+        is_open |= stride.origin.is_sliced and stride.origin.axis == 0
         is_hidden = (is_open or (not roles and stride.origin.bits is not None)) and not _is_innermost(stride)
         if any(map(names.is_page_table, called)) and (is_hidden or estimates.total(seen) > 1):
             return min([self._like(stride, Role.PAGES), *([] if is_hidden else [seen])], key=estimates.total)

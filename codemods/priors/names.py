@@ -27,7 +27,7 @@ _SIZES = (
     (Role.SMALL, _word(r"(?:blocks|ctas)_per_sm|^(?:max_)?num_draft_tokens$|(?:spec|decode)_query_len")),
     (Role.PAGES, _word(r"max_(?:num_)?(?:blocks|pages)\w*|(?:blocks|pages)_per_(?:seq|req)\w*|table_(?:width|cols?)")),
     (Role.TILE, _word(r"(?:rows|tokens|elements|elems|items|cols)_per_(?:block|thread|tile|cta|page|warp)")),
-    (Role.HEADS, _word(r"(?:heads?|queries|q)_per_\w+|(?:gqa|kv)_group\w*|\w*heads_\w*ratio")),
+    (Role.HEADS, _word(r"(?:heads?|queries|q)_per_\w+|(?:gqa|kv)_\w*group\w*|\w*heads_\w*ratio")),
     (
         Role.SPLITS,
         _word(r"n?sms?|sm_count|multi_processor_count|cus|n?splits?|ksplit|splitk|segments|n?parts|partitions|ctas"),
@@ -104,6 +104,7 @@ _STRIDE_DEPTHS = (
     _word(r"b|batch|block|page|layer"),
 )
 _TILE_COUNT = re.compile(r"(?:total|num|n)_?tiles(?:_total)?|tile_count")
+_BLOCKS = _word(r"grid|n?blocks?")
 _GROUPS = _word(r"n?groups")
 _PAGE_TABLE = _word(r"(?:block|page)_?tables?|bt")
 _WIDE_FLAG = _word(r"int64|i64|64_?bit|long_index\w*|large|big|wide_(?:offsets?|index\w*)|(?:idx|index|offsets?)_?64")
@@ -169,6 +170,11 @@ def abbreviates_stride(name: str) -> bool:
 def counts_groups(name: str) -> bool:
     """Of heads, or of values that share a scale."""
     return bool(_GROUPS.search(words(name)))
+
+
+def counts_blocks(name: str) -> bool:
+    """As `grid_dim` and `hidden_blocks` do, whatever else they say."""
+    return bool(_BLOCKS.search(words(name)))
 
 
 def counts_tiles(name: str) -> bool:

@@ -10,7 +10,7 @@ from codemods.core import form
 from codemods.core.facts import conjuncts, stated_limits
 from codemods.core.form import Access, Condition, Node, Program, plain
 from codemods.core.integers import GRID_YZ_LIMIT, INT32_LIMIT, Operator
-from codemods.core.obligations import AxisFits, ValueFits, exact_inputs
+from codemods.core.obligations import AxisFits, ValueFits, rising_inputs
 from codemods.core.ranges import Range
 from codemods.core.sizes import Amount, Size, Tensor, atoms_in, evaluated
 from codemods.core.terms import Product, Terms
@@ -26,6 +26,7 @@ from codemods.priors.supposed import Supposed
 
 _ELEMENT_BYTES = 2
 _BATCHES = (Role.BATCH, Role.REQUESTS)
+_OUTWARDS = {role: place for place, role in enumerate((*_BATCHES, Role.EXPERTS, *DATA, Role.OTHER, Role.HEADS))}
 _MODEL_DIMENSIONS = frozenset(Role) - {*DATA, *_BATCHES, Role.OTHER}
 _WELL_KNOWN = frozenset(Role) - {Role.ELEMENTS, Role.OTHER, Role.SMALL, Role.STRIDE, Role.PAGES}
 
@@ -49,11 +50,13 @@ def risks_in(ranking: Callable[[], "Ranking"], obligations: Sequence[ValueFits],
     ranks = {own: ranking().of_value(own, possible) for own in obligations}
     # What a wrapping value is computed from is no side table, and has to be widened with it.
     likely = (own.node for own, rank in ranks.items() if rank and rank.confidence is Confidence.LIKELY)
-    feeding = set(form.ancestors(likely, exact_inputs))
+    feeding = set(form.ancestors(likely, rising_inputs))
+    risks = {}
     for own, rank in ranks.items():
-        if own.node in feeding and not (rank and rank.confidence is Confidence.LIKELY):
-            ranks[own] = ranking().of_value(own, possible, beside_others=False)
-    risks = {own.node: Risk(*rank, own) for own, rank in ranks.items() if rank}
+        if rank:
+            risks[own.node] = Risk(*rank, own)
+        elif own.node in feeding and (alone := ranking().of_value(own, possible, beside_others=False)):
+            risks[own.node] = Risk(*alone, own, only_feeds=True)
     if len(risks) > OVERFLOWS:
         raise TooLarge
     return risks
@@ -286,7 +289,7 @@ class Ranking:
                 iter({size for product in some for size, power in sizes_in(product) if power > 0})
             )
             limits = [cap for cap in limits if any(power > 0 and size in sizes for size, power in cap.product)]
-            freest = sorted(reversed(sizes), key=lambda size: sum(size in dict(cap.product) for cap in limits))
+            freest = sorted(sizes[::-1], key=lambda size: sum(size in dict(cap.product) for cap in limits))
             for order, start in (
                 (sizes, {size: estimates.usual(size) for size in sizes}),
                 (freest, dict.fromkeys(sizes, 1.0)),
@@ -302,8 +305,11 @@ class Ranking:
             if found.grown:
                 values[found.grown] = self._first_failing(reach, limit, values, found.grown)
             [(product, scale)] = self.estimates.leading(found.terms).items()
-            ordered = sorted(sizes_in(product), key=lambda item: (item[1] < 0, item[0].serial))
-            factors = tuple(Factor(size.label, values[size], power) for size, power in ordered)
+            powers = dict(sizes_in(product))
+            outermost_first = sorted(
+                powers, key=lambda size: (_OUTWARDS.get(self.estimates.roles.of(size), 9), size.serial)
+            )
+            factors = tuple(Factor(size.label, values[size], powers[size]) for size in outermost_first)
             self._thresholds[key] = Threshold(limit, factors, float(scale), limit * (step_bytes or _ELEMENT_BYTES))
         return self._thresholds[key]
 

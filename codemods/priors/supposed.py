@@ -125,15 +125,15 @@ class Supposed(Ranges):
         return super().settled(node, found)
 
     def _by_name(self, node: Node, found: Range) -> Range | None:
-        """The settings' bound on a variable. Failing that, what the host chooses, divides or makes of unknown sizes is what
-        its name says.
+        """The settings' bound on a variable. Failing that, what the host chooses, divides or makes of unknown sizes
+        is what its name says.
         """
         model = self._estimates.model
         if isinstance(found.high, int) and found.is_point:
             return None
         if not model.named.keys().isdisjoint(node.names):
             return self._any(node)
-        role = described(node.names) if node.is_uniform else None
+        role = described(name for name in node.names if not names.counts_blocks(name)) if node.is_uniform else None
         if role is None or role not in _BELIEVED or isinstance(found.high, int):
             return None
         terms = self._estimates.of(found.high)
@@ -144,6 +144,8 @@ class Supposed(Ranges):
                 is_believed = not found.is_point and largest != limit
             case Arithmetic(operator=Operator.DIVIDE | Operator.FLOOR_DIVIDE) if largest > limit:
                 is_believed = True
+            case _ if role is Role.ELEMENTS and role in roles:
+                is_believed = largest <= model.limits[Role.ROWS]
             case _ if any(map(names.counts_tiles, node.names)):
                 is_believed = largest > INT32_LIMIT
             case _:

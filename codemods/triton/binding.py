@@ -178,7 +178,9 @@ class HostBinding:
         owner, axis, dense = value.args[0].data, value.data, tensors.dense_stride(value)
         if (owner, axis) not in self._inputs:
             place = next((place for given, place in self._places.items() if given and _passes(given, value)), 0)
-            origin = Origin(Measure.STRIDE, self._tensor(owner), axis, place=place, is_dense=owner.contiguous)
+            origin = Origin(
+                Measure.STRIDE, self._tensor(owner), axis, place=place, is_sliced=owner.key.startswith("item#")
+            )
             origin.dense = self.node(dense) if dense else None
             label = f"{owner.names[0] if owner.names else _spelled(owner)}.stride({axis})"
             self._inputs[owner, axis] = Input(Size(label, list(self.launch.kernel.parameters)[place:][:1], origin))

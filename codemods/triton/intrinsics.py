@@ -49,6 +49,8 @@ def call(tracer: "Tracer", name: str, args: list[Value], keywords: dict[str, Val
         case "load":
             given = named("pointer", "mask", "other")
             return _access(tracer, name, first, given.get("mask"), [given["other"]] if "other" in given else [])
+        case _ if name.startswith(("buffer_load", "buffer_store")):
+            return _buffer_access(tracer, name, args, keywords)
         case "atomic_cas":
             return _access(tracer, name, first, None, everything[1:3])
         case _ if (name == "store" or name.startswith("atomic_")) and len(everything) > 1:
@@ -105,6 +107,17 @@ def _access(tracer: "Tracer", kind: str, address: Value, mask: Value | None, ope
     access.result = tracer.make(Op.LOAD, address, *filter(None, [mask]), *operands, data=access)
     tracer.flow.accesses.append(access)
     return access.result
+
+
+def _buffer_access(tracer: "Tracer", name: str, args: Sequence[Value], keywords: dict[str, Value]) -> Value:
+    """AMD's instructions take a base and 32-bit offsets. All but a plain load name their data first."""
+    given = dict(zip(("data", "ptr", "offsets", "mask")[name == "buffer_load" :], args, strict=False)) | keywords
+    if "ptr" not in given or "offsets" not in given:
+        return tracer.make(Op.OPAQUE, *args, *keywords.values(), data=name, constexpr=False)
+    address = tracer.make(Op.ADD, given["ptr"], tracer.make(Op.BLOCK_INDEX, given["offsets"]))
+    is_store = name.startswith("buffer_store")
+    stored = [given.get("data") or given.get("stored_value") or address] if is_store else []
+    return _access(tracer, "store" if is_store else "load", address, given.get("mask"), stored)
 
 
 def _items(tracer: "Tracer", value: Value) -> Sequence[Value]:

@@ -30,7 +30,7 @@ class View(NamedTuple):
     scope: object = None
 
 
-_WHOLE = View()
+WHOLE = View()
 
 
 class Lowering:
@@ -126,9 +126,9 @@ class Lowering:
             case Op.PARAM:
                 return self._parameter(value)
             case Op.PID:
-                return self._index(form.GridAxis(value.data), ZERO, self.binding.grid[value.data])
+                return self._index(form.GridAxis(value.data), ZERO, self._extent(value))
             case Op.PROGRAMS:
-                return form.Convert(INT32, self.binding.grid[value.data])
+                return form.Convert(INT32, self._extent(value))
             case Op.ARANGE:
                 axis = LaneAxis(view.axes[0], view.scope if value.syntax else value)
                 return self._index(axis, self.node(args[0]), self.node(args[1]))
@@ -168,6 +168,14 @@ class Lowering:
             case op if op is Op.CDIV or operator_of(op):
                 return self._arithmetic(value, self.node(args[0], view), self.node(args[1], view))
         return Unknown(BOOL if value.op is Op.IS_NONE else None, "it is no integer", form.FIXED)
+
+    def _extent(self, read: Value) -> Node:
+        """A flag that chooses between two grids often tells the kernel which it got."""
+        extent = self.binding.grid[read.data]
+        for test, holds in self.conditions(read.guard) if isinstance(extent, form.Select) else ():
+            if isinstance(extent, form.Select) and form.plain(test) is extent.condition:
+                extent = extent.first if holds else extent.second
+        return extent
 
     def _index(self, axis: object, start: Node, stop: Node) -> Node:
         self.indices.append(form.Index(INT32, axis, start, stop, ONE))

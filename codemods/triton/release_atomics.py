@@ -81,7 +81,7 @@ def _finding(kernel: Kernel, step: Step, no_fix: str | None) -> Finding:
         "release": "without release, another block can see it before the writes that it announces",
         "barrier": "with no barrier before it, one thread signals while the others' writes are still in flight",
     }
-    message = f"{step.access.kind} {'signals' if step.releases else 'waits'} on a {step.kind.value}: "
+    message = f"{'signals' if step.releases else 'waits'} on a {step.kind.value}: "
     place = source.place(call)
     return Finding(
         RULE,
@@ -90,6 +90,7 @@ def _finding(kernel: Kernel, step: Step, no_fix: str | None) -> Finding:
         Confidence.LIKELY,
         message + "; ".join(map(effects.__getitem__, missing)),
         no_fix,
+        step.access.kind,
     )
 
 

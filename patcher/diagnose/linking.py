@@ -4,20 +4,20 @@ import re
 from pathlib import Path
 
 from codemods.findings import Finding
+from codemods.rules import RULES
+from codemods.rules.rule import Symptom
 from patcher.diagnose.log_names import base_name
 from patcher.diagnose.messages import Fault, Kind
 from patcher.survey import Survey
 
-_ADDRESSING = ("int64-offsets", "release-atomics")
-_RULES = {
-    Kind.ILLEGAL_ADDRESS: _ADDRESSING,
-    Kind.MISALIGNED: _ADDRESSING,
-    Kind.EXCEPTION: _ADDRESSING,
-    Kind.ASSERTION: _ADDRESSING,
-    Kind.INDEX: ("int64-offsets",),
-    Kind.LAUNCH: ("grid-stride",),
-    Kind.PERHAPS_LAUNCH: ("grid-stride",),
-    Kind.HARDWARE: (),
+_SYMPTOMS = {
+    Kind.ILLEGAL_ADDRESS: Symptom.BAD_ADDRESS,
+    Kind.MISALIGNED: Symptom.BAD_ADDRESS,
+    Kind.EXCEPTION: Symptom.BAD_ADDRESS,
+    Kind.ASSERTION: Symptom.BAD_ADDRESS,
+    Kind.INDEX: Symptom.BAD_INDEX,
+    Kind.LAUNCH: Symptom.REFUSED_LAUNCH,
+    Kind.PERHAPS_LAUNCH: Symptom.REFUSED_LAUNCH,
 }
 # Triton 2 appends each argument's position and specialisation to the name.
 _SPECIALISED = re.compile(r"_0[cde]{0,2}1[\dcde]*$|_0[cde]{1,2}$")
@@ -25,7 +25,7 @@ _SPECIALISED = re.compile(r"_0[cde]{0,2}1[\dcde]*$|_0[cde]{1,2}$")
 
 def findings_for(fault: Fault, found: Survey) -> list[Finding]:
     """Those of the fault's kernel whose rule can cause its kind of fault, the nearest to its line first."""
-    findings = [finding for finding in found.findings if finding.rule in _RULES[fault.kind]]
+    findings = [finding for finding in found.findings if _SYMPTOMS.get(fault.kind) in RULES[finding.rule].symptoms]
     name = base_name(fault.kernel or "") or ""
     named = [finding for finding in findings if finding.kernel == name]
     named = named or [finding for finding in findings if finding.kernel == _SPECIALISED.sub("", name)]

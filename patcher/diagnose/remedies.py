@@ -6,7 +6,7 @@ from pathlib import Path
 
 from codemods.findings import Finding
 from codemods.patches import Patch
-from codemods.rules import replanned
+from codemods.search import replanned
 from patcher.diagnose.results import Remedy
 from patcher.errors import KpatchError
 from patcher.report.paths import shown

@@ -55,7 +55,7 @@ class Bot:
 
     def _following_moves(self, marker: Marker) -> Marker:
         """A kernel whose file is gone has moved if one of its name has the very same faults."""
-        homes = {(subject.rule, subject.kernel, faults): subject for subject, faults in self._faulty.items()}
+        homes = {(s.rule, s.kernel, digest): s for s, faults in self._faulty.items() for digest in (faults, None)}
         moved = {
             old if (self.scope.root / old.path).exists() else homes.get((old.rule, old.kernel, faults), old): faults
             for old, faults in marker.subjects.items()

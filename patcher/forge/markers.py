@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from codemods.patches import KernelId, Patch
 from patcher.errors import KpatchError
 from patcher.report.paths import shown
 
-VERSION = 1
+VERSION = 2
 _START = "<!-- kpatch rewrites the text from here to its marker -->"
 _MARKER = re.compile(r"^<!-- kpatch:(\d+) (\S+) -->(?=\s*?$)", re.MULTILINE)
 
@@ -30,20 +31,21 @@ class Subject:
 
 def subjects(patch: Patch, root: Path) -> dict[Subject, str]:
     """Each with a digest of its faults."""
-    messages: dict[Subject, list[str]] = {}
+    identities: dict[Subject, list[str]] = {}
     for finding in patch.findings:
         subject = Subject(finding.rule, shown(finding.path, root), finding.kernel)
-        messages.setdefault(subject, []).append(finding.message)
+        identities.setdefault(subject, []).append(finding.identity)
     # A fault in a helper bears the name of its first caller, and that can change.
-    paths, everything = {finding.path for finding in patch.findings}, [finding.message for finding in patch.findings]
+    paths, everything = {finding.path for finding in patch.findings}, [finding.identity for finding in patch.findings]
     for function in sorted(code for code in patch.changes if isinstance(code, KernelId) and code.path in paths):
-        messages.setdefault(Subject(patch.rule, shown(function.path, root), function.name), everything)
-    return {subject: digest(sorted(own))[:6] for subject, own in messages.items()}
+        identities.setdefault(Subject(patch.rule, shown(function.path, root), function.name), everything)
+    return {subject: digest(sorted(own))[:6] for subject, own in identities.items()}
 
 
 @dataclass(frozen=True)
 class Marker:
-    subjects: dict[Subject, str]
+    subjects: Mapping[Subject, str | None]
+    """Each with a digest of its faults. None stands for whatever faults it has."""
     title: str
     """A digest of the title that the bot gave, which tells whether a person has changed it."""
     content: str
@@ -53,7 +55,7 @@ class Marker:
     """The bot closed it, so nobody has turned it down."""
 
     def line(self) -> str:
-        files: dict[str, dict[str, dict[str, str]]] = {}
+        files: dict[str, dict[str, dict[str, str | None]]] = {}
         for subject, faults in sorted(self.subjects.items()):
             files.setdefault(subject.rule, {}).setdefault(subject.path, {})[subject.kernel] = faults
         text = json.dumps({**vars(self), "subjects": files}, separators=(",", ":"))
@@ -70,8 +72,9 @@ def read(body: str) -> Marker | None:
         raise KpatchError(f"a newer kpatch has written to this repository (marker version {match[1]}); upgrade kpatch")
     try:
         fields = json.loads(match[2])
+        # Version 1 digested the messages as they were then worded, which cannot be compared with anything now.
         found = {
-            Subject(rule, path, kernel): faults
+            Subject(rule, path, kernel): faults if int(match[1]) > 1 else None
             for rule, files in fields["subjects"].items()
             for path, kernels in files.items()
             for kernel, faults in kernels.items()

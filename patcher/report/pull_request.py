@@ -9,6 +9,7 @@ from pathlib import Path
 
 from codemods.findings import Finding
 from codemods.project import is_cpp
+from codemods.rules import RULES
 from patcher import __version__
 from patcher.outcomes import Outcome
 from patcher.report.markdown import cell, code, prose
@@ -16,24 +17,6 @@ from patcher.report.paths import shown
 from patcher.report.text import counted, listed
 from patcher.verify.verdicts import Evidence, Verdict
 
-_FAULTS = {
-    "int64-offsets": (
-        "32-bit offset overflows",
-        "Offsets are computed in 32 bits, and wrap once a tensor passes 2^31 elements, such as 131,073 rows of "
-        "16,384. The kernel then crashes, or silently reads and writes the wrong memory. Each patch widens the "
-        "arithmetic that can wrap, before it does.",
-    ),
-    "grid-stride": (
-        "oversized launch grids",
-        "A launch fails once its grid passes 65,535 on y or z. Each patch caps the grid and loops over the rest "
-        "inside the kernel, so that it is still one launch.",
-    ),
-    "release-atomics": (
-        "unordered atomics",
-        "An atomic signals other blocks before the data that it announces is visible, so they can read stale "
-        "values, at any size. Each patch orders the signal and its wait.",
-    ),
-}
 _MEANINGS = {
     Verdict.PROVED: "on a GPU it gave the original's results within the time budget, and on a witness, a launch made "
     "up to reach the fault, the original went wrong while the patch was right",
@@ -41,9 +24,7 @@ _MEANINGS = {
     Verdict.COMPILED: "it compiles where the original does; its results and speed are not confirmed",
     Verdict.UNCHECKED: "it was neither compiled nor run",
 }
-_OFFSET = re.compile(r"(.+?) (wraps once|can wrap with an unusual layout or size, once) (.+) (holds more than .+)")
 _WITNESS = re.compile(r"(on .+) (the original is wrong in) (\w+) (and .+)")
-_ATOMIC = re.compile(r"(.+?) ((?:signals|waits) .+)")
 # Titles and commit messages have no way to quote, and forges read mentions and issue numbers in them.
 _PLAIN = re.compile(r"[\w./+-]{1,60}")
 
@@ -60,7 +41,7 @@ class Facts:
     @property
     def faults(self) -> list[tuple[str, str]]:
         rules = dict.fromkeys(outcome.patch.rule for outcome in self.patches)
-        return [_FAULTS.get(rule, (f"{rule} faults", f"These are faults of the rule {rule}.")) for rule in rules]
+        return [(RULES[rule].faults, RULES[rule].explanation) for rule in rules]
 
     @property
     def kernels(self) -> list[str]:
@@ -162,8 +143,7 @@ def _reasons(facts: Facts) -> Iterator[str]:
         yield f"- {_names(outcome)}"
         alike: dict[object, list[Finding]] = {}
         for finding in findings:
-            offset = _OFFSET.fullmatch(finding.message)
-            alike.setdefault((finding.path, offset.group(1, 2, 4) if offset else finding.message), []).append(finding)
+            alike.setdefault((finding.path, finding.message), []).append(finding)
         for same in alike.values():
             lines = [str(line) for line in dict.fromkeys(finding.line for finding in same)]
             file = f" of {code(shown(same[0].path, facts.root))}" * (same[0].path != heading)
@@ -181,9 +161,7 @@ def _reasons(facts: Facts) -> Iterator[str]:
 
 def _fault(same: Sequence[Finding]) -> str:
     """Findings that differ at most in their tensor, with what they quote from the source set as code."""
-    offsets = [match for finding in same if (match := _OFFSET.fullmatch(finding.message))]
-    if offsets:
-        tensors = [name if name == "its tensor" else code(name) for name in dict.fromkeys(m[3] for m in offsets)]
-        return f"{code(offsets[0][1])} {offsets[0][2]} {listed(tensors, 'or')} {prose(offsets[0][4])}"
-    atomic = _ATOMIC.fullmatch(same[0].message)
-    return f"{code(atomic[1])} {prose(atomic[2])}" if atomic else prose(same[0].message)
+    first = same[0]
+    tensors = dict.fromkeys(code(limit.tensor) for finding in same for limit in finding.limits if limit.tensor)
+    where = f", in {listed([*tensors], 'and')}" if tensors else ""
+    return f"{code(first.subject)} {prose(first.predicate)}{where}" if first.subject else prose(first.predicate)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from codemods.findings import Finding, Skipped
+from codemods.findings import Finding, Limit, Skipped
 from codemods.ignores import Ignore
 from patcher.outcomes import Outcome
 from patcher.report.paths import shown
@@ -40,6 +40,20 @@ def _finding(finding: Finding) -> Entry:
         "fixable": finding.fixable,
         "message": finding.message,
         "no_fix": finding.no_fix,
+        "subject": finding.subject or None,
+        "limits": [_limit(limit) for limit in finding.limits],
+    }
+
+
+def _limit(limit: Limit) -> Entry:
+    threshold = limit.threshold
+    return {
+        "axis": limit.axis,
+        "tensor": limit.tensor,
+        "limit": threshold.limit,
+        "scale": threshold.scale,
+        "factors": [factor._asdict() for factor in threshold.factors],
+        "bytes": None if limit.axis else threshold.bytes,
     }
 
 

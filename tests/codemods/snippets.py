@@ -4,7 +4,7 @@ import textwrap
 from pathlib import Path
 
 from codemods.request import Request
-from codemods.rules import find_patches
+from codemods.search import find_patches
 from codemods.triton.analysis import kernels_in
 from codemods.triton.modules import Project
 

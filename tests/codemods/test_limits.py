@@ -6,7 +6,7 @@ import pytest
 
 from codemods.project import Project
 from codemods.request import Request
-from codemods.rules import find_patches
+from codemods.search import find_patches
 
 TRITON = """
 import triton

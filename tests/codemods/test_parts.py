@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from codemods import parts
 from codemods.project import Project
 from codemods.request import Request
-from codemods.rules import RULES, find_patches, replanned
+from codemods.rules import RULES
+from codemods.search import find_patches, replanned
 from patcher.errors import KpatchError
 from patcher.processes import run_all
 

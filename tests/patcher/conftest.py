@@ -2,9 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from codemods.request import Request
-from codemods.rules import find_patches
 from codemods.priors.model import SizeModel
+from codemods.request import Request
+from codemods.search import find_patches
 from codemods.triton.analysis import kernel_named, kernels_in
 from codemods.triton.modules import Project
 from codemods.triton.ranked import find_overflows

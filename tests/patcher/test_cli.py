@@ -11,7 +11,7 @@ CAST = b"row = tl.program_id(0).to(tl.int64)"
 def test_check_reports_the_line_and_when_it_goes_wrong(kpatch):
     done = kpatch("check")
     assert done.returncode == 1
-    assert "ops/scale_rows.py:12:25: int64-offsets in scale_rows_kernel: row * x_stride wraps once x_ptr" in done.stdout
+    assert "ops/scale_rows.py:12:25: int64-offsets in scale_rows_kernel: row * x_stride wraps from" in done.stdout
     assert "12 | x = tl.load(x_ptr + row * x_stride" in done.stdout
 
 

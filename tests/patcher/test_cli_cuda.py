@@ -48,7 +48,7 @@ def test_check_reports_the_line_and_when_it_goes_wrong(kpatch, write):
     write({"rows.cu": WRAPS})
     done = kpatch("check", "csrc")
     assert done.returncode == 1
-    assert "csrc/rows.cu:4:5: int64-offsets in kernel: blockIdx.x * hidden_size wraps once x holds" in done.stdout
+    assert "csrc/rows.cu:4:5: int64-offsets in kernel: blockIdx.x * hidden_size wraps from" in done.stdout
     assert f"4 | {BODY}" in done.stdout
 
 

@@ -262,7 +262,7 @@ def found():
 @given(st.just(AWKWARD) | st.text("`@|[](){}%:,=\\\n\r\x1b\x85 0Aa"))
 def test_an_awkward_kernel_or_message_stays_text(found, text):
     (patch,) = found.patches
-    finding = replace(patch.findings[0], kernel=text, message=text, no_fix=text)
+    finding = replace(patch.findings[0], kernel=text, predicate=text, subject="", no_fix=text)
     awkward = replace(found, patches=[replace(patch, findings=(finding,))], skipped=[Skipped(ROOT / "a.py", 1, text)])
     visible = re.sub("[\n\r\x1b\x85]", lambda match: repr(match[0])[1:-1], text)
     expected = [f"In {visible}: {visible}. No automatic fix: {visible}.", f"skipped: {visible}"]

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from codemods.project import Project
 from codemods.request import Request
-from codemods.rules import find_patches, unused_ignores
+from codemods.search import find_patches, unused_ignores
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 OFFSETS = "kpatch: ignore[int64-offsets]"

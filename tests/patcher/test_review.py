@@ -78,7 +78,7 @@ def test_answers(terminal, files, keys, status, written, summary):
     assert (ended, ["int64" in file.read_text() for file in files]) == (status, written)
     assert summary in screen
     first = screen.partition(PROMPT)[0]
-    assert re.search(r"(?s)Patch 1 of 3.*ops/a.py:12.*wraps once.*\+    row = .*int64.*unchecked", first)
+    assert re.search(r"(?s)Patch 1 of 3.*ops/a.py:12.*wraps from.*\+    row = .*int64.*unchecked", first)
     assert "ops/b.py" not in first
 
 

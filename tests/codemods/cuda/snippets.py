@@ -5,7 +5,8 @@ from pathlib import Path
 
 from codemods.project import Project
 from codemods.request import Request
-from codemods.rules import RULES, find_patches
+from codemods.rules import RULES
+from codemods.search import find_patches
 
 ROOT = Path("/project")
 INCLUDES = "#include <cstdint>\n"

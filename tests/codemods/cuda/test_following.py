@@ -3,8 +3,8 @@
 import pytest
 
 from codemods.cuda.analysis import Analysis
-from codemods.cuda.ranked import Ranked
 from codemods.cuda.overflows import Overflow
+from codemods.cuda.ranked import Ranked
 from codemods.cuda.repairs import Repairs
 from codemods.cuda.sources import Sources
 from codemods.cuda.values import Effect, Op, ancestors, is_global

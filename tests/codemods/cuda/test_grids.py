@@ -6,7 +6,7 @@ import pytest
 
 from codemods.project import Project
 from codemods.request import Request
-from codemods.rules import find_patches
+from codemods.search import find_patches
 from tests.codemods.cuda.snippets import GRIDS, candidates, changed_lines, findings, reasons, tall_kernel, texts
 
 GIVEN = "x, num_tokens, hidden_size"

@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import re
 import time
 from dataclasses import replace
 from functools import partial
@@ -77,6 +78,21 @@ def test_a_reverted_patch_is_not_proposed_again_but_a_new_fault_is(site, example
     assert "merged and then undone" in site.run()
     site.person.land({"ops/scale.py": example("scale_rows").replace("x_stride", "x_pitch")})
     assert "Opened" in site.run()
+
+
+@pytest.mark.parametrize(("fate", "said"), [("merged", "merged and then undone"), ("closed", "turned down")])
+def test_a_marker_of_version_1_keeps_its_meaning_though_the_kernel_moves(site, fate, said):
+    site.run()
+    [item] = site.mock.items
+    field = "body" if "body" in item else "description"
+    item[field] = re.sub(r'kpatch:2 (.*_kernel":)"\w+"', r'kpatch:1 \1"5f0c1e"', item[field])
+    assert '"5f0c1e"' in item[field]
+    site.mock.merged(item) if fate == "merged" else item.update(state="closed")
+    assert said in site.run()
+    site.person.git("mv", "ops/scale.py", "ops/moved.py")
+    site.person.commit({})
+    site.person.git("push", "origin", "HEAD:main")
+    assert said in site.run()
 
 
 def test_a_fault_that_this_run_cannot_see_or_patch_is_not_gone(site, example):
@@ -237,7 +253,7 @@ def test_the_token_stays_out_of_logs_files_and_commands(site, pr, tmp_path):
 
 
 def test_a_newer_marker_stops_the_run(site):
-    site.mock.add("kpatch/future", "<!-- kpatch:2 {} -->")
+    site.mock.add("kpatch/future", "<!-- kpatch:3 {} -->")
     assert "upgrade kpatch" in site.run(status=2)
     assert not writes(site.mock)
 

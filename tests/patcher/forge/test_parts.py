@@ -69,7 +69,7 @@ def test_a_witness_sets_its_arguments_as_code_whole():
 def test_a_marker_and_a_seal_of_version_1_are_read():
     stored = '{"subjects":{"grid-stride":{"a\\u0020b.cu":{"k":"0a"}}},"title":"t","content":"c","possible":false,'
     body = f'text\r\n<!-- kpatch:1 {stored}"withdrawn":true}} -->\r\n'
-    assert markers.read(body) == Marker({Subject("grid-stride", "a b.cu", "k"): "0a"}, "t", "c", False, True)
+    assert markers.read(body) == Marker({Subject("grid-stride", "a b.cu", "k"): None}, "t", "c", False, True)
     assert markers.read(body.replace('"title"', "")) is None
     assert branches._Commit("t", ["p"], "Title\n\nKpatch-Seal: 1-c4ba3bdd19ff\nSigned-off-by: A <a>\n").is_sealed
     assert branches.branch_for("main", markers.read(body).subjects) == "kpatch/grid-stride-a-b-665cd03a"

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from codemods.patches import Edit
-from codemods.project import Project
 from codemods.priors.model import SizeModel
+from codemods.project import Project
 from patcher.verify.cuda.building import Builder
 from patcher.verify.cuda.changes import Change
 from patcher.verify.cuda.checker import Check

@@ -9,10 +9,10 @@ import subprocess
 
 import pytest
 
-from codemods.patches import Edit
-from codemods.project import Project
 from codemods.core.integers import GRID_YZ_LIMIT
+from codemods.patches import Edit
 from codemods.priors.model import SizeModel
+from codemods.project import Project
 from patcher.verify.cuda.arguments import NoLaunch, arguments_of
 from patcher.verify.cuda.building import Builder
 from patcher.verify.cuda.changes import Change

@@ -1,4 +1,4 @@
-"""The rules, by name."""
+"""Running the rules on kernels, within limits and heeding ignore comments."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -9,32 +9,17 @@ from typing import TypeVar
 
 from codemods import ignores
 from codemods.cuda import analysis as cuda
-from codemods.cuda import grid_stride as cuda_grid_stride
-from codemods.cuda import int64_offsets as cuda_int64_offsets
-from codemods.cuda import release_atomics as cuda_release_atomics
 from codemods.findings import Finding, Skipped
 from codemods.ignores import Ignore
 from codemods.patches import Patch
 from codemods.project import Project, is_cpp
 from codemods.request import Request
-from codemods.triton import grid_stride, int64_offsets, modules, release_atomics
+from codemods.rules import RULES, grid_stride
+from codemods.triton import modules
 from codemods.triton.analysis import Kernel, give_up_on, kernel_named, kernels_in
 
 _Code = TypeVar("_Code")
 _Kernel = TypeVar("_Kernel")
-
-# In the order they are applied. A race goes first, since the checks of the others need steady results. The loop goes
-# last, since it may move a body into a helper, which cannot choose its width at launch.
-RULES: dict[str, Callable[[modules.Project, Sequence[Kernel], Request], Iterator[Patch]]] = {
-    release_atomics.RULE: release_atomics.run,
-    int64_offsets.RULE: int64_offsets.run,
-    grid_stride.RULE: grid_stride.run,
-}
-CUDA_RULES: dict[str, Callable[[cuda.Analysis, Sequence[cuda.Kernel], Request], Iterator[Patch]]] = {
-    cuda_release_atomics.RULE: cuda_release_atomics.run,
-    cuda_int64_offsets.RULE: cuda_int64_offsets.run,
-    cuda_grid_stride.RULE: cuda_grid_stride.run,
-}
 
 
 def find_patches(project: modules.Project, request: Request, rules: Collection[str] = RULES) -> list[Patch]:
@@ -57,11 +42,14 @@ def patches_for(
     Those of the others come from `replanned`, once it is known what text they have to change.
     """
     patches: list[Patch] = []
-    for rule in (rule for rule in RULES if rule in rules):
-        own = replace(request, fixes=request.fixes and not patches)
-        found = _within_limits(RULES[rule], project, kernels, own, lambda k, e: give_up_on(project, k.function, e))
-        if isinstance(project, Project) and rule in CUDA_RULES:
-            found += _within_limits(CUDA_RULES[rule], project.cuda, native, own, project.cuda.give_up_on)
+    for rule in (rule for name, rule in RULES.items() if name in rules):
+        own, found = replace(request, fixes=request.fixes and not patches), list[Patch]()
+        if rule.in_triton:
+            found += _within_limits(
+                rule.in_triton, project, kernels, own, lambda k, e: give_up_on(project, k.function, e)
+            )
+        if rule.in_cuda and isinstance(project, Project):
+            found += _within_limits(rule.in_cuda, project.cuda, native, own, project.cuda.give_up_on)
         heeded = (_heeding_ignores(patch, project) if request.ignores else patch for patch in found)
         patches += (patch for patch in heeded if patch.findings)
     return sorted(patches, key=lambda patch: patch.order)
@@ -147,7 +135,7 @@ def unused_ignores(
 
 def prepare_to_replan(patches: Sequence[Patch]) -> None:
     """Import now what each of many forked processes would."""
-    if any(patch.rule == grid_stride.RULE and not is_cpp(patch.kernels[0].path) for patch in patches):
+    if any(patch.rule == grid_stride.RULE.name and not is_cpp(patch.kernels[0].path) for patch in patches):
         import_module("libcst")
 
 
@@ -167,8 +155,8 @@ def replanned(patch: Patch, project: modules.Project, request: Request) -> Patch
 
 
 def _run_again(patch: Patch, project: modules.Project, request: Request) -> list[Patch]:
-    names = (*patch.kernels, *patch.context)
-    if isinstance(project, Project) and is_cpp(patch.kernels[0].path):
-        return list(CUDA_RULES[patch.rule](project.cuda, [*filter(None, map(project.cuda.named, names))], request))
+    names, rule = (*patch.kernels, *patch.context), RULES[patch.rule]
+    if rule.in_cuda and isinstance(project, Project) and is_cpp(patch.kernels[0].path):
+        return list(rule.in_cuda(project.cuda, [*filter(None, map(project.cuda.named, names))], request))
     kernels = [kernel for name in names if (kernel := kernel_named(project, name))]
-    return list(RULES[patch.rule](project, kernels, request))
+    return list(rule.in_triton(project, kernels, request)) if rule.in_triton else []
