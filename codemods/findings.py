@@ -24,7 +24,7 @@ class Factor(NamedTuple):
 
 @dataclass(frozen=True)
 class Threshold:
-    """A value passes `limit` where `scale` times its factors does. The examples are the first sizes at which it does."""
+    """A value passes `limit` where `scale` times its factors does. The examples are the first sizes that do."""
 
     limit: int
     factors: tuple[Factor, ...]

@@ -299,9 +299,9 @@ class Ranges:
         if not is_positive and node.operator is Operator.MODULO:
             return Range(-last, last)
         low, high, size = dividend.low, dividend.high, divisor.low
-        if isinstance(low, int) and isinstance(high, int) and isinstance(size, int) and size > 0:
-            if divisor.is_point and low // size == high // size:
-                return Range(low % size, high % size)
+        is_fixed = divisor.is_point and is_positive
+        if isinstance(low, int) and isinstance(high, int) and isinstance(size, int) and is_fixed:
+            return Range(low % size, high % size) if low // size == high // size else Range(0, min(high, size - 1))
         return Range(0, self.tighter(node, high, last))
 
     def _masked(self, node: Arithmetic, left: Bounds, right: Bounds) -> Bounds:
@@ -388,10 +388,9 @@ class Ranges:
         assert node.type is not None
         found, whole = self.of(node.operand), Range(node.type.least, node.type.limit - 1)
         if isinstance(found, Range) and self.is_natural(found.low):
-            if node.type.unsigned or is_at_most(found.high, whole.high):
-                return Range(
-                    found.low if is_at_most(found.high, whole.high) else 0, self.tighter(node, found.high, whole.high)
-                )
+            fits = is_at_most(found.high, whole.high)
+            if node.type.unsigned or fits:
+                return Range(found.low if fits else 0, self.tighter(node, found.high, whole.high))
         return whole
 
     # Loops

@@ -289,7 +289,7 @@ class Ranking:
                 iter({size for product in some for size, power in sizes_in(product) if power > 0})
             )
             limits = [cap for cap in limits if any(power > 0 and size in sizes for size, power in cap.product)]
-            freest = sorted(sizes[::-1], key=lambda size: sum(size in dict(cap.product) for cap in limits))
+            freest = sorted(sizes, key=lambda size: sum(size in dict(cap.product) for cap in limits), reverse=True)[::-1]
             for order, start in (
                 (sizes, {size: estimates.usual(size) for size in sizes}),
                 (freest, dict.fromkeys(sizes, 1.0)),
