@@ -59,6 +59,7 @@ class Analysis:
         self._named_launches = cache(self._launches_of)
         self._spelled = cache(self._spelling)
         self._code = cache(self._code_in)
+        self.code_of = cache(self._code_of)
         self._defined_in = cache(lambda path: self._by_page(sources.declarations(path).definitions.values()))
         self._callers = lru_cache(maxsize=1)(self._callers_among)
         self._calling = cache(self._traces_calling)
@@ -148,7 +149,7 @@ class Analysis:
         namesakes = self._namesakes(path, function.name)
         return KernelId(path, function.name, namesakes.index(function) if function in namesakes else -1)
 
-    def code_of(self, kernel: Kernel) -> frozenset[object]:
+    def _code_of(self, kernel: Kernel) -> frozenset[object]:
         """Its functions, and the macros that they name."""
         functions = (kernel.function, *kernel.views[0].trace.functions)
         return frozenset(part for function in functions for part in self._code(function))

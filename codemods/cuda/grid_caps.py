@@ -34,6 +34,7 @@ def is_wide(size: Value) -> bool:
 
 
 def cap_grid(sources: Sources, launch: Launch, axes: Sequence[int], all_launches: Sequence[Launch]) -> Cap:
+    """`all_launches` are those of this kernel that the same host function makes."""
     if launch.is_cooperative or any(_TOGETHER.search(function.syntax.text) for function in launch.trace.functions):
         raise NoFix("its blocks run together, in a cluster or a cooperative launch")
     capper = _Capper(sources, launch, axes, all_launches)

@@ -13,6 +13,7 @@ from codemods.cuda.values import Effect, Event, Op, Trace
 from codemods.patches import Edit, NoFix
 
 _HARMLESS = (Effect.LOAD, Effect.RETURN, Effect.BREAK, Effect.FENCE)
+_INDENTED = re.compile(r"(?<=\n)(?<!\\\n)(?<!\\\r\n)(?=[ \t]*[^\s#])")
 
 
 def loop_edits(
@@ -52,7 +53,7 @@ def loop_edits(
     start, end = first.end() if first else span.start + 1, len(file.source.text[: span.end - 1].rstrip())
     for offset, lines in ((start, heads), (max(start, end), tails)):
         edits.append(Edit(span.path, offset, offset, "".join(newline + base + unit * n + text for n, text in lines)))
-    indented = re.finditer(r"(?<=\n)(?<!\\\n)(?<!\\\r\n)(?=[ \t]*[^\s#])", file.source.text[:end])
+    indented = _INDENTED.finditer(file.source.text, start, end)
     return edits + [
         Edit(span.path, m.start(), m.start(), unit * len(levels))
         for m in indented

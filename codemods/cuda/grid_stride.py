@@ -155,7 +155,8 @@ def _edits(
             added = (f"const unsigned {names['gridDim', axis]}" if named or other.body else "unsigned" for axis in axes)
             edits.append(spelling.append_to(sources, other.parameter_list, added))
         launches = require_known_launches(analysis, kernel.function, [other.function.name for other in group])
-        caps = {launch: cap_grid(sources, launch, axes, launches) for launch in launches}
+        by_host = grouped(launches, lambda launch: [launch.trace.function])
+        caps = {launch: cap_grid(sources, launch, axes, own) for own in by_host for launch in own}
         for launch, cap in caps.items():
             _require_fitting(launch, [axis for axis in axes if axis in cap.cut or axis not in wide], request.model)
         by_site = {(launch.site.span, cap.counts) for launch, cap in caps.items()}
@@ -186,12 +187,14 @@ def _with_casts(
     request: Request,
 ) -> tuple[Edit, ...]:
     """A longer grid can make offsets wrap that did not before."""
+    code = frozenset().union(*map(analysis.code_of, group))
+    others = [kernel for kernel in kernels if not code.isdisjoint(analysis.code_of(kernel)) and kernel not in group]
+    if not request.fixes and _has_casts_once_lifted(analysis, group, others, request):
+        return edits
     after, between = read_again(analysis, edits)
     looped = _found_in(after, group)
     if not any(wrapping(after, kernel, request) for kernel in looped):
         return edits
-    code = frozenset().union(*map(analysis.code_of, group))
-    others = [kernel for kernel in kernels if kernel not in group and code & analysis.code_of(kernel)]
     casts, left = casts_for(after, looped, _found_in(after, others), request)
     known = {text for kernel in group for text in wrapping(analysis, kernel, request)}
     builtins = {name: f"{builtin}.{AXES[axis]}" for (builtin, axis), name in names.items()}
@@ -199,3 +202,10 @@ def _with_casts(
         if (original := re.sub(r"\w+", lambda word: builtins.get(word[0], word[0]), text)) not in known:
             raise NoFix(f"{original} would wrap on a longer grid, and {reason}")
     return compose(edits, checked(casts, request), between)
+
+
+def _has_casts_once_lifted(analysis: Analysis, group: list[Kernel], others: list[Kernel], request: Request) -> bool:
+    """Asked of the text as it stands, since parsing a file again for each of its kernels takes time by the square."""
+    lifted = replace(request, model=replace(request.model, lifts_grid=True))
+    _, left = casts_for(analysis, group, others, lifted)
+    return not left

@@ -76,7 +76,7 @@ def _grid_or_inputs(node: form.Node) -> Iterator[form.Node]:
 
 
 def _fills_field(start: Value, group: list[Value], wraps: Wraps[Value]) -> bool:
-    """A parameter that the launch cuts down is mended along with the offsets that it limits. A field is far from them."""
+    """A parameter that the launch cuts down is mended with the offsets that it limits. A field is far from them."""
     fields = (value for value in group if value.op is Op.ASSIGN and _is_field(value))
     return any(start is value or start in wraps.causes(value) for value in fields)
 

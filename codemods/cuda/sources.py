@@ -25,6 +25,8 @@ _SYSTEM_HEADER = re.compile(
     r"|pthread|sched|setjmp|signal|std(?:align|arg|atomic|bool|def|int|io|lib)|strings?|threads|time|unistd|wchar|wctype"
     r"|sys/\w+)\.h"
 )
+# Libraries define these away for compilers older than C++11, and no such compiler builds a kernel today.
+_KEYWORDS = frozenset(("constexpr", "noexcept", "nullptr", "static_assert"))
 _SEARCHES = 40
 """An index of every word costs about as much as this many searches."""
 _WORDS_ONLY = re.sub(rb"\W", b" ", bytes(range(256)))
@@ -143,7 +145,7 @@ class Sources:
                     own = file.macros.get(name)
                     found = next((m for m in reversed(own) if m.start < offset), None) if own else inherited.get(name)
                     ended = found and found.until is not None and (found.file is not file or found.until < offset)
-                    return None if ended else found
+                    return None if ended or name in _KEYWORDS else found
 
                 self._declarations[key] = Declarations(Parsed(file, macro))
             self._own[path] = self._declarations[key]

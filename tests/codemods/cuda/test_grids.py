@@ -7,7 +7,16 @@ import pytest
 from codemods.project import Project
 from codemods.request import Request
 from codemods.search import find_patches
-from tests.codemods.cuda.snippets import GRIDS, candidates, changed_lines, findings, reasons, tall_kernel, texts
+from tests.codemods.cuda.snippets import (
+    GRIDS,
+    candidates,
+    changed_lines,
+    findings,
+    project_of,
+    reasons,
+    tall_kernel,
+    texts,
+)
 
 GIVEN = "x, num_tokens, hidden_size"
 GRID = "dim3 grid(1, num_tokens);\n"
@@ -23,6 +32,11 @@ BY_ARRAY = "cudaLaunchKernel((void*)kernel, grid, dim3(256), args);"
 
 def each(cases):
     return pytest.mark.parametrize("case", cases.values(), ids=cases)
+
+
+def checked_only(project):
+    patches = find_patches(project, Request(frozenset(project.files), fixes=False), [GRIDS])
+    return [finding for patch in patches for finding in patch.findings]
 
 
 def launched(launch, above=""):
@@ -379,6 +393,23 @@ def test_has_no_automatic_fix(case):
     text, reason = case
     assert candidates(text, GRIDS) == []
     assert reason in str(reasons(text, GRIDS))
+
+
+@each(NO_FIX)
+def test_check_gives_the_same_reason_without_planning(case):
+    assert [f.no_fix for f in checked_only(project_of(case[0]))] == reasons(case[0], GRIDS)
+
+
+def test_check_parses_a_file_of_many_kernels_once(monkeypatch):
+    monkeypatch.setattr("codemods.cuda.grid_stride.read_again", None)
+    text = tall_kernel("x[blockIdx.y * hidden_size] = 1;")
+    project = project_of("".join(text.replace("kernel", f"kernel{n}") for n in range(3)))
+    assert [finding.no_fix for finding in checked_only(project)] == [None] * 3
+
+
+def test_another_launcher_s_grid_does_not_hide_a_read_of_this_one():
+    other = f"void again(float* x, int num_tokens, int hidden_size) {{\n{GRID}{LAUNCH}\n}}\n"
+    assert AT_USE in changed_lines(launched(f"{GRID}{LAUNCH}\nx[0] = grid.y;") + other, GRIDS)
 
 
 def test_a_launch_outside_the_given_paths_stops_the_fix():

@@ -3,6 +3,7 @@
 import pytest
 
 from codemods.cuda.launches import Passing
+from codemods.cuda.values import Op
 from tests.codemods.cuda.snippets import (
     GRIDS,
     OFFSETS,
@@ -10,6 +11,7 @@ from tests.codemods.cuda.snippets import (
     changed_lines,
     findings,
     project_of,
+    reasons,
     row_kernel,
     tall_kernel,
 )
@@ -260,3 +262,29 @@ def test_a_helper_that_trips_the_grammar_is_read(case):
     [kernel] = project.cuda.kernels_in([FILE])
     assert [function.name for function in kernel.views[0].trace.functions] == ["kernel", "step"]
     assert project.unread == []
+
+
+def test_a_constant_stays_one_where_constexpr_is_defined_away_for_old_compilers():
+    old = "#if _MSC_VER < 1900\n#define constexpr\n#endif\n"
+    traits = "template <int kRows_> struct Traits { static constexpr int kRows = kRows_; };"
+    text = row_kernel("x[blockIdx.x * T::kRows] = 0;", f"{old}{traits}\ntemplate <class T>")
+    [kernel] = project_of(text).cuda.kernels_in([FILE])
+    assert Op.LOAD not in {value.op for value in kernel.views[0].trace.values}
+
+
+@pytest.mark.parametrize("mark", ["LIB_KERNEL void", "LIB_GLOBAL void"])
+def test_a_kernel_is_known_by_a_macro_that_is_not_in_the_project(mark):
+    text = tall_kernel().replace("__global__ void", mark)
+    assert reasons(text, GRIDS) == [None]
+
+
+def test_a_function_that_reads_its_place_in_the_grid_is_device_code():
+    text = f"LIB_INLINE void step(float* x, int hidden_size) {{ {WRAPS} }}\n"
+    assert [finding.kernel for finding in findings(text, OFFSETS, possible=True)] == ["step"]
+
+
+def test_a_launch_by_a_wrapper_that_is_not_read_is_reported_with_no_fix():
+    text = tall_kernel(launch="start(kernel, dim3(1, num_tokens), dim3(256), 0, x, num_tokens, hidden_size);")
+    [kernel] = project_of(text).cuda.kernels_in([FILE])
+    assert [launch.passing for launch in kernel.launches] == [Passing.UNSEEN]
+    assert reasons(text, GRIDS) == ["it is launched by a function that is not read"]
