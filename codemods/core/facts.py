@@ -4,8 +4,10 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from codemods.core.form import (
+    AnyLane,
     Argument,
     Arithmetic,
+    Carried,
     Condition,
     Constant,
     Convert,
@@ -19,6 +21,7 @@ from codemods.core.form import (
 from codemods.core.integers import Operator
 
 _COMMUTATIVE = frozenset({Operator.ADD, Operator.MULTIPLY, Operator.MINIMUM, Operator.MAXIMUM, Operator.EQUAL})
+_BITS = 1024
 
 
 class Ordering(NamedTuple):
@@ -35,6 +38,7 @@ class Identities:
     def __init__(self) -> None:
         self._known: dict[Node, int] = {}
         self._numbers: dict[object, int] = {}
+        self._behind: dict[Node, int] = {}
 
     def of(self, node: Node) -> int:
         found = self._known.get(node)
@@ -44,6 +48,16 @@ class Identities:
             else:
                 found = self._numbers.setdefault(self._structure(node), len(self._numbers))
             self._known[node] = found
+        return found
+
+    def behind(self, node: Node) -> int:
+        """The `bits` of the values whose facts could narrow `node`. No fact holds in another lane or trip."""
+        found = self._behind.get(node)
+        if found is None:
+            found = 1 << self.of(node) % _BITS
+            for operand in () if isinstance(node, Carried | AnyLane) else node.operands:
+                found |= self.behind(operand)
+            self._behind[node] = found
         return found
 
     def _structure(self, node: Node) -> object:
@@ -58,6 +72,11 @@ class Identities:
         if isinstance(node, Index):
             return node.axis, self.of(node.start), self.of(node.step)
         return node
+
+
+def bits(identities: Iterable[int]) -> int:
+    """A set of bounded size. Identities may share a bit, so it only shows that two sets are apart."""
+    return sum({1 << identity % _BITS for identity in identities})
 
 
 def conjuncts(conditions: Iterable[Condition]) -> Iterator[Condition]:

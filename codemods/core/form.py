@@ -17,19 +17,17 @@ FIXED, CHOSEN, VARYING = range(3)
 class Node:
     """`source` is the reader's own value. `type` is None for what is not known to be an integer."""
 
-    __slots__ = ("names", "operands", "source", "type", "variation")
+    __slots__ = ("is_uniform", "names", "operands", "source", "type", "variation")
 
     def __init__(self, type_: Integer | None, *operands: "Node", variation: int = FIXED) -> None:
         self.type, self.operands = type_, operands
         self.source: object = None
         self.names: tuple[str, ...] = ()
         for operand in operands:
-            variation = max(variation, operand.variation)
+            if operand.variation > variation:
+                variation = operand.variation
         self.variation: int = variation
-
-    @property
-    def is_uniform(self) -> bool:
-        return self.variation < VARYING
+        self.is_uniform = variation < VARYING
 
 
 class Constant(Node):

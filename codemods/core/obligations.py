@@ -165,6 +165,7 @@ def value_obligations(program: Program) -> list[ValueFits]:
 class _NarrowParts:
     def __init__(self) -> None:
         self._known: dict[Node, list[tuple[Node, int, int]]] = {}
+        self._leading: dict[Node, Sequence[Node]] = {}
 
     def behind(self, root: Node) -> list[tuple[Node, int, int]]:
         """Each node that can wrap, with its limit, and with the wide constants that it is later multiplied by."""
@@ -186,7 +187,14 @@ class _NarrowParts:
                 limit = limit if node.operator in _UNDIMINISHED else 2**32
                 if node.operator is Operator.MULTIPLY and node.source is None:
                     scale *= number(node.right) or 1
-            pending += ((operand, limit, scale) for operand in reversed(exact_inputs(node)))
+            for operand in self._inputs(node):
+                pending.append((operand, limit, scale))
+
+    def _inputs(self, node: Node) -> Sequence[Node]:
+        """From the last, and without the leaves, which cannot wrap."""
+        if node not in self._leading:
+            self._leading[node] = [operand for operand in reversed(exact_inputs(node)) if operand.operands]
+        return self._leading[node]
 
 
 def axis_obligations(grid: Sequence[Node]) -> list[AxisFits]:

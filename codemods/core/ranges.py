@@ -7,7 +7,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from codemods.core import form, loops
-from codemods.core.facts import Identities, conjuncts, orderings
+from codemods.core.facts import Identities, bits, conjuncts, orderings
 from codemods.core.form import Arithmetic, Carried, Condition, Index, Loop, Node, Select, plain
 from codemods.core.integers import BOOL, TESTS, Operator, applied
 from codemods.core.sizes import Amount, amount_of, between, is_at_most, larger, quotient, smaller, terms_of
@@ -45,27 +45,38 @@ class Ranges:
         self.identities = Identities()
         self.everywhere = self
         self._contexts: dict[frozenset[tuple[int, bool]], Ranges] = {}
+        self._spelled: dict[tuple[Condition, ...], Ranges] = {}
         self._known: dict[Node, Bounds] = {}
         self._truths: dict[int, bool] = {}
         self.ceilings: dict[int, Amount] = {}
         self._floors: dict[int, Amount] = {}
+        self._narrowed = 0
+        """The `bits` of the values of which more is known here than everywhere."""
         self._truths |= {(self.identities.of(test)): holds for test, holds in conjuncts(guards)}
 
     def under(self, conditions: Iterable[Condition]) -> "Ranges":
-        simple = list(conjuncts(conditions))
+        given = tuple(conditions)
+        if given not in self._spelled:
+            self._spelled[given] = self._context(list(conjuncts(given)))
+        return self._spelled[given]
+
+    def _context(self, simple: list[Condition]) -> "Ranges":
         key = frozenset((self.identities.of(test), holds) for test, holds in simple)
         if key and key not in self._contexts:
             context = self._contexts[key] = copy.copy(self)
-            context._contexts, context._known = {}, {}
+            context._contexts, context._spelled, context._known = {}, {}, {}
             context._truths = self._truths | dict(key)
             context.ceilings, context._floors = dict(self.ceilings), dict(self._floors)
             for small, large, gap in orderings(simple):
                 context._order(small, large, gap, self)
+            capped = (own for own, high in context.ceilings.items() if high is not self.ceilings.get(own))
+            context._narrowed |= bits([*dict(key), *capped, *context._floors])
         return self._contexts[key] if key else self
 
     def forget(self) -> None:
         """For when a ceiling has been added."""
         self._contexts.clear()
+        self._spelled.clear()
         self._known.clear()
 
     def _order(self, small: Node, large: Node, gap: int, outside: "Ranges") -> None:
@@ -95,8 +106,14 @@ class Ranges:
         context = self if node.variation else self.everywhere
         found = context._known.get(node)
         if found is None:
+            if context._narrowed and not context._narrowed & self.identities.behind(node):
+                return self.everywhere.of(node)
             context._known[node] = Unbounded("it is computed from itself")
-            found = context._known[node] = context.settled(node, context._refined(node, context._compute(node)))
+            try:
+                found = context.settled(node, context._refined(node, context._compute(node)))
+            finally:
+                del context._known[node]  # After an error, a second try must meet it again.
+            context._known[node] = found
         return found
 
     def truth(self, test: Node) -> bool | None:
@@ -299,7 +316,7 @@ class Ranges:
         if not is_positive and node.operator is Operator.MODULO:
             return Range(-last, last)
         low, high, size = dividend.low, dividend.high, divisor.low
-        is_fixed = divisor.is_point and is_positive
+        is_fixed = divisor.is_point and is_positive and size != 0
         if isinstance(low, int) and isinstance(high, int) and isinstance(size, int) and is_fixed:
             return Range(low % size, high % size) if low // size == high // size else Range(0, min(high, size - 1))
         return Range(0, self.tighter(node, high, last))

@@ -11,11 +11,14 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
+from codemods.limits import TooLarge
 from codemods.tags import Tag, auto
 
 if TYPE_CHECKING:
     from codemods.core.form import Node
 
+_MAX_FACTORS = 256
+"""Of one product. Each squaring doubles them."""
 _SERIALS = itertools.count()
 _BY_AGE = attrgetter("serial")
 
@@ -133,20 +136,30 @@ class Polynomial:
         return self._hash
 
     def __add__(self, other: "Amount") -> "Amount":
-        if other == 0:
+        return self._plus(other, 1)
+
+    def _plus(self, other: "Amount", sign: int) -> "Amount":
+        if not other:
             return self
-        terms = dict(self.terms)
+        terms = self.terms.copy()
         for monomial, factor in terms_of(other).items():
-            terms[monomial] = terms.get(monomial, 0) + factor
-        return _normal(terms)
+            if total := terms.get(monomial, 0) + sign * factor:
+                terms[monomial] = total
+            else:
+                del terms[monomial]
+        return Polynomial(terms) if any(terms) else terms.get((), 0)
 
     def __mul__(self, other: "Amount") -> "Amount":
         if isinstance(other, int):
+            if other == 1:
+                return self
             return Polynomial({monomial: factor * other for monomial, factor in self.terms.items()}) if other else 0
         terms: dict[Monomial, int] = {}
         for left, a in self.terms.items():
             for right, b in other.terms.items():
                 monomial = tuple(sorted(left + right, key=_BY_AGE)) if left and right else left or right
+                if len(monomial) > _MAX_FACTORS:
+                    raise TooLarge
                 terms[monomial] = terms.get(monomial, 0) + a * b
         return _normal(terms)
 
@@ -154,7 +167,7 @@ class Polynomial:
         return self * -1
 
     def __sub__(self, other: "Amount") -> "Amount":
-        return self + -other
+        return self._plus(other, -1)
 
     def __rsub__(self, other: int) -> "Amount":
         return -self + other
@@ -280,19 +293,24 @@ def _divided(dividend: Amount, divisor: Amount) -> tuple[Amount, Amount]:
         if rest is not None and (own % factor == 0 or not monomial):
             # A constant is left between -divisor and 0, so that `(n + 127) // 128` is `(n - 1) // 128 + 1`.
             whole[rest] = -(-own // factor)
-    return _normal(whole), dividend - _normal(whole) * divisor
+    multiple = _normal(whole)
+    return multiple, dividend - multiple * divisor
 
 
 def smaller(first: Amount, second: Amount) -> Amount:
-    if is_at_most(first, second) or is_at_most(second, first):
-        return first if is_at_most(first, second) else second
+    if is_at_most(first, second):
+        return first
+    if is_at_most(second, first):
+        return second
     a, b = lower_bound(first), lower_bound(second)
     return _atom(Least, None if a is None or b is None else min(a, b), first, second)
 
 
 def larger(first: Amount, second: Amount) -> Amount:
-    if is_at_most(first, second) or is_at_most(second, first):
-        return second if is_at_most(first, second) else first
+    if is_at_most(first, second):
+        return second
+    if is_at_most(second, first):
+        return first
     known = [least for least in map(lower_bound, (first, second)) if least is not None]
     return _atom(Greatest, max(known, default=None), first, second)
 

@@ -62,6 +62,7 @@ class Ceilings:
 
     def __init__(self) -> None:
         self._known: dict[Amount, Terms] = {}
+        self._places: dict[tuple[Atom, bool], Terms] = {}
 
     def of(self, amount: Amount) -> Terms:
         """Its products hold sizes only."""
@@ -103,13 +104,19 @@ class Ceilings:
         while compound := [atom for product in terms for atom, _ in product if not isinstance(atom, Size)]:
             newest, expanded = max(compound, key=lambda atom: atom.serial), Terms()
             for product, factor in terms.items():
-                power = next((power for atom, power in product if atom is newest), 0)
-                part: Terms = {product - {(newest, power)}: factor}
+                power = dict(product).get(newest, 0)
+                part: Terms = {product - {(newest, power)} if power else product: factor}
                 for _ in range(abs(power)):
-                    part = times(part, self._above(newest) if power > 0 else _reciprocal(self._below(newest)))
-                expanded = added(expanded, part)
+                    part = times(part, self._in_place_of(newest, power > 0))
+                for own, scale in part.items():
+                    expanded[own] = expanded.get(own, 0) + scale
             terms = self.kept(expanded)
         return self.kept(terms)
+
+    def _in_place_of(self, atom: Atom, is_above: bool) -> Terms:
+        if (atom, is_above) not in self._places:
+            self._places[atom, is_above] = self._above(atom) if is_above else _reciprocal(self._below(atom))
+        return self._places[atom, is_above]
 
     def _above(self, atom: Atom) -> Terms:
         first, second = atom.parts

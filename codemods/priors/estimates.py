@@ -43,6 +43,8 @@ class Estimates(Ceilings):
         self.stated: dict[Size, float] = {}
         """What guards hold single sizes under."""
         self._largest: dict[Product, float] = {}
+        self._most: dict[Size, float] = {}
+        self._strides: dict[Product, frozenset[Size]] = {}
 
     def under(self, model: SizeModel) -> "Estimates":
         other = Estimates(self.roles, model)
@@ -50,6 +52,11 @@ class Estimates(Ceilings):
         return other
 
     def most(self, size: Size) -> float:
+        if size not in self._most:
+            self._most[size] = self._limit(size)
+        return self._most[size]
+
+    def _limit(self, size: Size) -> float:
         if named := [self.model.named[name] for name in size.names if name in self.model.named]:
             return min(named)
         role, bits = self.roles.of(size), size.origin.bits or 64
@@ -84,6 +91,8 @@ class Estimates(Ceilings):
     def cancelled(self, product: Product) -> Product:
         """Host and kernel often spell one dimension in two ways, so like cancels like."""
         powers = dict(sizes_in(product))
+        if min(powers.values(), default=1) > 0:
+            return product
         for divisor in self.in_order(size for size in powers if powers[size] < 0):
             alike = (size for size in powers if self.roles.of(size) is self.roles.of(divisor))
             for size in sorted(alike, key=lambda size: (self.most(size), -size.serial)):
@@ -197,7 +206,9 @@ class Estimates(Ceilings):
         return self.kept(total)
 
     def strides_in(self, product: Product) -> frozenset[Size]:
-        return frozenset(size for size, _ in sizes_in(product) if self.roles.of(size) is Role.STRIDE)
+        if product not in self._strides:
+            self._strides[product] = frozenset(s for s, _ in sizes_in(product) if self.roles.of(s) is Role.STRIDE)
+        return self._strides[product]
 
     def _is_inside(self, product: Product, factor: float, other: Product, other_factor: float) -> bool:
         rest = multiplied(other, inverse(product))

@@ -20,17 +20,17 @@ class Layout:
 
     @cached_property
     def _addresses(self) -> dict[Access, Terms]:
-        """The largest offset of each access that the launch can reach."""
-        found = {}
-        for access in self._program.accesses:
-            if self._ranges.allows(access.conditions):
-                reach = self._ranges.under(access.conditions).of(access.address)
-                found[access] = self._estimates.of(reach.high) if isinstance(reach, Range) else {}
-        return found
+        return {access: self._address(access) for access in self._program.accesses}
 
-    @cached_property
-    def footprints(self) -> dict[Access, Terms]:
-        return {access: self.dense(terms) for access, terms in self._addresses.items()}
+    def _address(self, access: Access) -> Terms:
+        """The largest offset that the launch can reach."""
+        if not self._ranges.allows(access.conditions):
+            return {}
+        reach = self._ranges.under(access.conditions).of(access.address)
+        return self._estimates.of(reach.high) if isinstance(reach, Range) else {}
+
+    def footprint(self, access: Access) -> Terms:
+        return self.dense(self._address(access))
 
     def dense(self, terms: Terms) -> Terms:
         """With each stride as the product of the dimensions inside it."""

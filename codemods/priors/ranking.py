@@ -94,7 +94,7 @@ class Ranking:
                 return Rank(Confidence.POSSIBLE, self._threshold(found, reach, obligation.limit, obligation.step_bytes))
         return None
 
-    def of_axis(self, obligation: AxisFits) -> Rank | None:
+    def of_axis(self, obligation: AxisFits, possible: bool = True) -> Rank | None:
         reach = self._reach(self.ranges.of(obligation.node))
         terms = (
             self.estimates.of(reach)
@@ -103,11 +103,12 @@ class Ranking:
         )
         if self.estimates.total(terms) <= GRID_YZ_LIMIT:
             return None
-        found = self._search(self.estimates, terms, GRID_YZ_LIMIT, self._guards)
+        is_ordinary = self._grows_with_data(terms) and not self._program.is_unused
+        found = self._search(self.estimates, terms, GRID_YZ_LIMIT, self._guards) if is_ordinary or possible else None
         if found is None:
             return None
         fits = self._search(self.estimates, terms, GRID_YZ_LIMIT, [*self._guards, *self._tensors(terms)])
-        is_likely = fits is not None and self._grows_with_data(terms) and not self._program.is_unused
+        is_likely = fits is not None and is_ordinary
         threshold = self._threshold(fits or found, reach, obligation.limit, None)
         return Rank(Confidence.LIKELY if is_likely else Confidence.POSSIBLE, threshold)
 
@@ -237,15 +238,17 @@ class Ranking:
     def _footprints(self) -> list[tuple[Access, Product, float]]:
         """In elements, for the accesses that no flag turns off."""
         found = []
-        for access, terms in self.layout.footprints.items():
-            is_optional = any(test.is_uniform and self.ranges.truth(test) is None for test, _ in access.conditions)
+        for access in self._program.accesses:
+            if any(test.is_uniform and self.ranges.truth(test) is None for test, _ in access.conditions):
+                continue
+            terms = self._cancelled(self.layout.footprint(access))
             # A pointer to bytes mostly points to floats.
             unit = (
                 {None: _ELEMENT_BYTES, 1: 4}.get(access.element_bytes, access.element_bytes or 1)
                 if access.in_bytes
                 else 1
             )
-            found += [] if is_optional else [(access, p, factor / unit) for p, factor in self._cancelled(terms).items()]
+            found += [(access, product, factor / unit) for product, factor in terms.items()]
         return found
 
     def _siblings(self, terms: Terms) -> Iterator[tuple[Access, Product, float]]:
@@ -289,7 +292,9 @@ class Ranking:
                 iter({size for product in some for size, power in sizes_in(product) if power > 0})
             )
             limits = [cap for cap in limits if any(power > 0 and size in sizes for size, power in cap.product)]
-            freest = sorted(sizes, key=lambda size: sum(size in dict(cap.product) for cap in limits), reverse=True)[::-1]
+            freest = sorted(sizes, key=lambda size: sum(size in dict(cap.product) for cap in limits), reverse=True)[
+                ::-1
+            ]
             for order, start in (
                 (sizes, {size: estimates.usual(size) for size in sizes}),
                 (freest, dict.fromkeys(sizes, 1.0)),

@@ -54,15 +54,22 @@ def kernels_in(project: Project, paths: Collection[Path], elsewhere: Container[P
         others = (f for module in nearby if module for f in jit_functions(module).values() if f not in reaching)
         fresh = {function for function in others if _names_any(project, function, fresh)}
         reaching |= dict.fromkeys(sorted(fresh, key=lambda function: function.id))
-    flows = _each(project, reaching, lambda function: trace(project, function, TRITON_VALUES))
-    helpers = {helper for flow in flows.values() for helper in flow.functions if helper is not flow.kernel}
     sites = find_sites(project, reaching)
-    failed = [function for function in reaching if function not in flows]
+    flows: dict[JitFunction, Flow] = {}
+    failed, uncalled = list[JitFunction](), set(reaching)
+    # Callers mostly stand below their helpers. A helper is traced on its own only if that could reach further ones.
+    for function in sorted(reaching, key=lambda function: bool(sites[function]))[::-1]:
+        if sites[function] or function in uncalled or _names_any(project, function, uncalled):
+            flows |= _each(project, [function], lambda f: trace(project, f, TRITON_VALUES))
+            if function in flows:
+                uncalled.difference_update(f for f in flows[function].functions if f is not function)
+            else:
+                failed.append(function)
     for function in failed:
         # A helper that cannot be read is listed through its caller.
         if not sites[function] and any(_names_any(project, f, {function}) for f in failed if f is not function):
             del project.skipped[function.id]
-    roots = [f for f in flows if sites[f] or f not in helpers]
+    roots = [f for f in reaching if f in flows and (sites[f] or f in uncalled)]
     return list(
         _each(project, roots, lambda f: _kernel(project, flows[f], read_launches(project, f, sites[f]))).values()
     )

@@ -20,6 +20,7 @@ _ADDRESS_ARITHMETIC = frozenset({Op.SAME, Op.ADD, Op.SUB, Op.MUL})
 _CAN_TAKE_A_CAST = frozenset({Op.PID, Op.LOAD, Op.CAST, Op.DIV, Op.MOD, Op.MERGE}) | _ADDRESS_ARITHMETIC
 _INTEGERS_ONLY = frozenset({Op.DIV, Op.CDIV, Op.MOD, Op.COUNTER, Op.ARANGE})
 _CHEAP_FOR_SCALARS = frozenset({Op.COUNTER, Op.MIN, Op.MAX})
+_MAX_UPSTREAM = 64
 
 
 @dataclass
@@ -61,8 +62,8 @@ class Planner(Effects):
 
     def _plan(self, shared: bool, unfixed: dict[Value, str]) -> Plan:
         plan = Plan(unfixed=unfixed)
+        cured = set[Value]()
         for value, overflows in self.risks.items():
-            cured = self.cured(plan.casts)
             if value in self._block_offsets:
                 plan.unfixed[value] = "it is a block pointer's or descriptor's offset, which Triton keeps to 32 bits"
             if value in cured or value in plan.unfixed:
@@ -71,6 +72,7 @@ class Planner(Effects):
                 if reason := next(filter(None, map(plan.unfixed.get, overflows.wraps.causes(value))), None):
                     raise NoFix(reason)
                 plan.casts = self._cure(value, plan.casts, cured, shared)
+                cured = self.cured(plan.casts)
             except NoFix as reason:
                 plan.unfixed[value] = str(reason)
         wanted = self.risks.keys() - plan.unfixed.keys()
@@ -93,7 +95,7 @@ class Planner(Effects):
             options += [cast for operand in local if (cast := self._rebinding(operand))]
             options += self._upstream(local)
         ranked = []
-        for order, cast in enumerate(options):
+        for order, cast in enumerate([*options[:plain], *dict.fromkeys(options[plain:])]):
             effect = self.effect([cast])
             extra = effect.changed - self._needed
             gained = len((effect.wide & self.risks.keys()) - cured) if shared else 0
@@ -164,7 +166,10 @@ class Planner(Effects):
     def _upstream(self, operands: list[Value]) -> Iterator[Cast]:
         """Casts in the definitions that the operands come from."""
         behind = ancestors(operands, lambda v: v.args if v.op in _ADDRESS_ARITHMETIC and not v.constexpr else ())
-        for value in behind[len(operands) :]:
+        upstream = behind[len(operands) :]
+        # Each option costs a walk over the kernel. The best lie near the operands, or at their sources.
+        del upstream[_MAX_UPSTREAM:-_MAX_UPSTREAM]
+        for value in upstream:
             whole = any(user.op is Op.SAME and not isinstance(user.syntax, ast.expr) for user in self.users[value])
             named = isinstance(value.syntax, ast.Name) and is_tensor(value)
             usable = (whole and not value.constexpr) or value.op is Op.PID or named

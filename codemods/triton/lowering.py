@@ -171,7 +171,7 @@ class Lowering:
 
     def _extent(self, read: Value) -> Node:
         """A flag that chooses between two grids often tells the kernel which it got."""
-        extent = self.binding.grid[read.data]
+        extent: Node = self.binding.grid[read.data]
         for test, holds in self.conditions(read.guard) if isinstance(extent, form.Select) else ():
             if isinstance(extent, form.Select) and form.plain(test) is extent.condition:
                 extent = extent.first if holds else extent.second

@@ -5,7 +5,7 @@ from functools import cached_property, partial
 from weakref import WeakKeyDictionary
 
 from codemods.core import form
-from codemods.core.obligations import axis_obligations, value_obligations
+from codemods.core.obligations import ValueFits, axis_obligations, value_obligations
 from codemods.core.wraps import Wraps
 from codemods.findings import Confidence, Oversize
 from codemods.priors.model import SizeModel
@@ -33,6 +33,10 @@ class Lowered:
         program.aliases, program.is_unused = self.binding.tensor_names, self._is_unused
         return program
 
+    @cached_property
+    def obligations(self) -> list[ValueFits]:
+        return value_obligations(self.program)
+
     def ranking(self, model: SizeModel) -> Ranking:
         if self._ranking is None or self._ranking.estimates.model != model:
             self._ranking = Ranking(self.program, model)
@@ -56,7 +60,7 @@ def widths_of(kernel: Kernel) -> Overflows:
 def find_overflows(kernel: Kernel, model: SizeModel, possible: bool) -> Overflows:
     wraps = Wraps[Value]()
     for own in lowered(kernel):
-        wraps.add(risks_in(partial(own.ranking, model), value_obligations(own.program), possible))
+        wraps.add(risks_in(partial(own.ranking, model), own.obligations, possible))
     in_order = (value for value in kernel.flow.values if value in wraps.risks) if wraps.risks else ()
     return replace(widths_of(kernel), wraps=wraps.only(in_order))
 
@@ -66,7 +70,7 @@ def oversized(kernel: Kernel, model: SizeModel, possible: bool) -> dict[Site, li
     for own in lowered(kernel):
         site = own.launch.site
         for axis in axis_obligations(own.binding.grid) if own.launch.grid else ():
-            rank = own.ranking(model).of_axis(axis)
+            rank = own.ranking(model).of_axis(axis, possible)
             is_new = site is not None and axis.axis not in found.get(site, {})
             if site and rank and (rank.confidence is Confidence.LIKELY or (possible and is_new)):
                 found.setdefault(site, {})[axis.axis] = Oversize(axis.axis, *rank)
