@@ -22,6 +22,16 @@ class Factor(NamedTuple):
     power: int = 1
 
 
+class Reached(NamedTuple):
+    """What a value comes to in a real launch."""
+
+    operands: tuple[int, ...]
+    sign: str
+    value: int
+    is_assumed: bool = False
+    """It rests on an index that is not known, and that is taken to reach its tensor's end."""
+
+
 @dataclass(frozen=True)
 class Threshold:
     """A value passes `limit` where `scale` times its factors does. The examples are the first sizes that do."""
@@ -31,6 +41,7 @@ class Threshold:
     scale: float
     bytes: int
     """How far into its tensor an offset of that size lies."""
+    reached: Reached | None = None
 
 
 class Oversize(NamedTuple):

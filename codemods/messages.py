@@ -23,9 +23,13 @@ def wrap_finding(rule: str, place: tuple[Path, int, int], kernel: str, expressio
 
 def grid_finding(rule: str, place: tuple[Path, int, int], kernel: str, axes: Sequence[Oversize]) -> Finding:
     is_likely = any(axis.confidence is Confidence.LIKELY for axis in axes)
-    counts = " or ".join(f"{AXES[axis.axis]} ({_product(axis.threshold)}{_example(axis.threshold)})" for axis in axes)
-    message = f"the launch fails once grid {counts} passes {GRID_YZ_LIMIT:,}"
-    limits = tuple(Limit(axis.threshold, axis=AXES[axis.axis]) for axis in axes)
+    limits = tuple(Limit(axis.threshold, axis="xyz"[axis.axis]) for axis in axes)
+    if axes[0].threshold.reached:
+        counts = " and ".join(f"{limit.axis} is {limit.threshold.scale:,}" for limit in limits)
+        message = f"the launch is refused: grid {counts}, past {axes[0].threshold.limit - 1:,}"
+    else:
+        counts = " or ".join(f"{own.axis} ({_product(own.threshold)}{_example(own.threshold)})" for own in limits)
+        message = f"the launch fails once grid {counts} passes {GRID_YZ_LIMIT:,}"
     return Finding(
         rule, *place, kernel, Confidence.LIKELY if is_likely else Confidence.POSSIBLE, message, limits=limits
     )
@@ -34,6 +38,10 @@ def grid_finding(rule: str, place: tuple[Path, int, int], kernel: str, axes: Seq
 def wrap_predicate(threshold: Threshold, confidence: Confidence) -> str:
     """What follows the expression, as in "wraps from rows × cols = 2^31, such as 524,289 × 4,096 (4 GiB)"."""
     limit, memory = f"2^{threshold.limit.bit_length() - 1}", _memory(threshold.bytes)
+    if reached := threshold.reached:
+        spelled = f" {reached.sign} ".join(f"{operand:,}" for operand in reached.operands if reached.sign)
+        condition = ", if its index reaches the tensor's end" * reached.is_assumed
+        return f"= {spelled or f'{reached.value:,}'} wraps past {limit}{condition}"
     verb = "wraps" if confidence is Confidence.LIKELY else "can wrap with an unusual layout or size,"
     if not threshold.factors:
         return f"{verb} at the sizes of its launch, since it passes {limit} ({memory})"

@@ -1,12 +1,13 @@
 """What the caller wants from the rules."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
 from codemods.patches import Candidate, KernelId
 from codemods.priors.model import SizeModel
+from codemods.triton.observed import Observed
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Request:
     """The functions that several kernels run, if some of those kernels are not given to the rule."""
     context: frozenset[KernelId] = frozenset()
     """Kernels that are given only because another's plan depends on them."""
+    launches: Mapping[KernelId, Sequence[Observed]] | None = None
+    """Real launches, which then take the place of the size model."""
 
     def wanted(self, candidates: Iterable[Candidate]) -> tuple[Candidate, ...]:
         """Those that are not wanted are never worked out."""

@@ -11,12 +11,12 @@ from codemods.request import Request
 from codemods.rules import RULES
 from codemods.search import prepare_to_replan, replanned
 from codemods.triton.analysis import kernel_named
-from codemods.triton.ranked import find_overflows
+from codemods.triton.ranked import requested_overflows
 from patcher.outcomes import DECLINED, NOT_REVIEWED, Answer, Outcome, accepted_edits, without_clashes
 from patcher.processes import BATCH, on_every_core
 from patcher.rereading import reread
 from patcher.runs.gate import hold_back_failures, tested_copy
-from patcher.runs.recordings import record
+from patcher.runs.recordings import record, record_if_it_runs
 from patcher.survey import Survey
 from patcher.verify.checker import Checker, open_checker
 from patcher.verify.cuda import changes as cuda
@@ -29,10 +29,13 @@ Ask = Callable[[Outcome, Sequence[Outcome], int, int], Answer]
 """Takes a patch that passed, those accepted so far, and its number out of how many."""
 
 
-def decide(found: Survey, policy: Policy, *, ask: Ask | None = None) -> list[Outcome]:
+def decide(
+    found: Survey, policy: Policy, *, ask: Ask | None = None, small_runs: Callable[[], Sequence[str]] = tuple
+) -> list[Outcome]:
     """Rule after rule, each on the text that those before it leave, so what is checked is what gets written.
 
-    With `ask`, a rule's patches are put to a person before the next rule's are planned.
+    With `ask`, a rule's patches are put to a person before the next rule's are planned. On a GPU, the launches of
+    `small_runs` are recorded and checked too.
     """
     patches = [patch for patch in found.patches if patch.fixable]
     outcomes: list[Outcome] = []
@@ -47,6 +50,9 @@ def decide(found: Survey, policy: Policy, *, ask: Ask | None = None) -> list[Out
         native = [patch.kernels[0].path for patch in patches if is_cpp(patch.kernels[0].path)]
         tree = stack.enter_context(tested_copy(policy.command, native)) if native and policy.command else None
         checker = stack.enter_context(open_checker(policy, len(patches))) if checked else None
+        for command in small_runs() if checker and checker.pool.machine.gpu and not policy.ray else ():
+            more = stack.enter_context(record_if_it_runs(command, found.project, kernels))
+            recorded = {kernel: [*recorded.get(kernel, ()), *more.get(kernel, ())] for kernel in kernels}
         project = found.project
         for rule in RULES:
             own = [patch for patch in patches if patch.rule == rule]
@@ -150,7 +156,7 @@ class _Stage:
         with checker.analysis:
             original, patched = kernel_named(self.project, kernel), kernel_named(after, kernel)
             assert original is not None and patched is not None
-            overflows = find_overflows(original, self.request.model, self.request.possible)
+            overflows = requested_overflows(original, self.request)
         recorded = self.recorded.get(kernel, ())
         change = Change(original, patched, self.project, after, overflows, patch.cures_all, recorded)
         return checker.check(change, self._spent(kernel))

@@ -38,6 +38,8 @@ def reread(project: Project, request: Request, outcomes: Sequence[Outcome]) -> l
 def _objections(
     outcomes: Sequence[Outcome], edits: Sequence[Edit], before: Project, after: Project, request: Request
 ) -> list[str | None]:
+    if request.launches is not None:
+        return [None] * len(outcomes)  # A patch changes their arguments, so the script is run again in its place.
     return on_every_core(lambda outcome: objection(outcome.patch, edits, before, after, request), outcomes)
 
 

@@ -27,6 +27,10 @@ class Tensor(Protocol):
     @property
     def dtype(self) -> str: ...
     @property
+    def shape(self) -> Sequence[int]: ...
+    @property
+    def strides(self) -> Sequence[int]: ...
+    @property
     def storage(self) -> int: ...
     @property
     def span(self) -> tuple[int, int] | None: ...
@@ -72,6 +76,13 @@ def _constant(data: object) -> Node:
     return Unknown(None, "it is no integer", form.FIXED)
 
 
+def written_tensors(flow: Flow, tensors: Container[str]) -> set[str]:
+    """Those that a store, an atomic or code that is not read may change."""
+    handed = (value for value in flow.values if value.op is Op.OPAQUE and value.data != "dtype")
+    behind = ancestors([*(access.address for access in flow.accesses if access.writes), *handed], before_loads)
+    return {value.data for value in behind if value.op is Op.PARAM and value.data in tensors}
+
+
 class _Addresses(Addresses):
     """Nothing is guessed to be a pointer: the launch says which arguments are."""
 
@@ -104,7 +115,7 @@ class ConcreteLaunch(Lowering):
 
         calls = (value for value in self.flow.values if value.op is Op.OPAQUE and value.data != "dtype")
         given = (call for call in calls if any(map(self._is_tensor, ancestors(call.args, inputs))))
-        return [call for call in given if self._may_hold(call.guard)]
+        return [call for call in given if self.may_hold(call.guard)]
 
     # Memory
 
@@ -128,7 +139,7 @@ class ConcreteLaunch(Lowering):
     @cached_property
     def _written(self) -> set[int]:
         """The storages whose recorded contents the launch may change as it runs."""
-        writes = (access for access in self.flow.accesses if access.writes and self._may_hold(access.guard))
+        writes = (access for access in self.flow.accesses if access.writes and self.may_hold(access.guard))
         return {storage for access in writes for storage in self._storages(access)}
 
     @cached_property
@@ -147,7 +158,7 @@ class ConcreteLaunch(Lowering):
     def _is_tensor(self, value: Value) -> bool:
         return value.op is Op.PARAM and value.data in self.arguments.tensors
 
-    def _may_hold(self, guard: tuple[Test, ...]) -> bool:
+    def may_hold(self, guard: tuple[Test, ...]) -> bool:
         return Execution({}).holds(self.conditions(guard)) != FALSE
 
     # When an access takes place

@@ -24,7 +24,7 @@ from codemods.triton.launches import Site
 from codemods.triton.modules import Project
 from codemods.triton.passing import keeps_compiled_kernel
 from codemods.triton.protocols import may_wait
-from codemods.triton.ranked import find_overflows, oversized
+from codemods.triton.ranked import find_overflows, requested_oversized
 from codemods.triton.signatures import add_arguments, add_parameters
 from codemods.triton.templates import is_template
 from codemods.triton.values import Op
@@ -49,7 +49,7 @@ def run(project: Project, kernels: Sequence[Kernel], request: Request) -> Iterat
     findings: dict[Kernel, list[Finding]] = {}
     rewrites: dict[Kernel, _Rewrite] = {}
     for kernel in kernels:
-        everywhere = oversized(kernel, request.model, request.possible)
+        everywhere = requested_oversized(kernel, request)
         found = {site: axes for site, axes in everywhere.items() if _is_wanted(kernel, site, request)}
         if not found:
             continue

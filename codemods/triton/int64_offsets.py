@@ -7,7 +7,9 @@ their product. The fix widens one operand before the multiply.
 import ast
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
+from codemods.core.wraps import Risk
 from codemods.findings import Finding
 from codemods.ignores import ignored_in_python
 from codemods.messages import shortened, wrap_finding
@@ -20,7 +22,7 @@ from codemods.triton.gate import gated_edits
 from codemods.triton.kernels import JitFunction
 from codemods.triton.modules import Project
 from codemods.triton.overflows import Overflows
-from codemods.triton.ranked import find_overflows
+from codemods.triton.ranked import find_overflows, requested_overflows
 from codemods.triton.spelling import spell
 from codemods.triton.values import Value
 from codemods.triton.widths import is_declared
@@ -29,7 +31,7 @@ RULE = "int64-offsets"
 
 
 def run(project: Project, kernels: Sequence[Kernel], request: Request) -> Iterator[Patch]:
-    everything = {kernel: find_overflows(kernel, request.model, request.possible) for kernel in kernels}
+    everything = {kernel: requested_overflows(kernel, request) for kernel in kernels}
     overflows = {kernel: _heeded(found, request) for kernel, found in everything.items()}
     alone = {kernel: _Planned([found], request) for kernel, found in overflows.items() if found.risks}
     edited = {kernel: _edited(planned) for kernel, planned in alone.items()}
@@ -119,7 +121,9 @@ def _findings(group: Sequence[Overflows], plan: Plan, request: Request) -> tuple
             for cause in (value, *member.wraps.causes(value))
         }
         for value in member.starts:
-            finding = replace(_finding(member, value), no_fix=reasons.get(value))
+            finding = replace(
+                finding_of(member.kernel.function.name, value, member.risks[value]), no_fix=reasons.get(value)
+            )
             if finding.path in request.paths and (finding.place not in found or finding.no_fix):
                 found[finding.place] = finding
     return tuple(sorted(found.values(), key=lambda finding: finding.place))
@@ -132,8 +136,12 @@ def _shown(value: Value) -> tuple[Located, JitFunction]:
     return value.syntax, value.function
 
 
-def _finding(member: Overflows, value: Value) -> Finding:
+def place_of(value: Value) -> tuple[Path, int, int]:
     node, function = _shown(value)
-    source, risk = function.module.source, member.risks[value]
+    return function.module.source.place(node)
+
+
+def finding_of(kernel: str, value: Value, risk: Risk) -> Finding:
+    node, _ = _shown(value)
     what = f"{value.args[0].data}: {ast.unparse(node)}" if is_declared(value) else shortened(ast.unparse(node))
-    return wrap_finding(RULE, source.place(node), member.kernel.function.name, what, risk)
+    return wrap_finding(RULE, place_of(value), kernel, what, risk)

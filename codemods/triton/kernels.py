@@ -180,6 +180,13 @@ def functions_named(
     return list(dict.fromkeys(found))
 
 
+def function_at(module: Module, name: str, line: int) -> JitFunction | None:
+    """Python gives a function's line as that of its first decorator."""
+    named = [function for function in jit_functions(module).values() if function.name == name]
+    nearest = min(named, key=lambda function: abs(function.node.lineno - line), default=None)
+    return next((function for function in named if line <= function.node.lineno + 1), nearest)
+
+
 def find_function(project: Project, kernel: KernelId) -> JitFunction | None:
     module = project.module(kernel.path)
     return _by_id(module).get(kernel) if module else None

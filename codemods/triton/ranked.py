@@ -1,4 +1,4 @@
-"""A Triton kernel's obligations that launches within the size model break."""
+"""A Triton kernel's obligations that are broken by launches within the size model, or by those that were observed."""
 
 from dataclasses import replace
 from functools import cached_property, partial
@@ -10,10 +10,12 @@ from codemods.core.wraps import Wraps
 from codemods.findings import Confidence, Oversize
 from codemods.priors.model import SizeModel
 from codemods.priors.ranking import Ranking, risks_in
+from codemods.request import Request
 from codemods.triton.analysis import Kernel
 from codemods.triton.binding import HostBinding
 from codemods.triton.launches import Launch, Site
 from codemods.triton.lowering import Lowering
+from codemods.triton.observed import judge
 from codemods.triton.overflows import Overflows
 from codemods.triton.values import Value
 
@@ -61,8 +63,35 @@ def find_overflows(kernel: Kernel, model: SizeModel, possible: bool) -> Overflow
     wraps = Wraps[Value]()
     for own in lowered(kernel):
         wraps.add(risks_in(partial(own.ranking, model), own.obligations, possible))
-    in_order = (value for value in kernel.flow.values if value in wraps.risks) if wraps.risks else ()
-    return replace(widths_of(kernel), wraps=wraps.only(in_order))
+    return _in_order(widths_of(kernel), wraps)
+
+
+def requested_overflows(kernel: Kernel, request: Request) -> Overflows:
+    if request.launches is None:
+        return find_overflows(kernel, request.model, request.possible)
+    wraps, widths = Wraps[Value](), widths_of(kernel)
+    for observed in request.launches.get(kernel.function.id, ()):
+        found = judge(kernel.flow, observed.arguments)
+        wraps.add(found.risks)
+        widths = replace(widths, launches=[*widths.launches, (found.launch, found.launch.search.program)])
+    return _in_order(widths, wraps)
+
+
+def _in_order(widths: Overflows, wraps: Wraps[Value]) -> Overflows:
+    in_order = (value for value in widths.kernel.flow.values if value in wraps.risks) if wraps.risks else ()
+    return replace(widths, wraps=wraps.only(in_order))
+
+
+def requested_oversized(kernel: Kernel, request: Request) -> dict[Site, list[Oversize]]:
+    if request.launches is None:
+        return oversized(kernel, request.model, request.possible)
+    found: dict[Site, dict[int, Oversize]] = {}
+    for observed in request.launches.get(kernel.function.id, ()):
+        path, line = observed.site
+        for site in (launch.site for launch in kernel.launches if launch.site and launch.site.module.path == path):
+            if site.call.lineno <= line <= (site.call.end_lineno or 0):
+                found.setdefault(site, {}).update((own.axis, own) for own in observed.oversized if own.axis)
+    return {site: [axes[axis] for axis in sorted(axes)] for site, axes in found.items() if axes}
 
 
 def oversized(kernel: Kernel, model: SizeModel, possible: bool) -> dict[Site, list[Oversize]]:

@@ -11,7 +11,7 @@ import typer
 from patcher import __version__
 from patcher.errors import KpatchError
 
-COMMANDS = ("check", "apply", "verify", "pr", "diagnose", "explain")
+COMMANDS = ("check", "apply", "limits", "verify", "pr", "diagnose", "explain")
 
 
 def _show_version(wanted: bool) -> None:

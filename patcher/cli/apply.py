@@ -1,19 +1,22 @@
 """`kpatch apply`."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.console import Console
 
+from patcher.calls.script import Script
+from patcher.calls.survey import Calls, called, project_root
 from patcher.cli import options
 from patcher.formatting import final_files
 from patcher.journal import recover
 from patcher.outcomes import DECLINED, NOT_REVIEWED, Outcome
 from patcher.pipeline import decide
-from patcher.report import schema, text
+from patcher.report import calls, schema, text
 from patcher.report.diff import show_diff, size_of, unified_diff
 from patcher.review import Review, need_terminal
 from patcher.settings import nearest
@@ -39,38 +42,63 @@ def apply(
     no_cache: options.NoCache = False,
     ray: options.Ray = None,
     force_exclude: options.ForceExclude = False,
+    call: options.Call = None,
 ) -> None:
     """Patch kernels, check each patch, and write those that pass. Exit status: 0 if nothing is left, else 1."""
-    policy = options.policy(nearest(paths := paths or [Path()]), require, max_slowdown, run, no_cache, dry_run, ray)
+    scripts, where = [*map(Script.read, call or ())], paths or [project_root() if call else Path()]
+    options.refuse_beside_call(possible=call and possible)
+    policy = options.policy(nearest(where), require, max_slowdown, run, no_cache, dry_run, ray)
     if interactive:
         need_terminal()
-    for recovery in () if dry_run else recover(paths):
+    for recovery in () if dry_run else recover(where):
         text.say(Console(), recovery)
-    found = survey(paths, select, possible, fixes=True, force_exclude=force_exclude, count_hidden=True)
-    outcomes = decide(found, policy, ask=Review(found.project, Console(stderr=True)).ask if interactive else None)
+    with called(scripts, where, select, fixes=True) if scripts else nullcontext() as traced:
+        found = (
+            traced.found
+            if traced
+            else survey(where, select, possible, True, force_exclude=force_exclude, count_hidden=True)
+        )
+        ask = Review(found.project, Console(stderr=True)).ask if interactive else None
+        outcomes = decide(found, policy, ask=ask, small_runs=traced.small_runs if traced else tuple)
     outcomes = (hold_back_unwritable if dry_run else write_patches)(found.project, outcomes)
     if report:
         entries = [schema.patch_entry(outcome, written=not dry_run) for outcome in outcomes]
         report.write_text(schema.document(found.findings, found.all_skipped, entries, found.unused))
     console = Console(stderr=dry_run)
     _show(console, found, outcomes, dry_run)
+    diff = _print_diff(found, outcomes) if dry_run else b""
     verb = "Would write" if dry_run else "Wrote"
-    summary = text.outcomes_summary(outcomes, found.findings, verb, found.unread, found.hidden)
-    if not dry_run:
-        text.say(console, summary)
-        left = any(outcome.held_back for outcome in outcomes) or not all(f.fixable for f in found.findings)
-        raise typer.Exit(int(left or bool(found.unread)))
+    if found.findings or not traced:
+        text.say(console, text.outcomes_summary(outcomes, found.findings, verb, found.unread, found.hidden))
+    if diff:
+        unchecked = " Its patches are unchecked: neither compiled nor run." if policy.bar is Verdict.UNCHECKED else ""
+        text.say(console, f"The diff is {size_of(diff)} lines.{unchecked}")
+    is_left = any(outcome.held_back for outcome in outcomes) or not all(f.fixable for f in found.findings)
+    if traced:
+        is_left = not _try_again(console, traced, final_files(found.project, outcomes), dry_run)
+    raise typer.Exit(int(bool(diff or found.unread or (is_left and (traced or not dry_run)))))
+
+
+def _print_diff(found: Survey, outcomes: Sequence[Outcome]) -> bytes:
     diff = unified_diff(found.project.files, final_files(found.project, outcomes))
     if sys.stdout.isatty():
         show_diff(Console(), diff)
     else:
         sys.stdout.buffer.write(diff)
         sys.stdout.buffer.flush()
-    text.say(console, summary)
-    if diff:
-        unchecked = " Its patches are unchecked: neither compiled nor run." if policy.bar is Verdict.UNCHECKED else ""
-        text.say(console, f"The diff is {size_of(diff)} lines.{unchecked}")
-    raise typer.Exit(int(bool(diff or found.unread)))
+    return diff
+
+
+def _try_again(console: Console, traced: Calls, patched: Mapping[Path, bytes], dry_run: bool) -> bool:
+    """Whether every call is right on the patched files."""
+    if not patched:
+        for result in (result for result in traced.results if result.launches):
+            text.say(console, calls.verdict(result))
+        return all(result.is_right for result in traced.results)
+    aftermaths = list(traced.on(patched))
+    for after in aftermaths:
+        calls.show_aftermath(console, after, dry_run)
+    return all(after.result.is_right for after in aftermaths)
 
 
 def _show(console: Console, found: Survey, outcomes: Sequence[Outcome], dry_run: bool) -> None:

@@ -8,8 +8,10 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from patcher.cli.options import ForceExclude, Paths, Possible, Select
-from patcher.report import annotations, schema, text
+from patcher.calls.script import Script
+from patcher.calls.survey import called
+from patcher.cli.options import Call, ForceExclude, Paths, Possible, Select, refuse_beside_call
+from patcher.report import annotations, calls, schema, text
 from patcher.report.checkout import checkout_of
 from patcher.survey import survey
 
@@ -30,11 +32,19 @@ def check(
         str | None, typer.Option(metavar="REV", help="Report only the kernels that changed since this git revision.")
     ] = None,
     force_exclude: ForceExclude = False,
+    call: Call = None,
 ) -> None:
     """Report findings. Exit status: 0 for none, 1 for some, or for code that could not be read."""
+    fixes, has_summary, results = output is Format.SARIF, output in (Format.TEXT, Format.GITHUB), []
+    if call:
+        refuse_beside_call(since=since, possible=possible)
+        with called([*map(Script.read, call)], paths, select, fixes) as traced:
+            found, results = traced.found, traced.results
     paths = paths or [Path()]
-    fixes, has_summary = output is Format.SARIF, output in (Format.TEXT, Format.GITHUB)
-    found = survey(paths, select, possible, fixes, since=since, force_exclude=force_exclude, count_hidden=has_summary)
+    if not call:
+        found = survey(
+            paths, select, possible, fixes, since=since, force_exclude=force_exclude, count_hidden=has_summary
+        )
     if output is Format.JSON:
         sys.stdout.write(schema.document(found.findings, found.skipped, unused=found.unused))
     elif output is Format.SARIF:
@@ -43,6 +53,17 @@ def check(
         sys.stdout.write(sarif.document(found, checkout_of(paths)))
     elif output is Format.GITHUB:
         sys.stdout.write(annotations.document(found, checkout_of(paths)))
+    elif call:
+        console = Console()
+        calls.show_calls(console, found.project, results, found.findings)
+        text.show_skipped(console, found.skipped)
+        for result in (result for result in results if result.launches):
+            text.say(console, calls.verdict(result))
+        if fixable := sum(finding.fixable for finding in found.findings):
+            text.say(
+                console,
+                f"`kpatch apply --call` has a fix for {fixable} of {text.counted(len(found.findings), 'finding')}.",
+            )
     else:
         console = Console()
         text.show_findings(console, found.project, found.findings)

@@ -39,6 +39,11 @@ def policy(
     return Policy(require.verdict if require else None, budget, command or None, cache=not no_cache, ray=ray)
 
 
+def refuse_beside_call(**given: object) -> None:
+    if names := [name for name, value in given.items() if value]:
+        raise KpatchError(f"--call judges real launches, so --{names[0]} does not apply")
+
+
 def _percentage(value: float | None) -> float | None:
     if value is not None and not value >= 0:
         raise typer.BadParameter("it must be 0 or more")
@@ -75,6 +80,10 @@ MaxSlowdown = Annotated[
 ForceExclude = Annotated[bool, typer.Option("--force-exclude", help="Apply `exclude` to the paths named here too.")]
 Run = Annotated[
     str | None, typer.Option(metavar="COMMAND", help="Check on the launches of this shell command, which must pass.")
+]
+Call = Annotated[
+    list[Path] | None,
+    typer.Option(metavar="SCRIPT", help="Only what fails in this Python script's launches. It needs no GPU."),
 ]
 Ray = Annotated[
     str | None,

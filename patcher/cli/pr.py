@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -10,24 +11,27 @@ import typer
 from rich.console import Console
 
 from patcher import git
+from patcher.calls.script import Script
+from patcher.calls.survey import called, project_root
 from patcher.cli import options
 from patcher.discovery import repository_root
 from patcher.errors import KpatchError
 from patcher.forge.branches import Author, Branches
-from patcher.forge.groups import bundled, inseparable
+from patcher.forge.groups import inseparable
 from patcher.forge.proposals import Proposer
 from patcher.forge.remotes import Kind, Remote, take_tokens, token_for
 from patcher.forge.worktree import temporary_worktree
+from patcher.formatting import final_files
 from patcher.outcomes import Outcome
 from patcher.pipeline import decide
-from patcher.report import pull_request, schema, text
+from patcher.report import calls, pull_request, schema, text
 from patcher.report.diff import show_diff, unified_diff
 from patcher.settings import nearest
 from patcher.survey import Survey, selected_rules, survey
 
 
 def pr(
-    path: Annotated[Path, typer.Argument(help="A file or folder of a git repository.")] = Path(),
+    path: Annotated[Path | None, typer.Argument(help="A file or folder of a git repository.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print each title, body and diff, for HEAD.")] = False,
     select: options.Select = None,
     possible: options.Possible = False,
@@ -47,6 +51,7 @@ def pr(
     title_prefix: Annotated[str, typer.Option(metavar="TEXT", help="Such as [Bugfix].")] = "",
     label: Annotated[list[str] | None, typer.Option(metavar="NAME", help="May be repeated.")] = None,
     draft: Annotated[bool, typer.Option("--draft", help="Open them as drafts.")] = False,
+    call: options.Call = None,
 ) -> None:
     """Open, update and close pull requests with patches and their evidence. The token comes from KPATCH_TOKEN."""
     # httpx takes as long to import as the rest of kpatch.
@@ -55,6 +60,8 @@ def pr(
 
     tokens, console, report = take_tokens(), Console(stderr=dry_run), report and report.absolute()
     tell = partial(text.say, console)
+    scripts, path = [*map(Script.read, call or ())], path or (project_root() if call else Path())
+    options.refuse_beside_call(possible=call and possible)
     if not path.exists():
         raise KpatchError(f"{path}: no such file or folder")
     if (checkout := repository_root(path.resolve())) is None:
@@ -76,11 +83,12 @@ def pr(
         tree.fill(commit)
         if not (inside := tree.counterpart(path.resolve())).exists() or inside.resolve() != inside:
             raise KpatchError(f"{path} is not part of {base or 'HEAD'}")
-        with tree.entered():
+        with tree.entered(), ExitStack() as stack:
             settings = nearest([inside])
             bar = require or (options.Bar.NONE if dry_run and not (run or ray) else options.Bar.VERIFIED)
             policy = options.policy(settings, bar, max_slowdown, run, no_cache, dry_run, ray)
-            found, bot = survey([inside], select, possible, fixes=True), None
+            traced = stack.enter_context(called(scripts, [inside], select, True, checkout)) if scripts else None
+            found, bot = traced.found if traced else survey([inside], select, possible, fixes=True), None
             if base and not dry_run:
                 branches, manners = Branches(tree, source, token, commit, author), Manners(max_open, label or (), draft)
                 scope = Scope(tree.root, inside, selected_rules(select, settings.select))
@@ -88,7 +96,11 @@ def pr(
                 found = bot.unclaimed()
             outcomes = decide(found, policy)
             _account(console, found, outcomes, report)
-            proposer = Proposer(found, outcomes, tree.root, commit, title_prefix)
+            cured = [*traced.on(final_files(found.project, outcomes))] if traced and outcomes else []
+            for after in cured:
+                calls.show_aftermath(console, after, dry_run=True)
+            repairs = [*map(calls.repair, traced.results, cured)] if traced else []
+            proposer = Proposer(found, outcomes, tree.root, commit, title_prefix, repairs)
             bot.act(proposer) if bot else _preview(console, proposer, max_open)
 
 
@@ -115,7 +127,7 @@ def _account(console: Console, found: Survey, outcomes: Sequence[Outcome], repor
 
 
 def _preview(console: Console, proposer: Proposer, max_open: int) -> None:
-    groups = bundled(inseparable([outcome for outcome in proposer.outcomes if not outcome.held_back]))
+    groups = proposer.bundled(inseparable([outcome for outcome in proposer.outcomes if not outcome.held_back]))
     for proposal in map(proposer.propose, groups):
         print(f"# {text.printable(proposal.title)}\n\n{pull_request.body(proposal.facts, sys.maxsize)}\n", flush=True)
         diff = unified_diff(proposer.found.project.files, proposal.files)

@@ -15,7 +15,7 @@ from codemods.messages import AXES
 from codemods.patches import Patch
 from codemods.project import Project
 from codemods.triton.flow import Flow, trace
-from codemods.triton.kernels import JitFunction, find_function, jit_functions
+from codemods.triton.kernels import JitFunction, find_function, function_at
 from codemods.triton.values import Op, Value
 from patcher.diagnose.journal import Launch
 from patcher.diagnose.remedies import remedy
@@ -79,9 +79,7 @@ class Examiner:
 
     def _flow(self, launch: Launch) -> Flow | None:
         module = self._project.module(launch.path) if launch.path and launch.path in self._project.files else None
-        named = [f for f in jit_functions(module).values() if f.name == launch.kernel] if module else []
-        function = min(named, key=lambda f: abs(f.node.lineno - launch.line), default=None)
-        function = next((f for f in named if launch.line <= f.node.lineno + 1), function)
+        function = module and function_at(module, launch.kernel, launch.line)
         if function and function not in self._flows:
             self._flows[function] = _traced(self._project, function)
         return self._flows[function] if function else None
@@ -168,7 +166,9 @@ def _loop_remedy(launch: Launch, flow: Flow | None, axis: int) -> Remedy:
     path, line = launch.site
 
     def concerns(finding: Finding) -> bool:
-        return finding.path == path and finding.kernel == launch.kernel and f"{AXES[axis]} (" in finding.message
+        return (finding.path, finding.kernel) == (path, launch.kernel) and any(
+            limit.axis == AXES[axis] for limit in finding.limits
+        )
 
     def cures(found: Survey, patch: Patch) -> bool:
         module = found.project.module(path)

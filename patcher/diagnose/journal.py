@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -32,6 +33,12 @@ class Tensor:
     least: Element | None = None
     greatest: Element | None = None
     data: str = ""
+
+    @property
+    def bytes(self) -> int:
+        """Of its storage."""
+        bits = re.search(r"\d+", self.dtype)
+        return (self.before + self.after) * max(int(bits[0]) // 8 if bits else 1, 1)
 
     def holds(self, offset: int) -> bool:
         return -self.before <= offset < self.after
@@ -114,10 +121,10 @@ def read_journal(folder: Path) -> Journal:
             if "remark" in entry:
                 journal.remarks.append(entry["remark"])
             else:
-                journal.launches.append(_launch(entry))
+                journal.launches.append(launch_of(entry))
     for path in sorted(folder.glob("*.last"), key=lambda path: path.stat().st_mtime_ns):
         line = path.read_bytes().partition(b"\n")[0]
-        journal.last += [_launch(entry | {"unfinished": line[:1] == b"R"}) for entry in _entries([line[1:]])]
+        journal.last += [launch_of(entry | {"unfinished": line[:1] == b"R"}) for entry in _entries([line[1:]])]
     journal.launches += [launch for launch in journal.last if launch.unfinished]
     return journal
 
@@ -130,7 +137,7 @@ def _entries(lines: list[bytes]) -> Iterator[dict[str, Any]]:
             continue  # Its process was killed as it wrote.
 
 
-def _launch(entry: dict[str, Any]) -> Launch:
+def launch_of(entry: dict[str, Any]) -> Launch:
     tensors = {
         name: Tensor(**fields | {end: Element(**fields[end]) for end in ("least", "greatest") if end in fields})
         for name, fields in entry["tensors"].items()

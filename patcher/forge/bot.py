@@ -11,7 +11,7 @@ from patcher.discovery import is_source
 from patcher.forge import markers
 from patcher.forge.api import Refused
 from patcher.forge.branches import Branches, Overtaken, branch_for
-from patcher.forge.groups import Group, bundled, inseparable
+from patcher.forge.groups import Group, inseparable
 from patcher.forge.history import History, read_history
 from patcher.forge.hosts import Forge, PullRequest, State
 from patcher.forge.markers import Marker, Subject
@@ -74,9 +74,17 @@ class Bot:
             or marker.possible > self.found.request.possible
         ):
             return "it has patches that this run does not look for"
+        if marker.is_for_call != self._is_for_call or (
+            self._is_for_call and self._faulty.keys().isdisjoint(marker.subjects)
+        ):
+            return "it has patches that this run does not look for"
         if any(map(self._is_unread, marker.subjects.keys() - self._faulty.keys())):
             return "one of its files could not be read"
         return None
+
+    @property
+    def _is_for_call(self) -> bool:
+        return self.found.request.launches is not None
 
     def _is_unread(self, subject: Subject) -> bool:
         home = self.scope.root / subject.path
@@ -136,7 +144,7 @@ class Bot:
                 )
             still_open += 1
         waiting = 0
-        for group in bundled(parts):
+        for group in proposer.bundled(parts):
             if still_open >= self.manners.max_open:
                 waiting += 1
             elif self._open(group, proposer):

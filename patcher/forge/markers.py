@@ -53,6 +53,8 @@ class Marker:
     possible: bool = False
     withdrawn: bool = False
     """The bot closed it, so nobody has turned it down."""
+    is_for_call: bool = False
+    """Its patches cure a script's launches, which other runs know nothing of."""
 
     def line(self) -> str:
         files: dict[str, dict[str, dict[str, str | None]]] = {}

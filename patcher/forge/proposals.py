@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from patcher.forge import markers
-from patcher.forge.groups import Group
+from patcher.forge.groups import Group, bundled
 from patcher.forge.markers import Marker, Subject
 from patcher.formatting import final_files
 from patcher.outcomes import Outcome
@@ -35,6 +35,11 @@ class Proposer:
     base: str
     """The commit that was checked."""
     title_prefix: str
+    repairs: Sequence[pull_request.Repair] = ()
+
+    def bundled(self, parts: Sequence[Group]) -> list[Group]:
+        """A call works only once all of its patches are merged."""
+        return [[outcome for part in parts for outcome in part]] if self.repairs and parts else bundled(parts)
 
     def subjects(self, group: Group) -> dict[Subject, str]:
         return {s: faults for outcome in group for s, faults in markers.subjects(outcome.patch, self.root).items()}
@@ -44,10 +49,12 @@ class Proposer:
         held = [o for o in self.outcomes if o.held_back and any(f.path in files for f in o.patch.findings)]
         unfixed = [finding for finding in self.found.findings if finding.path in files and not finding.fixable]
         in_order = sorted(group, key=lambda outcome: outcome.patch.findings[0].place)
-        facts = pull_request.Facts(in_order, held, unfixed, self.root, self.base)
+        facts = pull_request.Facts(in_order, held, unfixed, self.root, self.base, self.repairs)
         title = " ".join([*self.title_prefix.split(), pull_request.title(facts)])
         said = [(o.candidate.summary, o.evidence.verdict, [f.line for f in o.patch.findings]) for o in (*group, *held)]
         subjects = self.subjects(group)
         content = markers.digest(self.base, title, said, len(held), len(unfixed), sorted(subjects.values()))
-        marker = Marker(subjects, markers.digest(title), content, self.found.request.possible)
+        marker = Marker(
+            subjects, markers.digest(title), content, self.found.request.possible, is_for_call=bool(self.repairs)
+        )
         return Proposal(title, f"{title}\n\n{pull_request.commit_body(facts)}", facts, files, marker)

@@ -18,6 +18,13 @@ def code(text: str) -> str:
     return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
 
 
+def block(text: str, language: str) -> str:
+    """The indent is not shown. It keeps a line from being read as a forge's command, or as the bot's marker."""
+    fence = "`" * max(max(map(len, re.findall("`+", text)), default=0) + 1, 3)
+    lines = [f"{fence}{language}", *(printable(line.expandtabs(4)) for line in text.splitlines()), fence]
+    return "\n".join(f" {line}" for line in lines)
+
+
 def cell(markdown: str) -> str:
     """In a table, a bar ends the cell even inside a code span."""
     return markdown.replace("|", "\\|")

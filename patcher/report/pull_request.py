@@ -12,7 +12,7 @@ from codemods.project import is_cpp
 from codemods.rules import RULES
 from patcher import __version__
 from patcher.outcomes import Outcome
-from patcher.report.markdown import cell, code, prose
+from patcher.report.markdown import block, cell, code, prose
 from patcher.report.paths import shown
 from patcher.report.text import counted, listed
 from patcher.verify.verdicts import Evidence, Verdict
@@ -30,6 +30,17 @@ _PLAIN = re.compile(r"[\w./+-]{1,60}")
 
 
 @dataclass(frozen=True)
+class Repair:
+    """A call that the patches are for."""
+
+    functions: Sequence[str]
+    shape: str
+    before: str
+    after: str
+    script: str
+
+
+@dataclass(frozen=True)
 class Facts:
     patches: Sequence[Outcome]
     held_back: Sequence[Outcome]
@@ -37,6 +48,7 @@ class Facts:
     """Both of these in the same files."""
     root: Path
     base: str
+    repairs: Sequence[Repair] = ()
 
     @property
     def faults(self) -> list[tuple[str, str]]:
@@ -51,7 +63,10 @@ class Facts:
 def title(facts: Facts) -> str:
     paths = {path for outcome in facts.patches for path in outcome.candidate.paths}
     place, kernels = shown(Path(os.path.commonpath(paths)), facts.root), facts.kernels
-    if len(kernels) == 1 and _PLAIN.fullmatch(kernels[0]):
+    functions = [name for repair in facts.repairs for name in repair.functions]
+    if functions and _PLAIN.fullmatch(functions[0]):
+        where = functions[0]
+    elif len(kernels) == 1 and _PLAIN.fullmatch(kernels[0]):
         where = kernels[0]
     else:
         where = counted(len(kernels), "kernel") + f" in {place}" * bool(place != "." and _PLAIN.fullmatch(place))
@@ -69,7 +84,8 @@ def body(facts: Facts, limit: int) -> str:
         f"\n\n---\nA tool wrote this pull request: kpatch {__version__}, on commit {facts.base[:12]}. Close it, "
         "and these patches are not proposed again. Push to its branch, and kpatch leaves it to you."
     )
-    sections = [[explanation + "\n" for _, explanation in facts.faults], _table(facts), _left(facts), _reasons(facts)]
+    explanations = [explanation + "\n" for _, explanation in facts.faults]
+    sections = [_calls(facts), explanations, _table(facts), _left(facts), _reasons(facts)]
     lines = [line for section in sections for line in section]
     whole = "\n".join(lines).rstrip() + ending
     if len(whole.encode()) <= limit:
@@ -81,6 +97,14 @@ def body(facts: Facts, limit: int) -> str:
             break
         kept.append(line)
     return "\n".join(kept).rstrip() + ending
+
+
+def _calls(facts: Facts) -> Iterator[str]:
+    for repair in facts.repairs:
+        shape = f" at {code(repair.shape)}" if repair.shape else ""
+        functions = listed([code(name) for name in repair.functions] or ["The script"], "and")
+        yield f"{functions}{shape}: {repair.before}. {prose(repair.after)}.\n"
+        yield block(repair.script, "python") + "\n"
 
 
 def _table(facts: Facts) -> Iterator[str]:

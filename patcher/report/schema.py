@@ -23,7 +23,7 @@ def document(
     content: Entry = {
         "schema": SCHEMA,
         "findings": [_finding(finding) for finding in findings],
-        "skipped": [_skipped(item) for item in skipped],
+        "skipped": [skipped_entry(item) for item in skipped],
         "unused_ignores": [{"path": shown(item.path), "line": item.line, "rule": item.rule} for item in unused],
     }
     return json.dumps(content if patches is None else content | {"patches": patches}, indent=2) + "\n"
@@ -57,7 +57,7 @@ def _limit(limit: Limit) -> Entry:
     }
 
 
-def _skipped(item: Skipped) -> Entry:
+def skipped_entry(item: Skipped) -> Entry:
     return {"path": shown(item.path), "line": item.line, "reason": item.reason, "unread": item.unread}
 
 

@@ -3,14 +3,17 @@
 import json
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+
+from rich.console import Console
 
 from codemods.patches import KernelId
 from codemods.triton.kernels import find_function
 from codemods.triton.modules import Project
 from patcher.errors import KpatchError
+from patcher.report.text import say
 from patcher.runs.command import run_hooked
 from patcher.verify.jobs import Buffer, Call, DType, Scalar, Trial
 
@@ -27,6 +30,22 @@ def record(command: str, project: Project, kernels: Sequence[KernelId]) -> Itera
             raise KpatchError(f"the --run command fails before any patch is made ({failure})")
         found = {kernel: sorted(folder.glob(f"launch-{index}-*.json")) for index, kernel in enumerate(kernels)}
         yield {kernel: [_trial(path) for path in paths[:_MAX_TRIALS]] for kernel, paths in found.items()}
+
+
+@contextmanager
+def record_if_it_runs(
+    command: str, project: Project, kernels: Sequence[KernelId]
+) -> Iterator[dict[KernelId, list[Trial]]]:
+    with ExitStack() as stack:
+        try:
+            recorded = stack.enter_context(record(command, project, kernels))
+        except KpatchError:
+            say(
+                Console(stderr=True),
+                ("The script fails on the GPU at a smaller size, so launches are made up.", "yellow"),
+            )
+            recorded = {}
+        yield recorded
 
 
 def _locate(project: Project, kernel: KernelId) -> tuple[str, str, int]:

@@ -82,7 +82,7 @@ class Recorder:
         bound.apply_defaults()
         tensors = {name: value.detach() for name, value in bound.arguments.items() if isinstance(value, torch.Tensor)}
         try:
-            scalars = {name: _plain(value) for name, value in bound.arguments.items() if name not in tensors}
+            scalars = {name: plain(value) for name, value in bound.arguments.items() if name not in tensors}
         except TypeError:
             return
         size = sum(
@@ -124,13 +124,13 @@ def _as_bytes(torch: Any, tensors: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     if isinstance(value, int | float | str | None):
         return value
     if isinstance(value, tuple):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     if type(value).__name__ == "constexpr":
-        return _plain(value.value)
+        return plain(value.value)
     if type(value).__name__ == "dtype" and hasattr(value, "name"):
         return {"dtype": _DTYPES.get(value.name, value.name.replace("fp8", "float8"))}
     raise TypeError(type(value))
@@ -141,7 +141,7 @@ def _install() -> None:
     if "overlay" in settings:
         overlay(settings["overlay"])
     elif "watch" in settings:
-        importlib.import_module("kpatch_watching").install(FOLDER, after_import, _plain)
+        importlib.import_module("kpatch_watching").install(FOLDER, after_import, plain)
     else:
         after_import("triton.runtime.jit", Recorder(settings["record"]).install)
     hidden = PathFinder.find_spec("sitecustomize", [entry for entry in sys.path if Path(entry) != FOLDER])

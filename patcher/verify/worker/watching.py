@@ -219,23 +219,9 @@ class Watcher:
     def _kernel(
         self, torch: Any, read: bool, function: Any, grid: Any, args: Any, keywords: Entry, interpreted: bool
     ) -> Entry:
-        parameters = _parameters(function)
-        given = {name: keywords.get(name, parameter.default) for name, parameter in parameters.items()}
-        given.update(zip(parameters, args, strict=False))
-        tensors = {name: value for name, value in given.items() if isinstance(value, torch.Tensor)}
-        scalars = {}
-        for name in (name for name in given if name not in tensors):
-            with contextlib.suppress(TypeError):
-                scalars[name] = self._plain(given[name])
-        return {
-            "kernel": function.__code__.co_name,
-            "path": _real(function.__code__.co_filename),
-            "line": function.__code__.co_firstlineno,
-            "grid": [*map(int, grid(given) if callable(grid) else grid), 1, 1][:3],
-            "interpreted": interpreted,
-            "scalars": scalars,
-            "tensors": {name: _layout(t) | (_contents(torch, t) if read else {}) for name, t in tensors.items()},
-        }
+        given = arguments(function, args, keywords)
+        known = functools.partial(contents, torch) if read else lambda tensor: {}
+        return launch_entry(function, extents(grid, given), given, self._plain, known) | {"interpreted": interpreted}
 
     def _operation(self, torch: Any, read: bool, name: str, given: Entry) -> Entry:
         (table, argument), name = _OPERATIONS[name], name.partition(".")[0]
@@ -254,6 +240,35 @@ class Watcher:
                 if not least <= end["value"] < size:
                     launch["bad_index"] = {"argument": label, "table": table, "valid": [least, size - 1], **end}
         return launch
+
+
+def arguments(function: Any, args: Any, keywords: Entry) -> Entry:
+    parameters = _parameters(function)
+    given = {name: keywords.get(name, parameter.default) for name, parameter in parameters.items()}
+    return given | dict(zip(parameters, args, strict=False))
+
+
+def extents(grid: Any, given: Entry) -> list[int]:
+    return [*map(int, grid(given) if callable(grid) else grid), 1, 1][:3]
+
+
+def launch_entry(
+    function: Any, grid: list[int], given: Entry, plain: Callable[[Any], Any], known: Callable[[Any], Entry]
+) -> Entry:
+    """`known` gives what there is to say of a tensor's contents."""
+    tensors = {name: value for name, value in given.items() if isinstance(value, sys.modules["torch"].Tensor)}
+    scalars = {}
+    for name in (name for name in given if name not in tensors):
+        with contextlib.suppress(TypeError):
+            scalars[name] = plain(given[name])
+    return {
+        "kernel": function.__code__.co_name,
+        "path": _real(function.__code__.co_filename),
+        "line": function.__code__.co_firstlineno,
+        "grid": grid,
+        "scalars": scalars,
+        "tensors": {name: _layout(tensor) | known(tensor) for name, tensor in tensors.items()},
+    }
 
 
 def _indexed(name: str, table: Any, argument: str, given: Entry) -> Iterator[tuple[str, Any, int]]:
@@ -299,7 +314,7 @@ def _has_data(tensor: Any) -> bool:
     return bool(tensor.numel() and tensor.untyped_storage().device.type != "meta" and tensor.data_ptr())
 
 
-def _contents(torch: Any, tensor: Any) -> Entry:
+def contents(torch: Any, tensor: Any) -> Entry:
     if _dtype(tensor) not in _INTEGERS or not _has_data(tensor):
         return {}
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

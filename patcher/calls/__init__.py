@@ -1,0 +1,1 @@
+"""`--call` and `kpatch limits`: judging the launches that a script makes, with no GPU."""
