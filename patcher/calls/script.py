@@ -61,7 +61,8 @@ class Script:
                     return ast.copy_location(ast.Constant(changed[node]), node)
                 return self.generic_visit(node)
 
-        return compile(ast.Module([Substitute().visit(s) for s in tree.body], []), self.path, "exec", dont_inherit=True)
+        Substitute().visit(tree)
+        return compile(tree, self.path, "exec", dont_inherit=True)
 
 
 def _assignments(tree: ast.Module) -> Iterator[tuple[str, ast.expr]]:

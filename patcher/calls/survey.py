@@ -79,7 +79,7 @@ def called(
     rules = selected_rules(select, settings.select)
     sys.setrecursionlimit(max(RECURSION, sys.getrecursionlimit()))
     workspace = open_workspace(paths or [root], settings)
-    kernels = Kernels(workspace.project, checkout and (checkout, root))
+    kernels = Kernels(workspace.project, (checkout, root) if checkout else None)
     with ExitStack() as stack:
         calls = [stack.enter_context(opened(script, kernels, root, _as_committed(kernels))) for script in scripts]
         with progress("Following the script"):

@@ -8,10 +8,8 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from patcher.calls.script import Script
-from patcher.calls.survey import called
 from patcher.cli.options import Call, ForceExclude, Paths, Possible, Select, refuse_beside_call
-from patcher.report import annotations, calls, schema, text
+from patcher.report import annotations, schema, text
 from patcher.report.checkout import checkout_of
 from patcher.survey import survey
 
@@ -37,6 +35,11 @@ def check(
     """Report findings. Exit status: 0 for none, 1 for some, or for code that could not be read."""
     fixes, has_summary, results = output is Format.SARIF, output in (Format.TEXT, Format.GITHUB), []
     if call:
+        # A commit hook has no use for these, and they add to its start.
+        from patcher.calls.script import Script
+        from patcher.calls.survey import called
+        from patcher.report import calls
+
         refuse_beside_call(since=since, possible=possible)
         with called([*map(Script.read, call)], paths, select, fixes) as traced:
             found, results = traced.found, traced.results

@@ -74,10 +74,10 @@ class Bot:
             or marker.possible > self.found.request.possible
         ):
             return "it has patches that this run does not look for"
-        if marker.is_for_call != self._is_for_call or (
-            self._is_for_call and self._faulty.keys().isdisjoint(marker.subjects)
-        ):
+        if marker.is_for_call != self._is_for_call:
             return "it has patches that this run does not look for"
+        if marker.is_for_call and self._faulty.keys().isdisjoint(marker.subjects):
+            return "it may be for another call"
         if any(map(self._is_unread, marker.subjects.keys() - self._faulty.keys())):
             return "one of its files could not be read"
         return None

@@ -81,7 +81,8 @@ def read(body: str) -> Marker | None:
             for path, kernels in files.items()
             for kernel, faults in kernels.items()
         }
-        return Marker(found, fields["title"], fields["content"], fields["possible"], fields["withdrawn"])
+        is_for_call = fields.get("is_for_call", False)
+        return Marker(found, fields["title"], fields["content"], fields["possible"], fields["withdrawn"], is_for_call)
     except (ValueError, KeyError, TypeError, AttributeError):
         return None
 
