@@ -37,6 +37,8 @@ class Candidate:
 
     summary: str
     edits: tuple[Edit, ...]
+    is_gated: bool = False
+    """Launches that worked before compile to the original's machine code."""
 
     @property
     def paths(self) -> tuple[Path, ...]:
@@ -50,7 +52,7 @@ class Patch:
     kernels: tuple[KernelId, ...]
     """Every kernel whose code changes; a changed helper brings in all its callers."""
     candidates: tuple[Candidate, ...]
-    """Simplest first."""
+    """Plain ones first, from the simplest."""
     context: tuple[KernelId, ...] = ()
     """Other kernels that its plan depends on, such as one that waits for its signal."""
     partial: bool = False

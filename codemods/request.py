@@ -2,12 +2,27 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 from itertools import islice
 from pathlib import Path
 
 from codemods.patches import Candidate, KernelId
 from codemods.priors.model import SizeModel
 from codemods.triton.observed import Observed
+
+
+class Form(str, Enum):
+    """A gated fix chooses at launch, so that inputs which worked run the original's machine code."""
+
+    AUTO = "auto"
+    PLAIN = "plain"
+    GATED = "gated"
+
+
+class GridForm(str, Enum):
+    AUTO = "auto"
+    LOOP = "loop"
+    FOLD = "fold"
 
 
 @dataclass(frozen=True)
@@ -28,7 +43,19 @@ class Request:
     """Kernels that are given only because another's plan depends on them."""
     launches: Mapping[KernelId, Sequence[Observed]] | None = None
     """Real launches, which then take the place of the size model."""
+    form: Form = Form.AUTO
+    grid_form: GridForm = GridForm.AUTO
+    whole: bool = False
+    """Whether a kernel with a finding is also cured of all that only the `roomy` size model shows."""
+    touched: frozenset[KernelId] = frozenset()
+    """Kernels to cure whole, though an earlier rule's patch may have taken their findings away."""
 
     def wanted(self, candidates: Iterable[Candidate]) -> tuple[Candidate, ...]:
-        """Those that are not wanted are never worked out."""
-        return tuple(dict.fromkeys(islice(candidates, (None if self.alternatives else 1) if self.fixes else 0)))
+        """Those that are not wanted are never worked out. Where the wanted form has none, the other stands in."""
+        if not self.fixes:
+            return ()
+        if self.form is not Form.GATED and not self.alternatives:
+            return tuple(islice(candidates, 1))
+        every = tuple(dict.fromkeys(candidates))
+        fitting = (own for own in every if self.form is Form.AUTO or own.is_gated == (self.form is Form.GATED))
+        return tuple(fitting) or every

@@ -39,7 +39,7 @@ def _findings(patch: Patch, project: Project, request: Request) -> list[Finding]
     native = [found for name in names if is_cpp(name.path) and (found := project.cuda.named(name))]
     if len(kernels) + len(native) < len(names):
         return None
-    request = replace(request, fixes=False, context=frozenset(patch.context))
+    request = replace(request, fixes=False, whole=False, context=frozenset(patch.context))
     patches = patches_for(project, kernels, native, request, RULES)
     own = (other for other in patches if not set(other.kernels).isdisjoint(patch.kernels))
     return [finding for other in own for finding in other.findings]

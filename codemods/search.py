@@ -144,8 +144,10 @@ def replanned(patch: Patch, project: modules.Project, request: Request) -> Patch
 
     An error leaves it with none, and is listed in `project.unplanned`.
     """
+    named = {finding.kernel for finding in patch.findings}
+    touched = frozenset(kernel for kernel in patch.kernels if kernel.name in named)
     try:
-        found = _run_again(patch, project, replace(request, context=frozenset(patch.context)))
+        found = _run_again(patch, project, replace(request, context=frozenset(patch.context), touched=touched))
     except Exception as error:
         first = patch.findings[0]
         project.unplanned.append(Skipped.after(error, first.path, first.line, first.kernel))

@@ -5,12 +5,14 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
 from pathspec import GitIgnoreSpec
 
 from codemods.priors.model import ORDINARY, Role, SizeModel
+from codemods.request import Form, GridForm
 from codemods.rules import RULES
 from patcher.errors import KpatchError
 from patcher.report.paths import shown
@@ -50,6 +52,8 @@ class Settings:
     bounds: Mapping[str, int] = field(default_factory=dict)
     max_slowdown: float | None = None
     run: str | None = None
+    form: Form = Form.AUTO
+    grid_form: GridForm = GridForm.AUTO
     folder: Path | None = field(default=None, compare=False)
     """Where they were found."""
 
@@ -172,6 +176,15 @@ def _percentage(value: object, root: Path) -> float:
     return float(value)
 
 
+def _one_of(choices: type[Enum]) -> Callable[[object, Path], Enum]:
+    def chosen(value: object, root: Path) -> Enum:
+        if value not in (names := [choice.value for choice in choices]):
+            raise ValueError(f"must be one of: {', '.join(names)}")
+        return choices(value)
+
+    return chosen
+
+
 _KEYS: Mapping[str, Callable[[object, Path], Any]] = {
     "select": _rules,
     "exclude": _patterns,
@@ -179,6 +192,8 @@ _KEYS: Mapping[str, Callable[[object, Path], Any]] = {
     "bounds": _bounds,
     "max-slowdown": _percentage,
     "run": _string,
+    "form": _one_of(Form),
+    "grid-form": _one_of(GridForm),
     "include-dirs": _paths,
     "compiler-flags": _strings,
     "compile-commands": _path,

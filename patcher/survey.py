@@ -16,7 +16,7 @@ from codemods.limits import RECURSION
 from codemods.parts import Reading, read_parts, shared_helpers, split
 from codemods.patches import KernelId, Patch
 from codemods.project import Project
-from codemods.request import Request
+from codemods.request import Form, Request
 from codemods.rules import RULES
 from codemods.search import unused_ignores, written_ignores
 from patcher import git
@@ -78,6 +78,8 @@ def survey(
     since: str | None = None,
     force_exclude: bool = False,
     count_hidden: bool = False,
+    whole: bool = False,
+    form: Form | None = None,
 ) -> Survey:
     settings = nearest(paths)
     rules = selected_rules(select, settings.select)
@@ -88,7 +90,8 @@ def survey(
     sys.setrecursionlimit(max(RECURSION, sys.getrecursionlimit()))
     try:
         workspace = open_workspace(paths, settings, force_exclude)
-        request = Request(workspace.paths, possible, fixes, settings.model)
+        request = Request(workspace.paths, possible, fixes, settings.model, whole=whole)
+        request = replace(request, form=form or settings.form, grid_form=settings.grid_form)
         found = _read(workspace.project, request, rules, settings)
         found = replace(found, skipped=[*found.skipped, *workspace.left_out])
         then = git.project_at(commit, root, found.project, True) if root and commit else None

@@ -61,6 +61,7 @@ EXTENTS: Mapping[Role, Extent] = {
     Role.STRIDE: Extent(1, 1, 1),
 }
 ORDINARY: Mapping[Role, int] = {role: extent.most for role, extent in EXTENTS.items()}
+_ROOMY = {Role.ELEMENTS: 2**36, Role.ROWS: 2**30, Role.BATCH: 2**24, Role.OTHER: 2**20}
 
 SHARED_LIMITS = (
     (Role.ROWS, (Role.BATCH, Role.SPLITS), Role.ROWS),
@@ -84,6 +85,14 @@ class SizeModel:
     """Whether y and z may pass their limit, as they do once a loop strides over them."""
     named: Mapping[str, int] = field(default_factory=dict)
     """The bounds of variables and parameters, by name."""
+
+    def roomy(self) -> "SizeModel":
+        """Whatever dense tensors fit on one large GPU, with no limit on the grid. A patched kernel is cured for this."""
+        limits = {
+            role: max(most, _ROOMY.get(role, 0)) if most == ORDINARY[role] else most
+            for role, most in self.limits.items()
+        }
+        return replace(self, limits=limits, lifts_grid=True)
 
     def stretched(self) -> "SizeModel":
         """The model behind `possible`: one giant dimension, or a layout with any stride."""

@@ -43,6 +43,7 @@ def apply(
     ray: options.Ray = None,
     force_exclude: options.ForceExclude = False,
     call: options.Call = None,
+    form: options.FormOption = None,
 ) -> None:
     """Patch kernels, check each patch, and write those that pass. Exit status: 0 if nothing is left, else 1."""
     scripts, where = [*map(Script.read, call or ())], paths or [project_root() if call else Path()]
@@ -52,11 +53,13 @@ def apply(
         need_terminal()
     for recovery in () if dry_run else recover(where):
         text.say(Console(), recovery)
-    with called(scripts, where, select, fixes=True) if scripts else nullcontext() as traced:
+    with called(scripts, where, select, fixes=True, form=form) if scripts else nullcontext() as traced:
         found = (
             traced.found
             if traced
-            else survey(where, select, possible, True, force_exclude=force_exclude, count_hidden=True)
+            else survey(
+                where, select, possible, True, force_exclude=force_exclude, count_hidden=True, whole=True, form=form
+            )
         )
         ask = Review(found.project, Console(stderr=True)).ask if interactive else None
         outcomes = decide(found, policy, ask=ask, small_runs=traced.small_runs if traced else tuple)

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from codemods.request import Form
 from patcher.errors import KpatchError
 from patcher.settings import Settings
 from patcher.verify.policy import DEFAULT_SLOWDOWN, Policy
@@ -84,6 +85,10 @@ Run = Annotated[
 Call = Annotated[
     list[Path] | None,
     typer.Option(metavar="SCRIPT", help="Only what fails in this Python script's launches. It needs no GPU."),
+]
+FormOption = Annotated[
+    Form | None,
+    typer.Option("--form", help="Gated patches choose at launch. Default: auto, which is plain where that is free."),
 ]
 Ray = Annotated[
     str | None,

@@ -103,7 +103,7 @@ class Recorder:
         launch = {
             "grid": [*map(int, grid(bound.arguments) if callable(grid) else grid), 1, 1][:3],
             "scalars": scalars,
-            "options": {option: keywords[option] for option in _OPTIONS if keywords.get(option) is not None},
+            "options": {o: keywords[o] for o in _OPTIONS if keywords.get(o) is not None and o not in scalars},
             "tensors": {n: (str(t.dtype).removeprefix("torch."), t.numel()) for n, t in tensors.items()},
         }
         # The description is written last, so a launch is either whole or not listed.
