@@ -83,6 +83,40 @@ def written_tensors(flow: Flow, tensors: Container[str]) -> set[str]:
     return {value.data for value in behind if value.op is Op.PARAM and value.data in tensors}
 
 
+def _bound_bisection(loop: form.Loop) -> None:
+    """The ends of a binary search stay between their first values, give or take one, whatever it compares."""
+    match loop.condition and form.plain(loop.condition):
+        case form.Arithmetic(operator=Operator.LESS | Operator.AT_MOST) as test:
+            low, high = form.plain(test.left), form.plain(test.right)
+        case _:
+            return
+    if not (isinstance(low, form.Carried) and isinstance(high, form.Carried) and low.loop is high.loop is loop):
+        return
+
+    def is_inside(node: Node, end: Node, inward: Operator) -> bool:
+        match form.plain(node):
+            case Select() as choice:
+                return is_inside(choice.first, end, inward) and is_inside(choice.second, end, inward)
+            case form.Arithmetic() as step if step.operator is inward and form.number(step.right) == 1:
+                return _is_midpoint(step.left, low, high)
+        return form.plain(node) is end or _is_midpoint(node, low, high)
+
+    if is_inside(low.following, low, Operator.ADD) and is_inside(high.following, high, Operator.SUBTRACT):
+        limits = arithmetic(Operator.SUBTRACT, low.first, ONE), arithmetic(Operator.ADD, high.first, ONE)
+        for end in (low, high):
+            end.close(AnyLane(end.type, Select(end.type, Unknown(BOOL, "it is searched for"), *limits)))
+
+
+def _is_midpoint(node: Node, low: Node, high: Node) -> bool:
+    halvings = ((Operator.DIVIDE, 2), (Operator.FLOOR_DIVIDE, 2), (Operator.SHIFT_RIGHT, 1))
+    half = form.plain(node)
+    if not isinstance(half, form.Arithmetic) or (half.operator, form.number(half.right)) not in halvings:
+        return False
+    total = form.plain(half.left)
+    is_sum = isinstance(total, form.Arithmetic) and total.operator is Operator.ADD
+    return is_sum and set(map(form.plain, total.operands)) == {low, high}
+
+
 class _Addresses(Addresses):
     """Nothing is guessed to be a pointer: the launch says which arguments are."""
 
@@ -236,6 +270,13 @@ class ConcreteLaunch(Lowering):
                 return Unknown(INT64, "it is cast to a pointer, or to a type that is not known")
         node = super()._lowered(value, view)
         return self._marked(value, self._as_interpreted(value, node) if self.arguments.interpreted else node, view)
+
+    def _carried(self, value: Value, view: View, key: object) -> Node:
+        is_first = value.data not in self._loops
+        node = super()._carried(value, view, key)
+        if is_first:
+            _bound_bisection(self._loops[value.data])
+        return node
 
     def _is_computed(self, value: Value) -> bool:
         return isinstance(form.plain(self.node(value)), form.Arithmetic | form.Pointer | form.Index | Load)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from codemods.core import form
 from codemods.core.form import Arithmetic, Node
-from codemods.core.integers import GRID_YZ_LIMIT, INT32_LIMIT, Operator
+from codemods.core.integers import EXACT, GRID_YZ_LIMIT, INT32_LIMIT, Operator
 from codemods.core.obligations import ValueFits, exact_inputs
 from codemods.core.ranges import Range
 from codemods.core.search import Fails, Undecided
@@ -158,7 +158,7 @@ def _exact_parts(address: Node) -> set[Node]:
 
     def is_modular(node: Node) -> bool:
         if isinstance(node, Arithmetic):
-            return node.operator in _MODULAR and (node.source is None or (node.type or form.EXACT).bits == 32)
+            return node.operator in _MODULAR and (node.source is None or (node.type or EXACT).bits == 32)
         is_widened = isinstance(node, form.Convert) and node.source is not None and node.type != node.operand.type
         return not is_widened
 

@@ -29,7 +29,7 @@ class Judged:
     @cached_property
     def judgement(self) -> Judgement | None:
         with contextlib.suppress(*TOO_LARGE):
-            return self.flow and judge(self.flow, self.observed.arguments)
+            return judge(self.flow, self.observed.arguments) if self.flow else None
         return None
 
     @property
@@ -46,7 +46,7 @@ class Judged:
 
     @property
     def refusal(self) -> str | None:
-        return self.judgement and self.judgement.refusal
+        return self.judgement.refusal if self.judgement else None
 
     @property
     def unfollowed(self) -> Skipped | None:

@@ -68,4 +68,4 @@ class Kernels:
             around = open_workspace([*packages[-1:], path]).project.files
             self.project = Project({**around, **self.project.files})
         module = self.project.module(path) if path in self.project.files else None
-        return module and function_at(module, name, line)
+        return function_at(module, name, line) if module else None

@@ -93,7 +93,7 @@ class Tracer:
         with theirs:
             process = subprocess.Popen(
                 [sys.executable, "-c", _MAIN, str(Path(__file__).parents[2]), json.dumps(settings, default=str)],
-                env=os.environ | _ENVIRONMENT,
+                env=os.environ | _ENVIRONMENT | {"PATH": _with_nvidia_smi(folder)},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=output,
@@ -129,6 +129,13 @@ class Tracer:
             cause = f"its process ended with status {process.wait()}"
         self.close()
         return Trace(list(found.values()), Ending(cause, line))
+
+
+def _with_nvidia_smi(folder: Path) -> str:
+    """A search path that has one, since some libraries tell the vendor by whether it runs."""
+    (folder / "nvidia-smi").write_text("#!/bin/sh\n")
+    (folder / "nvidia-smi").chmod(0o700)
+    return os.pathsep.join([*os.get_exec_path(), str(folder)])
 
 
 def _exchange(channel: socket.socket, lines: Any, request: object, deadline: float) -> Iterator[dict[str, Any]]:

@@ -49,10 +49,22 @@ class _Idle(contextlib.AbstractContextManager["_Idle"]):
 
     cuda_stream, device = 0, GPU
     synchronize = record = wait = wait_stream = wait_event = __exit__ = __init__ = _answer(None)
-    query, elapsed_time = _answer(True), _answer(1.0)
+    query, is_capturing, elapsed_time = _answer(True), _answer(False), _answer(1.0)
 
     def record_event(self, *_: object) -> "_Idle":
         return self
+
+
+class _AnyGenerator(type(torch.Generator)):  # type: ignore[misc]
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, torch._C.Generator)
+
+
+class _Generator(torch.Generator, metaclass=_AnyGenerator):  # type: ignore[misc]
+    """On the host, where the values of small tensors are drawn."""
+
+    def __new__(cls, device: object = None) -> Any:
+        return super().__new__(cls)
 
 
 def _once(function: Callable[[], object], *_: object, quantiles: Any = None, **__: object) -> object:
@@ -79,6 +91,11 @@ def _pretend_in_torch() -> None:
         **dict.fromkeys(("_lazy_init", "init", "set_device", "synchronize", "set_stream", "set_rng_state"), None),
         **dict.fromkeys(("empty_cache", "reset_peak_memory_stats", "reset_max_memory_allocated"), None),
         **dict.fromkeys(("current_stream", "default_stream", "stream"), _Idle()),
+        **dict.fromkeys(("current_device_index", "initial_seed"), 0),
+        "set_device_index": None,
+        "device_index": _Idle(),
+        "current_accelerator": torch.device("cuda"),
+        "memory_summary": "",
         "device_count": 1,
         "is_current_stream_capturing": False,
         "get_device_name": _PROPERTIES.name,
@@ -88,15 +105,15 @@ def _pretend_in_torch() -> None:
         "mem_get_info": (_MEMORY, _MEMORY),
         "memory_stats": defaultdict(int),
     }
-    vars(torch.cuda).update({name: _answer(value) for name, value in answers.items()}, Stream=_Idle, Event=_Idle)
-    vars(torch.accelerator).update(synchronize=_answer(None), current_device_index=_answer(0))
+    functions = {name: _answer(value) for name, value in answers.items()}
+    for module in (torch.cuda, torch.cuda.memory, torch.cuda.random, torch.accelerator):
+        vars(module).update({name: function for name, function in functions.items() if hasattr(module, name)})
+    vars(torch.cuda).update(Stream=_Idle, Event=_Idle, default_generators=(torch.Generator(),))
+    vars(torch.cuda.nvtx).update(dict.fromkeys(("range_push", "range_pop", "mark"), _answer(0)))
+    vars(torch._C).update(_cuda_getCurrentRawStream=_answer(0))
+    vars(torch.library).update(wrap_triton=_uncompiled)
     vars(torch.version).update(cuda=torch.version.cuda or "12.8", hip=None)
-
-    class Generator(torch.Generator):
-        def __new__(cls, device: object = None) -> "Generator":
-            return super().__new__(cls)
-
-    vars(torch).update(Generator=Generator, compile=_uncompiled)
+    vars(torch).update(Generator=_Generator, compile=_uncompiled)
 
 
 def _pretend_in_triton() -> None:

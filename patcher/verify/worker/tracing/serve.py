@@ -11,7 +11,8 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -23,10 +24,28 @@ from triton.runtime.jit import JITFunction
 from patcher.calls.script import Script
 from patcher.verify.worker import hooks, watching
 from patcher.verify.worker.tracing import device, tensors
-from patcher.verify.worker.tracing.stops import Stop
+from patcher.verify.worker.tracing.stops import NeedsData, Stop
+from patcher.verify.worker.tracing.unknown import Unknown
 from patcher.verify.worker.tracing.values import Values, unobserved
 
 _PLUMBING = ("torch", "triton", "patcher", "contextlib", "importlib")
+
+
+@dataclass(frozen=True)
+class _Compiled:
+    """What a launch returns. Launchers keep it, and launch it again with less overhead."""
+
+    kernel: Any
+    constants: dict[str, object]
+
+    def __getitem__(self, grid: object) -> Callable[..., object]:
+        def launch(*args: object, stream: object = None) -> object:
+            names = self.kernel.arg_names
+            if len(args) < len(names):  # Older Tritons leave the constants out.
+                names = [name for name in names if name not in self.constants]
+            return self.kernel.run(grid=grid, warmup=False, **self.constants | dict(zip(names, args, strict=False)))
+
+        return launch
 
 
 class Tracer:
@@ -39,6 +58,8 @@ class Tracer:
         """While a kernel is launched under each of its configs, all of which see the same data."""
         JITFunction.run = lambda *args, **keywords: self._launch(*args, **keywords)
         Autotuner.run = lambda *args, **keywords: self._every_config(*args, **keywords)
+        # A subclass's own search would time nothing, and may save its winner on disk.
+        Autotuner.__init_subclass__ = classmethod(lambda subclass: setattr(subclass, "run", Autotuner.run))
         device.install()
 
     def _send(self, message: watching.Entry) -> None:
@@ -70,6 +91,7 @@ class Tracer:
         return None
 
     def _ending(self, error: BaseException) -> watching.Entry:
+        traceback.print_exception(error)  # KPATCH_DEBUG shows it.
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         lines = dict(traceback.walk_tb(error.__traceback__))
         places = [(os.path.realpath(f.f_code.co_filename), lines[f]) for f in frames if not _is_plumbing(f)]
@@ -81,36 +103,45 @@ class Tracer:
             "origin": places[-1] if places else None,
         }
 
-    def _every_config(self, tuner: Any, *args: Any, **keywords: Any) -> None:
+    def _every_config(self, tuner: Any, *args: Any, **keywords: Any) -> object:
         """Any may win on the user's GPU. Launchers that read `best_config` get the first."""
         tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
         configs = tuner.prune_configs(keywords) if len(tuner.configs) > 1 else tuner.configs
-        written = self._written = []
+        written: list[torch.Tensor] = []
+        compiled = []
+        self._written = written
         try:
             for config in {repr(config.kwargs): config for config in configs}.values():
                 if config.pre_hook:
                     config.pre_hook({**tuner.nargs, **keywords, **config.all_kwargs()})
-                tuner.fn.run(*args, **keywords, **config.all_kwargs())
+                compiled.append(tuner.fn.run(*args, **keywords, **config.all_kwargs()))
         finally:
             self._written, tuner.nargs = None, None
         tuner.best_config = configs[0]
         for tensor in written:
             self._values.forget(tensor)
+        return compiled[0]
 
-    def _launch(self, kernel: Any, *args: Any, grid: Any, warmup: bool, **keywords: Any) -> None:
+    def _launch(self, kernel: Any, *args: Any, grid: Any, warmup: bool, **keywords: Any) -> "_Compiled":
         if warmup:
             raise Stop(f"it compiles {kernel.fn.__name__} ahead of its launch, which needs a GPU")
         given = watching.arguments(kernel.fn, args, keywords)
         given = {
             name: getattr(value, "base", value) if _is_reinterpreted(value) else value for name, value in given.items()
         }
+        if any(type(value) is Unknown for value in given.values()):
+            raise NeedsData(f"an argument of {kernel.fn.__name__}")
         extents = watching.extents(grid, given)
         with unobserved():
             entry = watching.launch_entry(kernel.fn, extents, given, hooks.plain, self._contents)
+        entry["scalars"] = {name: own for name, own in entry["scalars"].items() if not isinstance(given[name], Unknown)}
         nested = [name for name, value in given.items() if isinstance(value, tuple) and name not in entry["scalars"]]
         self._send({"launch": entry | {"site": next(_places())}, "nested": nested, **self._caller()})
-        for name in json.loads(self._requests.readline()):
-            self._values.forget(given[name]) if self._written is None else self._written.append(given[name])
+        written = [given[name] for name in json.loads(self._requests.readline())]
+        written += [value.base for value in given.values() if type(value).__name__ == "TensorDescriptor"]
+        for tensor in written:
+            self._values.forget(tensor) if self._written is None else self._written.append(tensor)
+        return _Compiled(kernel, {own.name: given.get(own.name) for own in kernel.params if own.is_constexpr})
 
     def _contents(self, tensor: torch.Tensor) -> watching.Entry:
         real = self._values.real(tensor)

@@ -1,6 +1,7 @@
 """Keeping the values of small tensors, such as `cu_seqlens`, beside the meta tensors that stand for them."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -17,6 +18,9 @@ MAX_FLOATS = 2**17
 META, CPU = torch.device("meta"), torch.device("cpu")
 _TORCHS_OWN = ("aten", "prims", "profiler")
 _ONLY_SHAPE = ("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "randint_like", "new_")
+_OVERWRITES = ("zero_", "fill_", "copy_")
+_HOST_LACKS = re.compile("support|implemented")
+"""The host has no arithmetic for some dtypes."""
 _BY_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -32,7 +36,12 @@ def _tensors(tree: object) -> list[torch.Tensor]:
 
 def _is_small(tensor: torch.Tensor) -> bool:
     most = MAX_FLOATS if tensor.is_floating_point() or tensor.is_complex() else MAX_INTEGERS
-    return tensor.untyped_storage().nbytes() <= most * tensor.element_size()
+    return bool(tensor.untyped_storage().nbytes() <= most * tensor.element_size())
+
+
+def _is_whole(tensor: torch.Tensor) -> bool:
+    """Small, and all of its storage."""
+    return bool(_is_small(tensor) and tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes())
 
 
 def _hollow(tensor: torch.Tensor) -> torch.Tensor:
@@ -47,11 +56,11 @@ def _written(operation: Any, args: tuple[Any, ...], keywords: dict[str, Any]) ->
     return _tensors([given.get(own.name) for own in declared if own.alias_info and own.alias_info.is_write])
 
 
-class Values(TorchDispatchMode):
+class Values(TorchDispatchMode):  # type: ignore[misc]
     """A meta tensor stands for one on the GPU, or for a large one on the host."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._real: WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage] = WeakKeyDictionary()
         self.operators: dict[str, Callable[..., Any]] = {}
         """What each custom operator runs on a GPU, if that is Python."""
@@ -90,7 +99,8 @@ class Values(TorchDispatchMode):
                 return func(*args, **keywords)
             if "pin_memory" in keywords:
                 keywords["pin_memory"] = None
-            return self._compute(func, args, keywords)
+            result = self._compute(func, args, keywords)
+            return result if func._schema.returns else None
 
     def _custom(self, operation: Any, args: Any, keywords: dict[str, Any]) -> Any:
         if implementation := self.operators.get(operation._schema.name):
@@ -104,6 +114,8 @@ class Values(TorchDispatchMode):
         name, inputs = operation._schema.name.removeprefix("aten::"), _tensors((args, keywords))
         device, written = keywords.get("device"), _written(operation, args, keywords)
         on_gpu = device.type != "cpu" if device else any(tensor.is_meta for tensor in written or inputs)
+        if name in _OVERWRITES and written and _is_whole(written[0]) and self.real(written[0]) is None:
+            self._keep(written[0], None)
         only_shape = name.startswith(_ONLY_SHAPE)
         is_known = only_shape or all(self.real(tensor) is not None for tensor in inputs)
 
@@ -137,7 +149,9 @@ class Values(TorchDispatchMode):
             return for_real()
         try:
             real = [None] * len(outputs) if "empty" in name else _tensors(for_real())
-        except NotImplementedError:  # The host has no arithmetic for some dtypes.
+        except RuntimeError as error:
+            if not isinstance(error, NotImplementedError) and not _HOST_LACKS.search(str(error)):
+                raise
             real, outputs = [], []
             for tensor in written:
                 self.forget(tensor)
