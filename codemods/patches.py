@@ -56,7 +56,7 @@ class Patch:
     context: tuple[KernelId, ...] = ()
     """Other kernels that its plan depends on, such as one that waits for its signal."""
     partial: bool = False
-    """Its kernels have further findings of the rule, which comments tell it to leave."""
+    """Its kernels have further findings of the rule, which comments tell it to leave, or which have no fix."""
     changes: frozenset[object] = frozenset()
     """The functions, and the C++ macros and places, whose text it may change."""
 

@@ -1,5 +1,6 @@
 """From findings to the patches that may be written."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -11,7 +12,8 @@ from codemods.request import Request
 from codemods.rules import RULES
 from codemods.search import prepare_to_replan, replanned
 from codemods.triton.analysis import kernel_named
-from codemods.triton.ranked import requested_overflows
+from codemods.triton.kernels import find_function
+from codemods.triton.wanted import wanted_overflows
 from patcher.outcomes import DECLINED, NOT_REVIEWED, Answer, Outcome, accepted_edits, without_clashes
 from patcher.processes import BATCH, on_every_core
 from patcher.rereading import reread
@@ -123,52 +125,65 @@ class _Stage:
         ]
 
     def first_that_passes(self, checker: Checker, patch: Patch) -> Outcome:
+        """A plain candidate has to be shown to be free. Failing that the gated one is taken, or else the least slow."""
         with checker.analysis:
-            candidates = self._planned(patch).candidates
-        bar = checker.bar_for(self.project, patch.kernels[0].path)
-        spent = max(map(self._spent, patch.kernels))
-        failed: list[Outcome] = []
+            candidates = sorted(self._planned(patch).candidates, key=lambda own: own.is_gated != self._is_tuned(patch))
+        tried: list[Outcome] = []
         for candidate in candidates:
-            evidence = weakest(list(self._evidence(checker, patch, candidate)))
-            outcome = Outcome(patch, candidate, evidence, shortfall(evidence, bar, spent))
-            # Only a rejection is about the candidate. Whatever else stopped this one stops the next too.
-            if evidence.verdict is not Verdict.REJECTED:
-                return outcome
-            failed.append(outcome)
-        slow = [outcome for outcome in failed if outcome.evidence.too_slow]
-        return (
-            min(slow, key=lambda o: o.evidence.time_ratio or 0, default=failed[0])
-            if failed
-            else _without_candidate(patch)
-        )
+            # Only a rejection is about the candidate. Whatever else stopped one stops the next of its form too.
+            if any(o.candidate.is_gated == candidate.is_gated and _is_undecided(o.evidence) for o in tried):
+                continue
+            has_budget = not candidate.is_gated and len(candidates) > 1
+            tried.append(self._outcome(checker, patch, candidate, has_budget))
+            if not tried[-1].held_back and not (has_budget and tried[-1].evidence.too_slow):
+                return tried[-1]
+        if slow := [outcome for outcome in tried if outcome.evidence.too_slow]:
+            least = min(slow, key=lambda outcome: outcome.evidence.time_ratio or 0)
+            tried.insert(0, self._outcome(checker, patch, least.candidate, has_budget=False))
+        best = max(tried, key=lambda outcome: (not outcome.held_back, outcome.evidence.verdict), default=None)
+        return best or _without_candidate(patch)
 
-    def _evidence(self, checker: Checker, patch: Patch, candidate: Candidate) -> Iterator[tuple[str, Evidence]]:
+    def _is_tuned(self, patch: Patch) -> bool:
+        """Any config may win on the user's GPU, and timing one shows nothing of the others."""
+        functions = (find_function(self.project, kernel) for kernel in patch.kernels if not is_cpp(kernel.path))
+        return any(function and function.is_tuned for function in functions)
+
+    def _outcome(self, checker: Checker, patch: Patch, candidate: Candidate, has_budget: bool) -> Outcome:
+        evidence = weakest(list(self._evidence(checker, patch, candidate, has_budget)))
+        bar = checker.bar_for(self.project, patch.kernels[0].path)
+        if candidate.is_gated and evidence.same_code and checker.policy.bar is None:
+            bar = min(bar, Verdict.COMPILED)  # It cannot harm an input that worked.
+        return Outcome(patch, candidate, evidence, shortfall(evidence, bar))
+
+    def _evidence(
+        self, checker: Checker, patch: Patch, candidate: Candidate, has_budget: bool
+    ) -> Iterator[tuple[str, Evidence]]:
         with checker.analysis:
             after = self.project.edited(candidate.edits)
         for kernel in patch.kernels:
             check = self._check_native if is_cpp(kernel.path) else self._check_triton
-            evidence = check(checker, patch, kernel, after)
+            evidence = check(checker, patch, kernel, after, self._spent(kernel) if has_budget else -math.inf)
             yield kernel.name, evidence
             if evidence.verdict is Verdict.REJECTED and not evidence.too_slow:
                 return
 
-    def _check_triton(self, checker: Checker, patch: Patch, kernel: KernelId, after: Project) -> Evidence:
+    def _check_triton(self, checker: Checker, patch: Patch, kernel: KernelId, after: Project, spent: float) -> Evidence:
         with checker.analysis:
             original, patched = kernel_named(self.project, kernel), kernel_named(after, kernel)
             assert original is not None and patched is not None
-            overflows = requested_overflows(original, self.request)
+            overflows = wanted_overflows(original, self.request)
         recorded = self.recorded.get(kernel, ())
         change = Change(original, patched, self.project, after, overflows, patch.cures_all, recorded)
-        return checker.check(change, self._spent(kernel))
+        return checker.check(change, spent)
 
-    def _check_native(self, checker: Checker, patch: Patch, kernel: KernelId, after: Project) -> Evidence:
+    def _check_native(self, checker: Checker, patch: Patch, kernel: KernelId, after: Project, spent: float) -> Evidence:
         with checker.analysis:
             original, patched = self.project.cuda.named(kernel), after.cuda.named(kernel)
         if original is None or patched is None:
             return Evidence(Verdict.REJECTED, "the patched kernel does not parse")
         orders = RULES[patch.rule].cures_race
         change = cuda.Change(original, patched, self.project, after, self.request.model, patch.cures_all, orders)
-        return checker.check_native(change, self._spent(kernel))
+        return checker.check_native(change, spent)
 
     def _spent(self, kernel: KernelId) -> float:
         """The percentage by which earlier patches have slowed a kernel, which this one's budget has to cover too."""
@@ -177,6 +192,10 @@ class _Stage:
         return sum(
             max(100 * ((o.evidence.time_ratio or 1) - 1), 0) for o in earlier if not RULES[o.patch.rule].cures_race
         )
+
+
+def _is_undecided(evidence: Evidence) -> bool:
+    return evidence.verdict is not Verdict.REJECTED and not evidence.too_slow
 
 
 def _without_candidate(patch: Patch) -> Outcome:

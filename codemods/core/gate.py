@@ -6,12 +6,14 @@ it is known. One with `choices` has no spelling, so its extremes stand for it.
 
 from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from codemods.core import form
 from codemods.core.facts import conjuncts, orderings
 from codemods.core.form import Access, Arithmetic, Carried, Condition, Input, Node, Select, ancestors, number, plain
 from codemods.core.integers import INT32_LIMIT, Operator
+from codemods.core.obligations import rising_inputs
 from codemods.core.ranges import Bounds, Range, Ranges, Unbounded, point
 from codemods.core.sizes import Amount, Measure, Origin, Size, amount_of, atoms_in, between, is_at_most
 from codemods.core.terms import UNIT, Ceilings, NoCeiling, Terms, added, divides
@@ -26,6 +28,8 @@ class Exit(NamedTuple):
 
     node: Node
     branches: Sequence[Condition] = ()
+    is_position: bool = False
+    """It is only compared with other values, so where memory decides it, it is a place in what those guard."""
 
 
 @dataclass
@@ -36,6 +40,8 @@ class Gate:
     spans: dict[str, list[Terms]] = field(default_factory=dict)
     """Tensors whose last offset, plus each of some margins, stands in for an address with no bound."""
     signed: list[Size] = field(default_factory=list)
+    doubles_spans: bool = False
+    """Some margin has no bound. No pointer is taken to stray from its tensor by more than that tensor's span."""
 
 
 def unspelled() -> Size:
@@ -47,14 +53,15 @@ def gate_for(
     grid: Sequence[Node],
     natural: Collection[Size],
     exits: Iterable[Exit],
-    accesses: Iterable[Access] = (),
+    accesses: Sequence[Access] = (),
     offsets: Container[Node] = (),
+    prefers_spans: bool = False,
 ) -> Gate:
     """`offsets` have to be exact only in the lanes where one of `accesses` takes place."""
     known = {*natural, *_launched(grid, natural)}
-    prover = _Prover()
-    for node, branches in exits:
-        prover.bound(node, branches)
+    prover = _Prover(prefers_spans)
+    for own in exits:
+        prover.exit(own, accesses)
     for access in accesses:
         prover.address(access, offsets)
     gate = prover.gate
@@ -143,11 +150,28 @@ class _Part(NamedTuple):
 
 
 class _Prover:
-    def __init__(self) -> None:
-        self.gate = Gate()
+    def __init__(self, prefers_spans: bool) -> None:
+        self.gate, self._prefers_spans = Gate(), prefers_spans
         self.sizes: dict[Size, None] = {}
         """All whose sign a bound rests on."""
         self._ranges, self._indices, self._ceilings = _SiteRanges(), _IndexRanges(), Ceilings()
+
+    def exit(self, own: Exit, accesses: Sequence[Access]) -> None:
+        try:
+            self.bound(own.node, own.branches)
+        except NoGate:
+            is_loaded = own.is_position and any(isinstance(node, form.Load) for node in ancestors([own.node]))
+            guarded = [access for access in accesses if is_loaded and self._depends_on(access, own.node)]
+            if not is_loaded or not all(access.tensors for access in guarded):
+                raise
+            for tensor in (tensor for access in guarded for tensor in access.tensors):
+                _keep(self.gate.spans.setdefault(tensor, []), {})
+
+    def _depends_on(self, access: Access, node: Node) -> bool:
+        """A value has a node for each way that it is broadcast, so it is known by its source."""
+        return any(
+            part.source is node.source for part in ancestors([access.address, *(c.test for c in access.conditions)])
+        )
 
     def bound(self, node: Node, conditions: Sequence[Condition]) -> None:
         relevant = self._about(node, conditions)
@@ -167,21 +191,31 @@ class _Prover:
         for part in parts:
             for offset in _offsets_in(part.node, offsets):
                 is_masked = offset is part.node and not part.is_repeated
+                ways = [partial(self.bound, offset, access.conditions if is_masked else ())]
+                if part.sign > 0 and access.tensors and offset in ancestors([part.node], _within):
+                    ways.insert(0 if self._prefers_spans else 1, partial(self._span, access, part, parts))
                 try:
-                    self.bound(offset, access.conditions if is_masked else ())
+                    ways[0]()
                 except NoGate:
-                    if offset is not part.node or part.sign < 0 or not access.tensors:
+                    if len(ways) == 1:
                         raise
-                    self._span(access, part, parts)
+                    ways[1]()
 
     def _span(self, access: Access, own: _Part, parts: Sequence[_Part]) -> None:
         """An access is within its tensor, so a part passes the span by no more than the others take away."""
         margin: Terms = {}
         for part in parts if len(parts) > 1 or own.is_repeated else ():
-            found = _known(self._indices.of(part.node))
-            depth = self._depth(found if part.sign > 0 else Range(-found.high, -found.low))
-            if depth and part.is_repeated:
+            try:
+                found = _known(self._indices.of(part.node))
+                depth = self._depth(found if part.sign > 0 else Range(-found.high, -found.low))
+            except NoGate:
+                if part.sign < 0:
+                    raise
+                self.gate.doubles_spans = True
+                continue
+            if depth and part.is_repeated and part.sign < 0:
                 raise NoGate("a loop may take a pointer outside its tensor and back")
+            self.gate.doubles_spans |= bool(depth) and part.is_repeated
             self._rest_on([part.node], point(found.low))
             margin = added(margin, depth)
         if own.node.type is None or own.node.type.bits < 32:
@@ -224,6 +258,12 @@ class _Prover:
                     product -= {(size, power)}
             total = added(total, {product: factor})
         return total
+
+
+def _within(node: Node) -> Sequence[Node]:
+    """The operands that are no larger than a node, in an address whose terms are not negative."""
+    is_difference = isinstance(node, Arithmetic) and node.operator is Operator.SUBTRACT
+    return node.operands[:1] if is_difference and number(node.operands[1]) is not None else rising_inputs(node)
 
 
 def _known(found: Bounds) -> Range:

@@ -8,6 +8,7 @@ from typing import cast
 from codemods.core.integers import INT32_LIMIT
 from codemods.core.sizes import Amount, Atom, Between, Greatest, Least, Measure, Size, amount_of
 from codemods.core.terms import UNIT, Ceilings, Product, Terms, inverse, multiplied
+from codemods.priors import names
 from codemods.priors.model import EXTENTS, SHARED_LIMITS, Role, SizeModel
 from codemods.priors.roles import Roles
 
@@ -34,6 +35,10 @@ def value_of(product: Product, values: Mapping[Size, float]) -> float:
     for size, power in sizes_in(product):
         total *= values[size] ** power
     return total
+
+
+def _called(size: Size) -> list[str]:
+    return [*size.names, *(size.origin.tensor.names if size.origin.tensor else ())]
 
 
 class Estimates(Ceilings):
@@ -119,6 +124,11 @@ class Estimates(Ceilings):
             members |= dict.fromkeys(first, 1)
             if sum(members.values()) > 1 and (single is None or first):
                 yield Cap(frozenset(members.items()), max(self.model.limits[joint], *map(self.most, members)))
+        chunked = [size for size in above if any(map(names.is_chunk, _called(size)))]
+        for count in (size for size in chunked if self.roles.of(size) is Role.ROWS):
+            # The number of a chunk times its length is a row.
+            lengths = (size for size in chunked if self.roles.of(size) is not Role.ROWS)
+            yield from (Cap(frozenset({(count, 1), (length, 1)}), self.model.limits[Role.ROWS]) for length in lengths)
         if Role.PAGES in by_role and Role.ROWS in by_role and not self.model.is_stretched:
             # A page table has a row for each request, however many tokens look it up.
             yield Cap(frozenset({(by_role[Role.ROWS][0], 1)}), self.model.limits[Role.REQUESTS])

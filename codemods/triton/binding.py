@@ -8,7 +8,7 @@ from typing import Protocol
 
 from codemods.core import form
 from codemods.core.form import ONE, ZERO, Condition, Constant, Input, Node, arithmetic
-from codemods.core.integers import BOOL, EXACT, Operator
+from codemods.core.integers import BOOL, EXACT, GRID_YZ_LIMIT, Operator
 from codemods.core.sizes import Measure, Origin, Size, Tensor
 from codemods.triton import tensors
 from codemods.triton.launches import Launch
@@ -61,6 +61,12 @@ def comparison(function: object, left: Node, right: Node) -> Node:
     return arithmetic(Operator.LESS if function in (operator.lt, operator.gt) else Operator.AT_MOST, left, right)
 
 
+def _tests_limit(value: Value) -> bool:
+    """As `a if count > 65535 else b` does."""
+    test = value.args[0].origin if value.op is Op.MERGE else value
+    return test is not value and test.data is operator.gt and test.args[1].number == GRID_YZ_LIMIT
+
+
 class HostBinding:
     """The host code before a launch, in terms of the launching function's inputs."""
 
@@ -78,6 +84,12 @@ class HostBinding:
         if self.launch.grid:
             return [self.node(extent) for extent in self.launch.grid]
         return [Input(Size(f"num_programs({axis})", [], Origin(Measure.PROGRAMS, axis=axis))) for axis in range(3)]
+
+    @cached_property
+    def folded(self) -> set[int]:
+        """The axes that are given up once they pass their limit. The kernel is judged as if they had none."""
+        merges = ((axis, extent) for axis, extent in enumerate(self.launch.grid or ()) if _tests_limit(extent))
+        return {axis for axis, extent in merges if axis and extent.args[1].number == 1 and extent.args[2].number != 1}
 
     @property
     def guards(self) -> list[Condition]:
@@ -118,6 +130,8 @@ class HostBinding:
                 return equal
             case Op.SYMBOL:
                 return self.size(value.data, value)
+            case Op.MERGE if _tests_limit(value) and self.folded:
+                return self.node(value.args[2])
             case Op.STRIDE:
                 return self._stride(value)
             case Op.IS_NONE:
@@ -187,6 +201,8 @@ class HostBinding:
         return self._inputs[owner, axis]
 
     def _is_none(self, value: Value) -> Node:
+        if _tests_limit(value) and self.folded:
+            return self._is_none(value.args[2])
         if value.op is Op.MERGE:
             return form.selection(BOOL, self.node(value.args[0]), *map(self._is_none, value.args[1:]))
         if value.op is Op.SYMBOL and not value.data.contiguous and not value.data.axis_of:

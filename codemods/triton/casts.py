@@ -30,9 +30,10 @@ class Plan:
 
 
 class Planner(Effects):
-    def __init__(self, kernels: Sequence[Overflows], editable: Callable[[Path], bool]) -> None:
+    def __init__(self, kernels: Sequence[Overflows], editable: Callable[[Path], bool], generous: bool = False) -> None:
+        """With `generous`, 64 bits may reach masks and loops too. Behind a gate that costs the usual inputs nothing."""
         super().__init__(kernels)
-        self._editable = editable
+        self._editable, self._generous = editable, generous
         self._repairs = Repairs(self)
         self._block_offsets = set(filter(self._feeds_block_index, self.risks))
         self._needed = self.spread(self.risks.keys() - self._block_offsets, set()).changed
@@ -101,12 +102,19 @@ class Planner(Effects):
             gained = len((effect.wide & self.risks.keys()) - cured) if shared else 0
             if value not in effect.wide or (order >= plain and not self._only_addresses(extra)):
                 continue
-            if cast.before and gained <= len((self.spread([value], set()).wide & self.risks.keys()) - cured):
+            if (
+                cast.before
+                and not self._generous
+                and gained <= len((self.spread([value], set()).wide & self.risks.keys()) - cured)
+            ):
                 continue
             site = self.values_at(cast)[0]
             is_source = site.op in (Op.PID, Op.LOAD, Op.CAST)
             style = (order >= plain and not is_source, not is_tensor(site), site.constexpr, not is_source)
-            ranked.append(((not self._is_integer(site), -gained, any(v.vector for v in extra), *style, order), cast))
+            is_inline = self._generous and not cast.before
+            ranked.append(
+                ((not self._is_integer(site), -gained, is_inline, any(v.vector for v in extra), *style, order), cast)
+            )
         failure = NoFix("no operand of it can take a cast")
         for _, cast in sorted(ranked, key=lambda option: option[0]):
             try:
@@ -197,13 +205,15 @@ class Planner(Effects):
     def _only_addresses(self, extra: set[Value]) -> bool:
         """Whether 64 bits would reach nothing but address arithmetic, and at most scalar comparisons and loops."""
         for value in extra:
-            cheap = value.op in _CAN_TAKE_A_CAST or (value.op in _CHEAP_FOR_SCALARS and not value.vector)
+            cheap = value.op in _CAN_TAKE_A_CAST or (
+                value.op in _CHEAP_FOR_SCALARS and (self._generous or not value.vector)
+            )
             if not cheap or must_agree(value):
                 return False
-            if value.op in (Op.DIV, Op.MOD) and any(arg in extra for arg in value.args):
+            if value.op in (Op.DIV, Op.MOD) and any(arg in extra for arg in value.args) and not self._generous:
                 return False
             for user in self.users[value]:
-                compared = user.op is Op.COMPARE and not user.vector
+                compared = user.op is Op.COMPARE and (self._generous or not user.vector)
                 widened = user in self.already_wide and user.op is not Op.BLOCK_INDEX
                 if not (user in extra or user in self._needed or user in self.pointers or compared or widened):
                     return False

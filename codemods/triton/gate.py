@@ -2,16 +2,17 @@
 
 import ast
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
+from functools import reduce
 
-from codemods.core.gate import Gate, NoGate
-from codemods.core.terms import UNIT, Product, Terms, added, spelled_powers
+from codemods.core.gate import NoGate
+from codemods.core.terms import UNIT, Product, Terms, added, joined, spelled_powers
 from codemods.patches import Edit
 from codemods.request import Request
 from codemods.triton.analysis import Kernel
 from codemods.triton.casts import Cast, Planner
 from codemods.triton.gate_exits import GatedLaunch
-from codemods.triton.gate_site import SiteBinding, spelled
+from codemods.triton.gate_site import spelled
 from codemods.triton.launches import Site
 from codemods.triton.passing import keeps_compiled_kernel
 from codemods.triton.signatures import add_arguments, add_parameters
@@ -21,7 +22,8 @@ from codemods.triton.values import Value
 from codemods.triton.widths import is_declared
 
 FLAG = "INT64_OFFSETS"
-_LINE_LENGTH = 100
+STORAGE = "{0}.untyped_storage().size() // {0}.element_size()"
+_SHORT = 100
 
 
 def gated_edits(planner: Planner, casts: Sequence[Cast], request: Request) -> list[Edit] | None:
@@ -47,35 +49,36 @@ def _host_edits(kernel: Kernel, planner: Planner, changed: Collection[Value], re
         raise NoGate("it has a gate already")
     # The default is wide, so a launch that kpatch cannot see stays right.
     yield add_parameters(function, {FLAG: "True"}, f"{function.language}.constexpr")
-    by_site: dict[Site, tuple[list[str], list[str]]] = {}
+    by_site: dict[Site, list[GatedLaunch]] = {}
     for launch in kernel.launches:
         if launch.site is None or not _takes_a_keyword(launch.site, request):
             raise NoGate("a launch cannot take a keyword")
-        lowered = GatedLaunch(kernel.addresses, launch, planner, changed)
-        gate, (bounds, signed) = lowered.gate(), by_site.setdefault(launch.site, ([], []))
-        bounds += [*map(_text, gate.bounds), *_spans(gate, lowered.site)]
-        signed += (size.spelling for size in gate.signed)
-    for site, (bounds, signed) in by_site.items():
-        yield add_arguments(site.module.source, site.call, {FLAG: _condition(site, _tidy(bounds), _tidy(signed))})
+        by_site.setdefault(launch.site, []).append(GatedLaunch(kernel.addresses, launch, planner, changed))
+    for site, launches in by_site.items():
+        yield add_arguments(site.module.source, site.call, {FLAG: _shortest_condition(launches)})
+
+
+def _shortest_condition(launches: Sequence[GatedLaunch]) -> str:
+    """A few products of sizes cost the host least. Many cost more than asking each tensor for its storage."""
+    exact = _condition(launches, prefers_spans=False)
+    return exact if len(exact) <= _SHORT else min(exact, _condition(launches, prefers_spans=True), key=len)
 
 
 def _takes_a_keyword(site: Site, request: Request) -> bool:
     return not keeps_compiled_kernel(site) and len(site.kernels) == 1 and site.module.path in request.paths
 
 
-def _spans(gate: Gate, site: SiteBinding) -> Iterator[str]:
-    """A view may hold few elements and span many, so only a tensor that is known to be dense is counted."""
-    for name, margins in gate.spans.items():
-        tensor = spelled(site.passed[name]) if name in site.passed else None
-        if tensor is None:
-            raise NoGate("the launch site cannot spell a tensor")
-        symbol = symbol_of(site.launch.arguments[name])
-        span = f"sum((n - 1) * s for n, s in zip({tensor}.shape, {tensor}.stride()))"
-        if symbol and symbol.contiguous:
-            span = f"{tensor}.numel()"
-        for margin in margins if tensor != "(None)" else ():
-            text = f"{span} + {_text(margin)}" if margin else span
-            yield f"0 if {tensor} is None else {text}" if name in site.optional else text
+def _span(tensors: Mapping[str, bool], dense: Container[str]) -> str:
+    """The most elements that any of `tensors` spans. Each maps to whether it may be None.
+
+    A view may hold few elements and span many, so only a tensor that is known to be dense is counted.
+    """
+    size = "{0}.numel()" if all(tensor in dense for tensor in tensors) else STORAGE
+    if len(tensors) == 1 and not any(tensors.values()):
+        return size.format(*tensors)
+    listed = f"({', '.join(tensors)}{',' * (len(tensors) == 1)})"
+    largest = f"{size.format('t')} for t in {listed}" + " if t is not None" * any(tensors.values())
+    return f"max([0, *({largest})])" if all(tensors.values()) else f"max({largest})"
 
 
 def _tidy(texts: Sequence[str]) -> list[str]:
@@ -83,18 +86,27 @@ def _tidy(texts: Sequence[str]) -> list[str]:
     return [ast.get_source_segment(text, ast.parse(text, mode="eval").body) or text for text in dict.fromkeys(texts)]
 
 
-def _condition(site: Site, sizes: Sequence[str], signed: Sequence[str]) -> str:
-    if not sizes:
+def _condition(launches: Sequence[GatedLaunch], prefers_spans: bool) -> str:
+    sizes, signed, margin = list[str](), list[str](), Terms()
+    tensors, sparse, doubled = dict[str, bool](), set[str](), False
+    for launch in launches:
+        gate, binding = launch.gate(prefers_spans), launch.site
+        sizes, doubled = [*sizes, *map(_text, gate.bounds)], doubled or gate.doubles_spans
+        signed += (size.spelling for size in gate.signed)
+        for name, margins in gate.spans.items():
+            if (tensor := spelled(binding.passed[name]) if name in binding.passed else None) is None:
+                raise NoGate("the launch site cannot spell a tensor")
+            if tensor != "(None)":
+                symbol = symbol_of(binding.launch.arguments[name])
+                tensors[tensor] = tensors.get(tensor, True) and name in binding.optional
+                sparse |= set() if symbol and symbol.contiguous else {tensor}
+                margin = reduce(joined, margins, margin)
+    if tensors:
+        sizes.append("2 * " * doubled + _span(tensors, tensors.keys() - sparse) + f" + {_text(margin)}" * bool(margin))
+    if not (sizes := _tidy(sizes)):
         raise NoGate("no size at the launch decides it")
-    signs = f" or {_extreme('min', signed)} < 0" if signed else ""
-    source = site.module.source
-    line = source.lines[(site.call.keywords or site.call.args)[-1].lineno - 1]
-    indent, newline = line[: len(line) - len(line.lstrip())], source.newline(site.call.lineno)
-    one_line = f"{_extreme('max', sizes)} >= 2**31{signs}"
-    if len(sizes) == 1 or len(one_line) + len(indent) + len(FLAG) < _LINE_LENGTH:
-        return one_line
-    inner = indent + ("\t" if "\t" in indent else "    ")
-    return f"max({newline}{''.join(f'{inner}{size},{newline}' for size in sizes)}{indent}) >= 2**31{signs}"
+    signs = f" or {_extreme('min', _tidy(signed))} < 0" if signed else ""
+    return f"{_extreme('max', sizes)} >= 2**31{signs}"
 
 
 def _extreme(function: str, texts: Sequence[str]) -> str:

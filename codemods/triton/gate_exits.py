@@ -18,6 +18,7 @@ from codemods.triton.values import Access, Condition, Op, Value, ancestors, befo
 
 _GROWING = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.SHL, Op.SUM})
 _MODULAR = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.SAME, Op.CARRIED})
+_COMPARING = frozenset({Op.COMPARE, Op.MIN, Op.MAX, Op.COUNTER, Op.BLOCK_INDEX})
 _READS = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.CDIV, Op.MOD, Op.ARANGE, Op.COUNTER, Op.LOAD, Op.BLOCK})
 
 
@@ -36,10 +37,14 @@ class GatedLaunch(Lowering):
         self._wrapping = set(ancestors(grown, lambda v: [u for u in effects.users[v] if self._carries(v, u)]))
         self._offsets: set[form.Node] = set()
 
-    def gate(self) -> Gate:
+    def gate(self, prefers_spans: bool) -> Gate:
         accesses = [self.access(access) for access in self.flow.accesses]
-        exits = [Exit(node, self.conditions(value.guard)) for value, node in self._exits()]
-        return gate_for(self.site.grid, self.site.natural, exits, accesses, self._offsets)
+        exits = [Exit(node, self.conditions(value.guard), self._is_position(value)) for value, node in self._exits()]
+        return gate_for(self.site.grid, self.site.natural, exits, accesses, self._offsets, prefers_spans)
+
+    def _is_position(self, value: Value) -> bool:
+        uses = (user for user in self.effects.users[value] if not self._carries(value, user))
+        return value.op is Op.COUNTER or all(user.op in _COMPARING or self._only_addresses(user) for user in uses)
 
     def node(self, value: Value, view: View = View()) -> form.Node:  # noqa: B008
         node = super().node(value, view)

@@ -12,7 +12,7 @@ from codemods.core.sizes import Origin, Size
 from codemods.triton.binding import HostBinding, operator_of
 from codemods.triton.folding import is_spread
 from codemods.triton.launches import Launch
-from codemods.triton.passing import argument_nodes, function_axes, grid_definitions
+from codemods.triton.passing import argument_nodes, function_axes, grid_definitions, is_current
 from codemods.triton.syntax import dotted
 from codemods.triton.values import BINARY, Op, Value, ancestors, without_conditions
 
@@ -55,23 +55,13 @@ class SiteBinding(HostBinding):
     def grid(self) -> Sequence[Node]:
         grid, options = self.site.grid, grid_definitions(self.site)
         found = function_axes(options[0]) if len(options) == 1 else None
-        if found and (found[0] or self._is_current(options[0])):
+        if found and (found[0] or (is_current(options[0], self.site) and spelled(ast.Tuple(found[1])))):
             return [*(self._expression(axis, found[0]) for axis in found[1]), ONE, ONE, ONE][:3]
         lengths = {len(own[1]) if (own := function_axes(option)) and not own[0] else 0 for option in options}
         if len(lengths) == 1 and (length := lengths.pop()):
             axes = (ast.Subscript(grid, ast.Constant(axis)) for axis in range(length))
             return [*map(self._expression, axes), ONE, ONE][:3]
         return [_unknown()] * 3
-
-    def _is_current(self, grid: ast.AST) -> bool:
-        """Whether a tuple that was made earlier would come out the same at the site."""
-        if grid is self.site.grid:
-            return True
-        assert isinstance(grid, ast.expr)
-        bindings = self.site.module.bindings(self.site.scope)
-        names = (part.id for part in ast.walk(grid) if isinstance(part, ast.Name))
-        is_rebound = any(s.lineno >= grid.lineno for name in names for s in bindings.get(name, []))
-        return isinstance(grid, ast.Tuple) and not is_rebound and spelled(grid) is not None
 
     def is_none(self, name: str) -> Node:
         return Unknown(BOOL, _UNSPELLED, form.FIXED)

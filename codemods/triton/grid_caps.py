@@ -1,15 +1,15 @@
-"""The host's half of a strided loop: capping a launch's grid, and finding the true count to pass instead."""
+"""The host's half of a loop or a fold: changing a launch's grid, and finding the true counts to pass."""
 
 import ast
 import copy
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from codemods.core.integers import GRID_YZ_LIMIT
 from codemods.patches import Edit, NoFix
 from codemods.triton.gate_site import spelled
 from codemods.triton.launches import Launch, Site
-from codemods.triton.passing import argument_nodes, function_axes, grid_definitions
+from codemods.triton.passing import argument_nodes, function_axes, grid_definitions, is_current
 from codemods.triton.syntax import dotted
 from codemods.triton.values import Op, ancestors, without_conditions
 
@@ -24,62 +24,122 @@ class Count:
     """What the launch passes."""
     formula: str
     """The count in the kernel's terms, with `HOLE` for the argument. More than that where tuned sizes divide it."""
+    most: str
+    """The count under whichever autotune config makes it largest."""
 
 
-@dataclass(frozen=True)
-class Cap:
-    site: Site
-    counts: dict[int, Count]
-    edits: tuple[Edit, ...]
+class Grid:
+    def __init__(self, launch: Launch, axes: Sequence[int], alike: Collection[Site]) -> None:
+        """`alike` holds the sites that get the same change, and so may share a grid with this one."""
+        assert launch.site is not None
+        self.site, self._axes, self._source = launch.site, axes, launch.site.module.source
+        grid, definitions = self.site.grid, grid_definitions(self.site)
+        for name in ("min", "max"):
+            if any(name in self.site.module.bindings(scope) for scope in (self.site.scope, self.site.module.tree)):
+                raise NoFix(f"its file gives `{name}` another meaning")
+        found = function_axes(definitions[0]) if len(definitions) == 1 else None
+        is_own = not isinstance(grid, ast.Name) or (
+            bool(found) and _readers(self.site, grid.id, definitions[0]) <= {other.grid for other in alike}
+        )
+        is_function = any(isinstance(own, ast.Lambda | ast.FunctionDef) for own in definitions)
+        self._meta, self._made, self._rest = found[0] if found else None, None, list[str]()
+        if found and max(axes) < len(found[1]) and (is_function or (is_own and is_current(definitions[0], self.site))):
+            self._nodes, self._made = found[1], _tuple_in(definitions[0]) if is_own else None
+            self._texts = [self._source.segment(node) for node in self._nodes]
+        elif not is_function and (isinstance(grid, ast.Name) or _is_shape(grid)):
+            shortest, varies = _lengths(launch, definitions, max(axes))
+            self._nodes = [ast.Subscript(grid, ast.Constant(axis)) for axis in range(shortest)]
+            self._texts, self._rest = [*map(ast.unparse, self._nodes)], [f"*{ast.unparse(grid)}[{shortest}:]"] * varies
+        else:
+            raise NoFix("its grid is not a tuple, a variable, or a function that returns one tuple")
+        self.counts = {axis: _as_int(_count(self._nodes[axis], self._meta, launch), launch, axis) for axis in axes}
+
+    def capped(self) -> tuple[list[Edit], dict[int, str]]:
+        """The edits, and what to pass for each axis."""
+        passed = {axis: count.argument for axis, count in self.counts.items()}
+        if not self._made:
+            parts = [f"min({text}, {GRID_YZ_LIMIT})" if n in self._axes else text for n, text in enumerate(self._texts)]
+            return [self._at_site(self._tuple(parts))], passed
+        spans = [self._source.span(self._nodes[axis]) for axis in self._axes]
+        opens = [self._insertion(start, "min(") for start, _ in spans]
+        return [*opens, *(self._insertion(end, f", {GRID_YZ_LIMIT})") for _, end in spans)], passed
+
+    def folded(self) -> tuple[list[Edit], dict[int, str]]:
+        mosts = [count.most for count in self.counts.values()]
+        too_long = f"{_operand(mosts[0]) if len(mosts) == 1 else 'max(' + ', '.join(mosts) + ')'} > {GRID_YZ_LIMIT}"
+        passed = {axis: f"{_operand(count.argument)} if {too_long} else None" for axis, count in self.counts.items()}
+        factors = [_factor(self._texts[axis]) for axis in (0, *self._axes) if self._texts[axis] != "1"]
+        parts = [" * ".join(factors), *("1" if n in self._axes else text for n, text in enumerate(self._texts) if n)]
+        while parts[-1] == "1" and not self._rest:
+            parts.pop()
+        choice = f"{self._tuple(parts)} if {too_long} else "
+        if not self._made:
+            original = self._tuple(self._texts) if self._meta else self._source.segment(self.site.grid)
+            return [self._at_site(choice + original)], passed
+        (start, end), text = self._source.span(self._made), self._source.segment(self._made)
+        if start < self._source.span(self._nodes[0])[0] and text.endswith((")", "]")) and _is_enclosed(text):
+            return [self._insertion(start, choice)], passed
+        return [self._insertion(start, f"{choice}("), self._insertion(end, ")")], passed
+
+    def _tuple(self, parts: Iterable[str]) -> str:
+        items = [*parts, *self._rest]
+        return f"({', '.join(items)}{',' * (len(items) == 1)})"
+
+    def _at_site(self, text: str) -> Edit:
+        """The variable keeps the true counts, for whatever else reads it."""
+        own = f"lambda {self._meta}: {text}" if self._meta else text
+        return Edit(self._source.path, *self._source.span(self.site.grid), own)
+
+    def _insertion(self, offset: int, text: str) -> Edit:
+        return Edit(self._source.path, offset, offset, text)
 
 
-def cap_grid(launch: Launch, axes: Collection[int], alike: Collection[Site]) -> Cap:
-    """`alike` holds the sites that get the same cap, and so may share a grid function with this one."""
-    site = launch.site
-    assert site is not None
-    source, grid = site.module.source, site.grid
-    if any("min" in site.module.bindings(scope) for scope in (site.scope, site.module.tree)):
-        raise NoFix("its file gives `min` another meaning")
-    definitions = grid_definitions(site)
-    if isinstance(grid, ast.Name) and not any(isinstance(d, ast.Lambda | ast.FunctionDef) for d in definitions):
-        return _cap_variable(launch, grid, definitions, axes)
-    if len(definitions) != 1 or (found := function_axes(definitions[0])) is None or max(axes) >= len(found[1]):
-        raise NoFix("its grid is not a tuple, a variable, or a function that returns one tuple")
-    meta, nodes = found
-    counts = {axis: _as_int(_count(nodes[axis], meta, launch), launch, axis) for axis in axes}
-    if isinstance(grid, ast.Name) and not _readers(site, grid.id, definitions[0]) <= {other.grid for other in alike}:
-        parts = [
-            f"min({source.segment(n)}, {GRID_YZ_LIMIT})" if i in axes else source.segment(n)
-            for i, n in enumerate(nodes)
-        ]
-        return Cap(site, counts, (Edit(source.path, *source.span(grid), f"lambda {meta}: ({', '.join(parts)})"),))
-    spans = [source.span(nodes[axis]) for axis in axes]
-    opens = (Edit(source.path, start, start, "min(") for start, _ in spans)
-    return Cap(site, counts, (*opens, *(Edit(source.path, end, end, f", {GRID_YZ_LIMIT})") for _, end in spans)))
+def _tuple_in(definition: ast.AST) -> ast.expr:
+    return next(node for node in ast.walk(definition) if isinstance(node, ast.Tuple | ast.List))
 
 
-def _cap_variable(launch: Launch, grid: ast.Name, definitions: list[ast.AST], axes: Collection[int]) -> Cap:
-    """The variable keeps the true counts, for whatever else reads it."""
+def _is_enclosed(text: str) -> bool:
+    """As `(a, b)` is, and `(a), (b)` is not."""
+    return isinstance(ast.parse(f"(0 if 0 else {text})", mode="eval").body, ast.IfExp)
+
+
+def _is_shape(grid: ast.expr) -> bool:
+    return isinstance(grid, ast.Attribute) and grid.attr == "shape" and bool(dotted(grid))
+
+
+def _operand(text: str) -> str:
+    """For one side of a comparison or of a conditional."""
+    is_loose = isinstance(ast.parse(f"({text})", mode="eval").body, ast.IfExp | ast.BoolOp | ast.Compare)
+    return f"({text})" if is_loose else text
+
+
+def _factor(text: str) -> str:
+    node = ast.parse(f"({text})", mode="eval").body
+    operators = []
+    while isinstance(node, ast.BinOp):
+        node, operators = node.left, [*operators, node.op]
+    is_product = all(isinstance(operator, ast.Mult) for operator in operators)
+    return _operand(text) if is_product else f"({text})"
+
+
+def _lengths(launch: Launch, definitions: list[ast.AST], axis: int) -> tuple[int, bool]:
+    """The fewest axes that a grid variable has, and whether it may have more."""
     assert launch.site is not None
     arms = [arm for d in definitions for arm in ((d.body, d.orelse) if isinstance(d, ast.IfExp) else (d,))]
-    lengths = {len(arm.elts) if isinstance(arm, ast.Tuple | ast.List) else None for arm in arms}
-    held = launch.variables.get(grid.id)
-    if lengths <= {None} and held and held.op is Op.TUPLE:
+    lengths = {len(arm.elts) if isinstance(arm, ast.Tuple | ast.List) else 0 for arm in arms}
+    held = launch.variables.get(dotted(launch.site.grid))
+    if lengths <= {0} and held and held.op is Op.TUPLE:
         lengths = {len(held.args)}
-    if not lengths or any(length is None or length <= max(axes) for length in lengths):
+    if _is_shape(launch.site.grid):
+        return axis + 1, True
+    if min(lengths, default=0) <= axis:
         raise NoFix("its grid does not have that axis on every path")
-    shortest = min(filter(None, lengths))
-    parts = [f"min({grid.id}[{i}], {GRID_YZ_LIMIT})" if i in axes else f"{grid.id}[{i}]" for i in range(shortest)]
-    text = f"({', '.join([*parts, *[f'*{grid.id}[{shortest}:]'] * (len(lengths) > 1)])})"
-    source = launch.site.module.source
-    counts = {axis: _as_int(Count(f"{grid.id}[{axis}]", HOLE), launch, axis) for axis in axes}
-    return Cap(launch.site, counts, (Edit(source.path, *source.span(grid), text),))
+    return min(lengths), len(lengths) > 1
 
 
 def _as_int(count: Count, launch: Launch, axis: int) -> Count:
     """A grid may hold a numpy integer or a tensor with one element, but a kernel's argument may not."""
-    assert launch.grid is not None
-    inputs = ancestors([launch.grid[axis]], without_conditions)
+    inputs = ancestors(launch.grid[axis : axis + 1] if launch.grid else (), without_conditions)
     unknown = [v for v in inputs if v.op is Op.SYMBOL and not v.data.axis_of and v not in launch.arguments.values()]
     return replace(count, argument=f"int({count.argument})") if unknown else count
 
@@ -110,14 +170,17 @@ def _count(node: ast.expr, meta: str | None, launch: Launch) -> Count:
         def visit_Subscript(self, part: ast.Subscript) -> ast.AST:
             return passed.get(key(part) or "") or self.generic_visit(part)
 
-    node, formula = Inline().visit(copy.deepcopy(node)), HOLE
+    node = most = Inline().visit(copy.deepcopy(node))
+    formula = HOLE
     match node:
-        case ast.Call(func=function, args=[extent, tile]) if dotted(function).endswith("cdiv") and key(tile):
-            node, formula = extent, f"{launch.kernel.language}.cdiv({HOLE}, {key(tile)})"
-            if key(tile) not in launch.kernel.parameters:
+        case ast.Call(func=function, args=[extent, tile]) if dotted(function).endswith("cdiv") and (name := key(tile)):
+            if name not in launch.kernel.parameters:
                 raise NoFix("its count depends on a launch option")
+            node, formula = extent, f"{launch.kernel.language}.cdiv({HOLE}, {name})"
+            tiles = [config[name].number or 1 if name in config else 1 for config in launch.configs]
+            most = ast.Call(function, [extent, ast.Constant(min(tiles))], []) if min(tiles, default=1) > 1 else extent
     if any(isinstance(part, ast.Name) and part.id == meta for part in ast.walk(node)):
         raise NoFix("its count depends on tuned values other than as one tile size")
     if spelled(node) is None:
         raise NoFix("its count is computed by a call, which would then run twice")
-    return Count(ast.unparse(node), formula)
+    return Count(ast.unparse(node), formula, ast.unparse(most))

@@ -1,4 +1,4 @@
-"""Making a kernel's reads of `program_id` and `num_programs` follow a strided loop, in its helpers too."""
+"""Making a kernel's reads of `program_id` and `num_programs` follow a loop or a fold, in its helpers too."""
 
 import ast
 import builtins
@@ -20,16 +20,20 @@ _GRID_READ = re.compile(rb"program_id|num_programs")
 
 @dataclass
 class Redirect:
-    """`names` gives the variable that stands for each read of a looped axis."""
+    """`names` gives the variable that stands for each read of a changed axis."""
 
     project: Project
+    kernel: JitFunction
     names: Mapping[Read, str]
     replaced: list[tuple[JitFunction, ast.Call, str]] = field(default_factory=list)
     forwarded: list[tuple[JitFunction, ast.Call, list[str]]] = field(default_factory=list)
     helpers: dict[JitFunction, list[str]] = field(default_factory=dict)
     """The variables that each helper has to be given."""
 
-    def visit(self, function: JitFunction, is_kernel: bool) -> list[str]:
+    def __post_init__(self) -> None:
+        self.used = self._visit(self.kernel, is_kernel=True)
+
+    def _visit(self, function: JitFunction, is_kernel: bool) -> list[str]:
         """The variables that `function` comes to read."""
         used: list[str] = []
         self._refuse_unfollowed(function)
@@ -99,7 +103,7 @@ class Redirect:
     def _needs(self, helper: JitFunction) -> list[str]:
         if helper not in self.helpers:
             self.helpers[helper] = []
-            self.helpers[helper] = self.visit(helper, is_kernel=False)
+            self.helpers[helper] = self._visit(helper, is_kernel=False)
         return self.helpers[helper]
 
     def _kind(self, function: JitFunction, call: ast.Call) -> tuple[str | None, str]:

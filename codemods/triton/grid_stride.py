@@ -1,170 +1,197 @@
 """grid-stride: a launch fails once its grid passes 65,535 on y or z.
 
-The fix caps the grid and loops inside the kernel, so that it stays one launch, as a CUDA graph needs.
+The fix loops over the axis inside the kernel, or folds it into x. Either stays one launch, as a CUDA graph needs.
 """
 
-import ast
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
-from codemods.core.integers import GRID_YZ_LIMIT
 from codemods.findings import Finding, Oversize
-from codemods.ignores import ignored_in_python
+from codemods.groups import grouped
 from codemods.messages import AXES, grid_finding
-from codemods.patches import Candidate, Edit, NoFix, Patch, compose
-from codemods.request import Request
+from codemods.patches import Candidate, Edit, KernelId, NoFix, Patch, compose
+from codemods.request import Form, GridForm, Request
 from codemods.triton import int64_offsets
-from codemods.triton.analysis import Kernel, kernel_named, sharing_code
-from codemods.triton.grid_caps import Cap, cap_grid
-from codemods.triton.grid_loop import Loop, name_axes
+from codemods.triton.analysis import Kernel, kernel_named
+from codemods.triton.grid_axes import name_axes
+from codemods.triton.grid_caps import HOLE, Grid
+from codemods.triton.grid_fold import Fold
+from codemods.triton.grid_loop import Loop, can_loop, is_short
 from codemods.triton.grid_reads import Redirect
 from codemods.triton.kernels import JitFunction
 from codemods.triton.launches import Site
 from codemods.triton.modules import Project
-from codemods.triton.passing import keeps_compiled_kernel
+from codemods.triton.passing import keeps_compiled_kernel, names_all_its_kernels
 from codemods.triton.protocols import may_wait
-from codemods.triton.ranked import find_overflows, requested_oversized
-from codemods.triton.signatures import add_arguments, add_parameters
-from codemods.triton.templates import is_template
+from codemods.triton.signatures import add_arguments, add_parameters, leave_unspecialized
 from codemods.triton.values import Op
+from codemods.triton.wanted import GRID_RULE as RULE
+from codemods.triton.wanted import wanted_axes
 
-RULE = "grid-stride"
 _SPECIAL_REGISTERS = re.compile(r"%n?(?:ctaid|clusterid)")
+Axes = Mapping[Site, Sequence[Oversize]]
 
 
-@dataclass(frozen=True)
 class _Rewrite:
-    kernel: Kernel
-    caps: list[Cap]
-    loop: Loop
-    redirect: Redirect
+    """One kernel with its launches, in one form."""
 
-    @property
-    def functions(self) -> set[JitFunction]:
-        return {self.kernel.function, *(helper for helper, needs in self.redirect.helpers.items() if needs)}
+    def __init__(self, project: Project, kernel: Kernel, sites: Mapping[Site, list[int]], folds: bool) -> None:
+        launches = {launch.site: launch for launch in kernel.launches}
+        self.kernel, self._folds = kernel, folds
+        self._grids = [Grid(launches[s], own, [o for o in sites if sites[o] == own]) for s, own in sites.items()]
+        formulas = {axis: count.formula for grid in self._grids for axis, count in grid.counts.items()}
+        if any(count.formula != formulas[axis] for grid in self._grids for axis, count in grid.counts.items()):
+            raise NoFix("its launches divide that axis by different tile sizes")
+        # Kernels that one launch picks from are passed the same names.
+        peers = [peer for site in sites for peer in site.kernels]
+        axes = name_axes([*kernel.flow.functions, *peers], formulas | ({0: HOLE} if folds else {}))
+        names = {("program_id", a.number): a.pid for a in axes} | {("num_programs", a.number): a.count for a in axes}
+        redirect = Redirect(project, kernel.function, names)
+        reads = (value for value in kernel.flow.values if value.op in (Op.PID, Op.PROGRAMS))
+        if not redirect.replaced and any(value.data in formulas for value in reads):
+            raise NoFix("it reads the grid in a way that cannot be followed")
+        self.body = Fold(redirect, axes) if folds else Loop(redirect, axes)
+        self.functions = {kernel.function, *(helper for helper, needs in redirect.helpers.items() if needs)}
+
+    def edits(self) -> Iterator[Edit]:
+        names = {axis.number: axis.parameter for axis in self.body.axes}
+        # A launch that kpatch cannot see passes no count, and works as it did.
+        yield add_parameters(self.kernel.function, dict.fromkeys(names.values(), "None"))
+        yield from leave_unspecialized(self.kernel.function, names.values())
+        yield from self.body.edits()
+        for grid in self._grids:
+            edits, counts = grid.folded() if self._folds else grid.capped()
+            yield from edits
+            yield add_arguments(grid.site.module.source, grid.site.call, {names[a]: counts[a] for a in counts})
 
 
 def run(project: Project, kernels: Sequence[Kernel], request: Request) -> Iterator[Patch]:
-    findings: dict[Kernel, list[Finding]] = {}
-    rewrites: dict[Kernel, _Rewrite] = {}
-    for kernel in kernels:
-        everywhere = requested_oversized(kernel, request)
-        found = {site: axes for site, axes in everywhere.items() if _is_wanted(kernel, site, request)}
-        if not found:
-            continue
+    found = {kernel: axes for kernel in kernels if (axes := wanted_axes(kernel, request))}
+    changed: dict[Kernel, set[JitFunction]] = {}
+    for together in _launched_together(kernels, found):
+        sites = _sites(together, found)
         try:
-            rewrites[kernel] = _plan(project, kernel, found, request)
-            findings[kernel] = _findings(kernel, found, None)
+            changed |= {own.kernel: own.functions for own in _plan(project, together, sites, request)[-1]}
         except NoFix as reason:
-            yield Patch(RULE, tuple(_findings(kernel, found, str(reason))), (kernel.function.id,), ())
-    for group in sharing_code(kernels, {kernel: rewrite.functions for kernel, rewrite in rewrites.items()}):
-        own = [rewrites[kernel] for kernel in group if kernel in rewrites]
-        candidates = request.wanted(_candidates(project, own, kernels, request))
-        listed = tuple(finding for kernel in group for finding in findings.get(kernel, ()))
-        changes = frozenset(function.id for rewrite in own for function in rewrite.functions)
-        yield Patch(RULE, listed, tuple(k.function.id for k in group), candidates, changes=changes)
+            listed = (replace(own, no_fix=str(reason)) for k in together for own in _findings(k, found.get(k, {})))
+            yield Patch(RULE, tuple(listed), tuple(kernel.function.id for kernel in together), ())
+    edited = set[JitFunction]().union(*changed.values())
+
+    def ties(kernel: Kernel) -> set[object]:
+        sites = (launch.site.call for launch in kernel.launches if launch.site and kernel in changed)
+        return {*edited.intersection(kernel.flow.functions), *sites}
+
+    for group in grouped(kernels, ties):
+        if own := [kernel for kernel in group if kernel in changed]:
+            shared = request.shared.union(f.id for k in kernels if k not in own for f in k.flow.functions)
+            candidates = request.wanted(_candidates(project, own, _sites(own, found), shared, request))
+            listed = (finding for kernel in own for finding in _findings(kernel, found.get(kernel, {})))
+            changes = frozenset(function.id for kernel in own for function in changed[kernel])
+            yield Patch(RULE, tuple(listed), tuple(k.function.id for k in group), candidates, changes=changes)
 
 
-def _is_wanted(kernel: Kernel, site: Site, request: Request) -> bool:
-    ignored = request.ignores and ignored_in_python(RULE, kernel.function, site.module, site.call.lineno)
-    return site.module.path in request.paths and not ignored
+def _launched_together(kernels: Sequence[Kernel], found: Mapping[Kernel, Axes]) -> list[list[Kernel]]:
+    """The kernels that one oversized launch picks from at run time. Nearly always that is one."""
+    calls = {site.call for axes in found.values() for site in axes}
+    groups = grouped(kernels, lambda k: {own.site.call for own in k.launches if own.site and own.site.call in calls})
+    return [group for group in groups if any(kernel in found for kernel in group)]
 
 
-def _findings(kernel: Kernel, found: Mapping[Site, Sequence[Oversize]], no_fix: str | None) -> list[Finding]:
+def _sites(kernels: Sequence[Kernel], found: Mapping[Kernel, Axes]) -> dict[KernelId, list[list[int]]]:
+    """For each launch of each kernel, the axes to cure. Unlike a site, its place in the list outlasts an edit."""
+    by_call: dict[object, set[int]] = {}
+    for site, axes in (pair for kernel in kernels for pair in found.get(kernel, {}).items()):
+        by_call.setdefault(site.call, set()).update(own.axis for own in axes)
+    return {k.function.id: [sorted(by_call.get(o.site and o.site.call, ())) for o in k.launches] for k in kernels}
+
+
+def _findings(kernel: Kernel, found: Axes) -> list[Finding]:
     places = ((site.module.source.place(site.call), axes) for site, axes in found.items())
-    return [replace(grid_finding(RULE, place, kernel.function.name, axes), no_fix=no_fix) for place, axes in places]
+    return [grid_finding(RULE, place, kernel.function.name, axes) for place, axes in places]
 
 
-def _refuse_unsafe(kernel: Kernel, sites: Sequence[Site]) -> None:
-    calls = [value for value in kernel.flow.values if value.op is Op.OPAQUE]
+def _rewrites(
+    project: Project, kernels: Sequence[Kernel], sites: Mapping[KernelId, list[list[int]]], folds: bool
+) -> list[_Rewrite]:
+    def own(kernel: Kernel) -> dict[Site, list[int]]:
+        pairs = zip(kernel.launches, sites[kernel.function.id], strict=True)
+        return {launch.site: axes for launch, axes in pairs if launch.site and axes}
+
+    return [_Rewrite(project, kernel, own(kernel), folds) for kernel in kernels]
+
+
+def _plan(
+    project: Project, kernels: Sequence[Kernel], sites: Mapping[KernelId, list[list[int]]], request: Request
+) -> list[list[_Rewrite]]:
+    """In each form that is wanted and can be written, the loop first."""
+    for kernel in kernels:
+        _refuse_unsafe(kernel, kernels, sites[kernel.function.id], request)
+    plans, failure = [], None
+    for folds in (False, True)[not all(_takes_loop(kernel, request) for kernel in kernels) :]:
+        try:
+            plans.append(_within_paths(_rewrites(project, kernels, sites, folds), request))
+        except NoFix as reason:
+            failure = reason
+    if failure and not plans:
+        raise failure
+    return plans[:1] if request.grid_form is GridForm.LOOP and request.form is not Form.GATED else plans
+
+
+def _takes_loop(kernel: Kernel, request: Request) -> bool:
+    """A loop would signal a dependent launch before its work is done. Under tuning it is not shown to be free."""
+    signals = any(value.op is Op.OPAQUE and "launch_dependents" in str(value.data) for value in kernel.flow.values)
+    if request.grid_form is GridForm.FOLD or signals or not can_loop(kernel.function):
+        return False
+    return request.grid_form is GridForm.LOOP or (is_short(kernel.function) and not kernel.function.is_tuned)
+
+
+def _within_paths(rewrites: list[_Rewrite], request: Request) -> list[_Rewrite]:
+    for function in (function for rewrite in rewrites for function in rewrite.functions):
+        if function.module.path not in request.paths:
+            raise NoFix(f"{function.name} in {function.module.path.name} has to change, and is outside the given paths")
+    return rewrites
+
+
+def _refuse_unsafe(kernel: Kernel, peers: Sequence[Kernel], axes: Sequence[Sequence[int]], request: Request) -> None:
+    sites = [launch.site for launch, own in zip(kernel.launches, axes, strict=True) if launch.site and own]
+    known = {peer.function for peer in peers}
     if may_wait(kernel):
-        raise NoFix("its blocks wait for one another, which could deadlock if one ran several in turn")
-    if any("launch_dependents" in str(value.data) for value in calls):
-        raise NoFix("it signals a dependent launch, which a loop would do before its work is done")
+        raise NoFix("its blocks wait for one another, which could deadlock if they ran in another order")
     if any(isinstance(v.data, str) and _SPECIAL_REGISTERS.search(v.data) for v in kernel.flow.values):
         raise NoFix("it reads the grid in inline assembly")
-    if any(len(site.kernels) > 1 for site in sites):
-        raise NoFix("the launch picks its kernel at run time")
+    if any(len(s.kernels) > 1 and not (known.issuperset(s.kernels) and names_all_its_kernels(s)) for s in sites):
+        raise NoFix("the launch picks its kernel at run time, and not all that it may pick are in sight")
     if any(launch.site and keeps_compiled_kernel(launch.site) for launch in kernel.launches):
         raise NoFix("the compiled kernel is kept for later launches, which an added parameter would break")
     if kernel.function.language is None:
         raise NoFix("its file does not import triton.language under a name")
-
-
-def _plan(project: Project, kernel: Kernel, found: Mapping[Site, Sequence[Oversize]], request: Request) -> _Rewrite:
-    sites = {site: [item.axis for item in axes] for site, axes in found.items()}
-    _refuse_unsafe(kernel, list(sites))
-    launches = {launch.site: launch for launch in kernel.launches}
-    caps = [cap_grid(launches[site], axes, [s for s in sites if sites[s] == axes]) for site, axes in sites.items()]
-    formulas = {axis: count.formula for cap in caps for axis, count in cap.counts.items()}
-    if any(count.formula != formulas[axis] for cap in caps for axis, count in cap.counts.items()):
-        raise NoFix("its launches divide that axis by different tile sizes")
-    axes = name_axes(list(kernel.flow.functions), formulas)
-    names = {("program_id", a.number): a.pid for a in axes} | {("num_programs", a.number): a.count for a in axes}
-    redirect = Redirect(project, names)
-    used = redirect.visit(kernel.function, is_kernel=True)
-    rewrite = _Rewrite(kernel, caps, Loop(kernel.function, axes, used, is_template(project, kernel)), redirect)
-    reads = {
-        value.syntax for value in kernel.flow.values if value.op in (Op.PID, Op.PROGRAMS) and value.data in formulas
-    }
-    if reads and not redirect.replaced:
-        raise NoFix("it reads the grid in a way that cannot be followed")
-    if outside := [function for function in rewrite.functions if function.module.path not in request.paths]:
-        raise NoFix(f"{outside[0].name} in {outside[0].module.path.name} has to change, and is outside the given paths")
-    if not rewrite.loop.fits_in_place and not rewrite.loop.allows_helper:
-        obstacle = "its source is rewritten at run time" if rewrite.loop.is_template else "it is nested too deep"
-        raise NoFix(f"it returns early or reassigns a parameter, and cannot be given a helper, since {obstacle}")
     if reason := int64_offsets.unfixed_once_lifted(kernel, request):
         raise NoFix(f"a longer grid would make an offset wrap that has no fix: {reason}")
-    return rewrite
 
 
 def _candidates(
-    project: Project, rewrites: Sequence[_Rewrite], kernels: Sequence[Kernel], request: Request
+    project: Project,
+    kernels: Sequence[Kernel],
+    sites: Mapping[KernelId, list[list[int]]],
+    shared: Collection[KernelId],
+    request: Request,
 ) -> Iterator[Candidate]:
-    axes = " and ".join(AXES[axis] for axis in sorted({a.number for rewrite in rewrites for a in rewrite.loop.axes}))
-    unlimited = replace(request.model, lifts_grid=True)
-    at_risk = [r.kernel for r in rewrites if find_overflows(r.kernel, unlimited, request.possible).risks]
-    for only_if_needed in (False, True)[: 1 + all(rewrite.loop.allows_helper for rewrite in rewrites)]:
-        # Kernels that share a helper or a grid function each ask for the same edit to it.
-        edits = list(dict.fromkeys(edit for rewrite in rewrites for edit in _edits(rewrite, only_if_needed)))
-        try:
-            sources = project.edited_sources(edits)
-        except ValueError:
-            return
-        looped = project.replaced(sources) if at_risk else project
-        casts = [edit for kernel in at_risk for edit in _exposed(looped, kernel, kernels, request)]
-        summary = (
-            f"a loop over {axes}" + ", only in launches that need it" * only_if_needed + ", and casts" * bool(casts)
-        )
-        texts = {edit.path: looped.source(edit.path).text for edit in casts} | {s.path: s.text for s in sources}
-        yield Candidate(summary, compose(edits, casts, texts))
-
-
-def _edits(rewrite: _Rewrite, only_if_needed: bool) -> Iterator[Edit]:
-    loop = rewrite.loop
-    # A launch that kpatch cannot see passes no count, and gets one trip.
-    yield add_parameters(rewrite.kernel.function, {axis.parameter: "None" for axis in loop.axes})
-    in_place = loop.fits_in_place and not only_if_needed and (loop.is_short or not loop.allows_helper)
-    opening, *rest = loop.in_place() if in_place else loop.through_helper(only_if_needed)
-    yield from (opening, *rest[:-1], *rewrite.redirect.edits(), *rest[-1:])
-    for cap in rewrite.caps:
-        counts = {axis.parameter: cap.counts[axis.number].argument for axis in loop.axes if axis.number in cap.counts}
-        if only_if_needed:
-            counts = {
-                name: f"{_tight(text)} if {_tight(text)} > {GRID_YZ_LIMIT} else None" for name, text in counts.items()
-            }
-        yield from (*cap.edits, add_arguments(cap.site.module.source, cap.site.call, counts))
-
-
-def _tight(text: str) -> str:
-    return f"({text})" if isinstance(ast.parse(text, mode="eval").body, ast.IfExp | ast.BoolOp | ast.Compare) else text
-
-
-def _exposed(looped: Project, kernel: Kernel, kernels: Sequence[Kernel], request: Request) -> Sequence[Edit]:
-    """Casts for the offsets that only wrap now that the grid's limit no longer holds them down."""
-    patched = kernel_named(looped, kernel.function.id)
-    assert patched is not None
-    shared = request.shared.union(f.id for other in kernels if other is not kernel for f in other.flow.functions)
-    return int64_offsets.casts_within(patched, {f for f in patched.flow.functions if f.id not in shared}, request)
+    """The casts that a longer grid calls for come first, so that their gate reads the grid as it is meant."""
+    axes = " and ".join(AXES[a] for a in sorted({a for own in sites.values() for launch in own for a in launch}))
+    folding = [isinstance(plan[0].body, Fold) for plan in _plan(project, kernels, sites, request)]
+    gating = [True] if request.form is Form.GATED else [False] if request.form is Form.PLAIN else [False, True]
+    for folds, gated in [(own, gates) for own in folding for gates in (gating if own else [False])]:
+        widenings = [int64_offsets.casts_once_lifted(kernel, shared, request, gated) for kernel in kernels]
+        casts = [edit for own in widenings for edit in own.edits]
+        with suppress(NoFix, ValueError):
+            widened = project.replaced(project.edited_sources(casts)) if casts else project
+            again = [*filter(None, (kernel_named(widened, k.function.id) for k in kernels))] if casts else kernels
+            # Kernels that share a helper or a launch each ask for the same edit to it.
+            edits = [*dict.fromkeys(e for own in _rewrites(widened, again, sites, folds) for e in own.edits())]
+            widened.edited_sources(edits)
+            summary = f"{axes} folded into x where it is too long" if folds else f"a loop over {axes}"
+            is_gated = folds and all(own.is_gated or not own.edits for own in widenings)
+            texts = {edit.path: widened.source(edit.path).text for edit in (*casts, *edits)}
+            yield Candidate(summary + ", and casts" * bool(casts), compose(casts, edits, texts), is_gated)

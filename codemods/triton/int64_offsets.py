@@ -5,34 +5,32 @@ their product. The fix widens one operand before the multiply.
 """
 
 import ast
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from codemods.core.wraps import Risk
-from codemods.findings import Finding
-from codemods.ignores import ignored_in_python
+from codemods.findings import Confidence, Finding
 from codemods.messages import shortened, wrap_finding
-from codemods.patches import Candidate, Edit, Patch
+from codemods.patches import Candidate, KernelId, Patch
 from codemods.request import Request
-from codemods.source import Located
 from codemods.triton.analysis import Kernel, sharing_code
 from codemods.triton.casts import Cast, Plan, Planner
 from codemods.triton.gate import gated_edits
 from codemods.triton.kernels import JitFunction
 from codemods.triton.modules import Project
 from codemods.triton.overflows import Overflows
-from codemods.triton.ranked import find_overflows, requested_overflows
+from codemods.triton.ranked import find_overflows
 from codemods.triton.spelling import spell
-from codemods.triton.values import Value
+from codemods.triton.values import Value, written
+from codemods.triton.wanted import OFFSET_RULE as RULE
+from codemods.triton.wanted import heeded, lifted_overflows, wanted_overflows
 from codemods.triton.widths import is_declared
-
-RULE = "int64-offsets"
 
 
 def run(project: Project, kernels: Sequence[Kernel], request: Request) -> Iterator[Patch]:
-    everything = {kernel: requested_overflows(kernel, request) for kernel in kernels}
-    overflows = {kernel: _heeded(found, request) for kernel, found in everything.items()}
+    everything = {kernel: wanted_overflows(kernel, request) for kernel in kernels}
+    overflows = {kernel: heeded(found, request) for kernel, found in everything.items()}
     alone = {kernel: _Planned([found], request) for kernel, found in overflows.items() if found.risks}
     edited = {kernel: _edited(planned) for kernel, planned in alone.items()}
     for sharing in sharing_code(kernels, edited):
@@ -41,7 +39,7 @@ def run(project: Project, kernels: Sequence[Kernel], request: Request) -> Iterat
         if findings := _findings(group, planned.plan, request):
             changed = {function for kernel in sharing for function in edited.get(kernel, ())}
             candidates = request.wanted(_candidates(planned, changed, request))
-            partial = any(overflows[kernel] is not everything[kernel] for kernel in sharing)
+            partial = bool(planned.plan.unfixed) or any(overflows[k] is not everything[k] for k in sharing)
             names, changes = tuple(k.function.id for k in sharing), frozenset(function.id for function in changed)
             yield Patch(RULE, findings, names, candidates, partial=partial, changes=changes)
 
@@ -50,17 +48,6 @@ class _Planned:
     def __init__(self, group: Sequence[Overflows], request: Request) -> None:
         self.group, self.planner = group, Planner(group, request.paths.__contains__)
         self.plan = self.planner.plan(shared=True)
-
-
-def _heeded(overflows: Overflows, request: Request) -> Overflows:
-    """Without those that comments ignore."""
-
-    def is_ignored(start: Value) -> bool:
-        node, function = _shown(start)
-        return ignored_in_python(RULE, overflows.kernel.function, function.module, node.lineno)
-
-    ignored = list(filter(is_ignored, overflows.starts)) if request.ignores else []
-    return overflows.without(ignored) if ignored else overflows
 
 
 def _edited(alone: _Planned) -> set[JitFunction]:
@@ -77,20 +64,34 @@ def _edited(alone: _Planned) -> set[JitFunction]:
 def unfixed_once_lifted(kernel: Kernel, request: Request) -> str | None:
     """Why an offset that only the grid's limit keeps small cannot be widened."""
     lifted = find_overflows(kernel, replace(request.model, lifts_grid=True), request.possible)
-    lifted = _heeded(lifted, request)
+    lifted = heeded(lifted, request)
     unfixed = Planner([lifted], request.paths.__contains__).plan(shared=True).unfixed if lifted.risks else {}
     reported = find_overflows(kernel, request.model, request.possible).risks if unfixed else {}
     return next((reason for value, reason in unfixed.items() if value not in reported), None)
 
 
-def casts_within(kernel: Kernel, functions: Collection[JitFunction], request: Request) -> list[Edit]:
-    """The fewest casts for one kernel, for a rule whose own patch exposes offsets. None if one lies elsewhere."""
-    found = _heeded(find_overflows(kernel, request.model, request.possible), request)
-    if not found.risks:
-        return []
-    planner = Planner([found], request.paths.__contains__)
-    casts = planner.plan(shared=True).casts
-    return spell(planner, casts) if all(cast.function in functions for cast in casts) else []
+def casts_once_lifted(kernel: Kernel, shared: Container[KernelId], request: Request, gated: bool) -> Candidate:
+    """For the grid's patch, which exposes offsets. It has no edits if one would lie in a `shared` helper."""
+    found = heeded(lifted_overflows(kernel, request), request)
+    planner = Planner([found], request.paths.__contains__) if found.risks else None
+    casts = planner.plan(shared=True).casts if planner else []
+    if not planner or any(cast.function is not kernel.function and cast.function.id in shared for cast in casts):
+        return Candidate("", ())
+    return (gated and _gated(planner, planner.plan(shared=True), request)) or Candidate(
+        "", tuple(spell(planner, casts))
+    )
+
+
+def _gated(planner: Planner, plan: Plan, request: Request) -> Candidate | None:
+    """Where it can, it widens each index once, on a line of its own."""
+    generous = Planner(planner.kernels, request.paths.__contains__, generous=True)
+    other, functions = generous.plan(shared=True), {cast.function for cast in plan.casts}
+    is_neater = other.unfixed.keys() == plan.unfixed.keys() and len(other.casts) <= len(plan.casts)
+    is_neater &= all(cast.function in functions and not cast.narrows for cast in other.casts)
+    for own, casts in [(generous, other.casts)] * is_neater + [(planner, plan.casts)]:
+        if edits := gated_edits(own, casts, request):
+            return Candidate(f"{_count(casts)}, with the width chosen at launch", tuple(edits), is_gated=True)
+    return None
 
 
 def _candidates(planned: _Planned, changed: set[JitFunction], request: Request) -> Iterator[Candidate]:
@@ -103,8 +104,7 @@ def _candidates(planned: _Planned, changed: set[JitFunction], request: Request) 
     differs = local.unfixed.keys() == plan.unfixed.keys() and set(local.casts) != set(plan.casts)
     if differs and all(cast.function in allowed for cast in local.casts):
         yield Candidate(f"{_count(local.casts)} at the multiply", tuple(spell(planner, local.casts)))
-    if edits := gated_edits(planner, plan.casts, request):
-        yield Candidate(f"{_count(plan.casts)}, with the width chosen at launch", tuple(edits))
+    yield from filter(None, [_gated(planner, plan, request)])
 
 
 def _count(casts: Sequence[Cast]) -> str:
@@ -124,24 +124,19 @@ def _findings(group: Sequence[Overflows], plan: Plan, request: Request) -> tuple
             finding = replace(
                 finding_of(member.kernel.function.name, value, member.risks[value]), no_fix=reasons.get(value)
             )
+            if finding.no_fix and finding.confidence is Confidence.POSSIBLE and not request.possible:
+                continue  # Only curing the kernel whole brought it up.
             if finding.path in request.paths and (finding.place not in found or finding.no_fix):
                 found[finding.place] = finding
     return tuple(sorted(found.values(), key=lambda finding: finding.place))
 
 
-def _shown(value: Value) -> tuple[Located, JitFunction]:
-    while value.syntax is None:
-        value = value.args[-1]
-    assert value.function is not None
-    return value.syntax, value.function
-
-
 def place_of(value: Value) -> tuple[Path, int, int]:
-    node, function = _shown(value)
+    node, function = written(value)
     return function.module.source.place(node)
 
 
 def finding_of(kernel: str, value: Value, risk: Risk) -> Finding:
-    node, _ = _shown(value)
+    node, _ = written(value)
     what = f"{value.args[0].data}: {ast.unparse(node)}" if is_declared(value) else shortened(ast.unparse(node))
     return wrap_finding(RULE, place_of(value), kernel, what, risk)

@@ -28,6 +28,12 @@ class JitFunction:
     def is_local(self) -> bool:
         return isinstance(self.module.scopes[self.node][0], ast.FunctionDef)
 
+    @property
+    def is_tuned(self) -> bool:
+        """Any wrapper that is given a list of configs counts, whatever a project calls it."""
+        calls = [wrapper for wrapper in self.wrappers if isinstance(wrapper, ast.Call)]
+        return any("tune" in dotted(call.func) or any(k.arg == "configs" for k in call.keywords) for call in calls)
+
     @cached_property
     def id(self) -> KernelId:
         return KernelId(self.module.path, self.name, self.ordinal)

@@ -27,6 +27,8 @@ _MODULAR = (Operator.ADD, Operator.SUBTRACT, Operator.MULTIPLY)
 class Observed:
     arguments: Arguments
     site: tuple[Path, int]
+    number: int | None = None
+    """Its place among the launches of its kernel that are read from the source."""
 
     @property
     def oversized(self) -> list[Oversize]:

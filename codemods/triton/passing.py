@@ -5,7 +5,7 @@ import itertools
 import re
 
 from codemods.triton.launches import Launch, Site
-from codemods.triton.syntax import scope_statements, walk
+from codemods.triton.syntax import dotted, scope_statements, walk
 
 
 def argument_nodes(launch: Launch) -> dict[str, ast.expr]:
@@ -55,6 +55,31 @@ def function_axes(grid: ast.AST) -> tuple[str | None, list[ast.expr]] | None:
     if isinstance(grid, ast.Tuple | ast.List) and not any(isinstance(axis, ast.Starred) for axis in grid.elts):
         return meta, grid.elts
     return None
+
+
+def is_current(grid: ast.AST, site: Site) -> bool:
+    """Whether the names in a tuple that was made earlier still hold the same at the site."""
+    if grid is site.grid or not isinstance(grid, ast.Tuple):
+        return grid is site.grid
+    bindings = site.module.bindings(site.scope)
+    names = (part.id for part in ast.walk(grid) if isinstance(part, ast.Name))
+    loops = (node for node in walk(site.scope) if isinstance(node, ast.For | ast.While))
+    around = (loop for loop in loops if loop.lineno <= site.call.lineno <= (loop.end_lineno or 0))
+    last = max([site.call.lineno, *(loop.end_lineno or 0 for loop in around)])
+    return not any(grid.lineno <= statement.lineno <= last for name in names for statement in bindings.get(name, []))
+
+
+def names_all_its_kernels(site: Site) -> bool:
+    """Whether all that a launch may pick is spelled out, as in `kernel = a if flag else b`."""
+
+    def options(node: ast.AST | None) -> list[str]:
+        return [*options(node.body), *options(node.orelse)] if isinstance(node, ast.IfExp) else [dotted(node)]
+
+    target, names = getattr(site.call.func, "value", None), {kernel.name for kernel in site.kernels}
+    parameters = {node.arg for node in walk(site.scope) if isinstance(node, ast.arg)}
+    statements = site.module.bindings(site.scope).get(dotted(target), [])
+    values = [getattr(statement, "value", None) for statement in statements] or [target]
+    return dotted(target) not in parameters and all(name in names for value in values for name in options(value))
 
 
 def keeps_compiled_kernel(site: Site) -> bool:

@@ -1,7 +1,7 @@
 """Adding last parameters to a function, or last arguments to a call, laid out like the others."""
 
 import ast
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from codemods.patches import Edit
@@ -36,6 +36,18 @@ def add_parameters(function: JitFunction, defaults: Mapping[str, str], annotatio
     assert isinstance(changed, cst.Module)
     old, new = (code[code.index("(") :] for code in (module.code, changed.code))
     return _edit(source, opening, old, new)
+
+
+def leave_unspecialized(function: JitFunction, names: Iterable[str]) -> list[Edit]:
+    """An author who spares a kernel from being compiled for each length wants that for a new count too."""
+    source = function.module.source
+    keywords = (keyword for call in function.wrappers if isinstance(call, ast.Call) for keyword in call.keywords)
+    for keyword in keywords:
+        match keyword:
+            case ast.keyword(arg="do_not_specialize", value=ast.List(elts=[*_, last]) | ast.Tuple(elts=[*_, last])):
+                quote, end = "'" if source.segment(last).startswith("'") else '"', source.span(last)[1]
+                return [Edit(source.path, end, end, "".join(f", {quote}{name}{quote}" for name in names))]
+    return []
 
 
 def add_arguments(source: Source, node: ast.Call, keywords: Mapping[str, str]) -> Edit:

@@ -3,6 +3,8 @@
 import ast
 import re
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
 
 from codemods.patches import Edit
 from codemods.source import Source
@@ -25,7 +27,18 @@ def spell(planner: Planner, casts: Sequence[Cast], gated: Collection[Cast] = (),
         speller = _Speller(source, cast.function.language or "", cast.narrows, all(map(is_tensor, values)))
         edits += speller.edits(cast, values[0], flag if cast in gated else "")
     edits += [(0, edit) for edit in _late_casts(planner, [cast for cast in casts if cast not in gated])]
-    return [edit for _, edit in sorted(edits, key=lambda item: item[0])]
+    return _under_one_test([edit for _, edit in sorted(edits, key=lambda item: item[0])], flag)
+
+
+def _under_one_test(edits: list[Edit], flag: str) -> list[Edit]:
+    """Rebindings that go on consecutive lines share their `if`."""
+    opened, merged = set[tuple[Path, int, str]](), []
+    for edit in edits:
+        test, _, rest = edit.text.partition("\n")
+        key = (edit.path, edit.start, test)
+        merged.append(replace(edit, text=rest) if key in opened else edit)
+        opened |= {key} if flag and test.strip() == f"if {flag}:" else set()
+    return merged
 
 
 class _Speller:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from codemods.source import Located
 from codemods.tags import Tag, auto
 from codemods.triton.kernels import JitFunction
 
@@ -236,3 +237,11 @@ def comparisons(condition: Value, holds: bool = True) -> Iterator[tuple[Value, V
             yield (left, right, strictly) if ascending else (right, left, strictly)
         elif (condition.data is operator.eq) == holds:
             yield from ((left, right, False), (right, left, False))
+
+
+def written(value: Value) -> tuple[Located, JitFunction]:
+    """Where a value stands. One with no syntax of its own is shown as its last operand."""
+    while value.syntax is None:
+        value = value.args[-1]
+    assert value.function is not None
+    return value.syntax, value.function

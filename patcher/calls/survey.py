@@ -9,11 +9,12 @@ from pathlib import Path
 from codemods.findings import Finding
 from codemods.limits import RECURSION
 from codemods.patches import KernelId, Patch
-from codemods.request import Request
+from codemods.request import Form, Request
 from codemods.search import patches_for
 from codemods.triton.analysis import Kernel, kernel_named, kernels_in
 from codemods.triton.observed import Observed
 from codemods.triton.values import Op
+from codemods.triton.wanted import launch_number
 from patcher.calls.call import Call, Judged, Result, opened
 from patcher.calls.kernels import Kernels
 from patcher.calls.limits import Limit, limit_of
@@ -72,6 +73,7 @@ def called(
     select: str | None,
     fixes: bool,
     checkout: Path | None = None,
+    form: Form | None = None,
 ) -> Iterator[Calls]:
     """Only `paths` may be edited. With `checkout`, they lie in a copy of it, and the scripts import the original."""
     root = project_root()
@@ -85,7 +87,17 @@ def called(
         with progress("Following the script"):
             results = [call.result() for call in calls]
             found = _survey(
-                results, kernels, Request(workspace.paths, fixes=fixes, model=settings.model), rules, settings
+                results,
+                kernels,
+                Request(
+                    workspace.paths,
+                    fixes=fixes,
+                    model=settings.model,
+                    form=form or settings.form,
+                    grid_form=settings.grid_form,
+                ),
+                rules,
+                settings,
             )
         yield Calls(found, calls, root)
 
@@ -107,6 +119,9 @@ def _survey(
             launches.setdefault(launch.flow.kernel.id, []).append(launch.observed)
     request, project = replace(request, launches=launches), kernels.project
     read = _with_those_sharing_code(kernels, telling, request)
+    for kernel in read:
+        own = launches.get(kernel.function.id, [])
+        own[:] = (replace(observed, number=launch_number(kernel, observed)) for observed in own)
     patches = patches_for(project, read, (), request, rules)
     patches += _unpatched(telling, patches, request, rules)
     skipped = [item for result in results for item in result.skipped] + list(interruptions(request.paths))

@@ -33,6 +33,8 @@ class Evidence:
     notes: tuple[str, ...] = ()
     models: tuple["Evidence", ...] = ()
     """From a cluster, what each GPU model showed. Its `device` names it."""
+    same_code: bool = False
+    """Every launch that was compiled, and that chooses the arm for small inputs, has the original's machine code."""
 
 
 def weakest(by_kernel: Sequence[tuple[str, Evidence]]) -> Evidence:
@@ -67,5 +69,7 @@ def _worst(named: Sequence[tuple[str, Evidence]]) -> Evidence:
         reason=worst.reason and f"{name}: {worst.reason}",
         time_ratio=max((e.time_ratio for e in everything if e.time_ratio), default=None),
         wide_time_ratio=max((e.wide_time_ratio for e in everything if e.wide_time_ratio), default=None),
+        same_code=all(evidence.same_code for evidence in everything),
+        too_slow=any(evidence.too_slow for evidence in everything),
         notes=tuple(dict.fromkeys(note for evidence in everything for note in evidence.notes)),
     )

@@ -220,7 +220,10 @@ class Watcher:
         self, torch: Any, read: bool, function: Any, grid: Any, args: Any, keywords: Entry, interpreted: bool
     ) -> Entry:
         given = arguments(function, args, keywords)
-        known = functools.partial(contents, torch) if read else lambda tensor: {}
+
+        def known(tensor: Any) -> Entry:
+            return contents(torch, tensor) if read else {}
+
         return launch_entry(function, extents(grid, given), given, self._plain, known) | {"interpreted": interpreted}
 
     def _operation(self, torch: Any, read: bool, name: str, given: Entry) -> Entry:

@@ -1,0 +1,88 @@
+"""Whether large calls give right values on a GPU, forward and backward.
+
+python -m benchmarks.large_calls --mamba FOLDER --fla FOLDER --liger FOLDER --past 0 1
+
+Each call runs at the largest size that works in the release, plus each of `--past`. The reference is a small part of
+it, run alone: the last sequence of the batch, and of one long sequence the last two heads.
+"""
+
+import argparse
+import contextlib
+import fcntl
+import multiprocessing
+import sys
+import tempfile
+from pathlib import Path
+
+_TOLERANCE = 0.02
+_PAD_BYTES = 9 * 2**30
+"""Below the tensors, so that a wrapped offset gives wrong values and no crash."""
+
+
+def fix_config(place: float) -> None:
+    """Tuning takes minutes, so every kernel gets the config at this fraction of its list."""
+    from triton.runtime.autotuner import Autotuner
+
+    prune = Autotuner.prune_configs
+    Autotuner.prune_configs = lambda tuner, given: [(own := list(prune(tuner, given)))[round(place * (len(own) - 1))]]
+    Autotuner._bench = lambda *_, **__: [1.0, 1.0, 1.0]
+
+
+@contextlib.contextmanager
+def gpu_alone():
+    with Path(tempfile.gettempdir(), "kpatch-benchmark.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def outcome(name: str, folders: dict[str, str], past: int) -> str:
+    import torch
+
+    from benchmarks.workloads import LARGE
+
+    workload = LARGE[name]
+    sys.path.insert(0, folders[workload.library])
+    fix_config(0)
+    (batch, length), in_length = workload.large, workload.grows_in_length
+    batch, length = (batch, length + past) if in_length else (batch + past, length)
+
+    def part(tensor):
+        return (tensor[:, :, -2:] if in_length else tensor[-1:]).clone()
+
+    workload.run(workload.inputs(2, min(length, 512) + past * in_length))
+    with gpu_alone():
+        try:
+            torch.empty(int(torch.cuda.mem_get_info()[0] * 0.8), dtype=torch.uint8, device="cuda")
+            pad = torch.zeros(_PAD_BYTES, dtype=torch.uint8, device="cuda")
+            inputs = workload.inputs(batch, length)
+            small = [*map(part, inputs)]
+            # B and C are shared by all heads, so two heads do not give their gradients.
+            results = [*map(part, workload.run(inputs)[: 3 if in_length else None])]
+            del inputs, pad
+            pairs = zip(results, workload.run(small), strict=False)
+            error = max(((a.float() - b.float()).norm() / b.float().norm()).nan_to_num(1e9).item() for a, b in pairs)
+            said = f"{'right' if error < _TOLERANCE else 'WRONG VALUES'}, relative error {error:.2g}"
+        except Exception as failure:
+            said = f"FAILS: {str(failure).splitlines()[0][:100]}"
+        print(f"{name} at {batch} × {length}, in {folders[workload.library]}: {said}", flush=True)
+        # The memory has to be gone before the lock is, which only the end of the process does after a crash.
+        with contextlib.suppress(Exception):
+            torch.cuda.empty_cache()
+    return said
+
+
+def main() -> None:
+    from benchmarks.workloads import LARGE
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    for library in ("mamba", "fla", "liger"):
+        parser.add_argument(f"--{library}", required=True)
+    parser.add_argument("--past", type=int, nargs="+", default=[1])
+    arguments = parser.parse_args()
+    jobs = [(name, vars(arguments), past) for name in LARGE for past in arguments.past]
+    with multiprocessing.get_context("spawn").Pool(len(jobs), maxtasksperchild=1) as pool:
+        pool.starmap(outcome, jobs, chunksize=1)
+
+
+if __name__ == "__main__":
+    main()
