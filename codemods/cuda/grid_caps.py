@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from codemods.core.integers import GRID_YZ_LIMIT
 from codemods.cuda import spelling
 from codemods.cuda.launches import Launch, Passing
+from codemods.cuda.macros import Span
 from codemods.cuda.sources import Sources
 from codemods.cuda.spelling import span_of
 from codemods.cuda.syntax import Syntax
 from codemods.cuda.types import Kind
 from codemods.cuda.values import PASSING, Op, Value, Variable, ancestors
-from codemods.patches import Edit, NoFix
+from codemods.patches import Edit, NoFix, apply_edits
 
 _CARRYING = (Op.STRUCT, Op.ADDRESS, Op.MERGE, Op.CARRY, Op.LIST)
 _TOGETHER = re.compile(r"ClusterDim|AttributeCooperative|(?:\.|->)\w*(?i:cluster|cooperative)\w*\s*\(")
@@ -33,18 +34,55 @@ def is_wide(size: Value) -> bool:
     return size.number is None and not size.type.is_narrow and size.type.kind is not Kind.FLOAT
 
 
-def cap_grid(sources: Sources, launch: Launch, axes: Sequence[int], all_launches: Sequence[Launch]) -> Cap:
-    """`all_launches` are those of this kernel that the same host function makes."""
+def cap_grid(
+    sources: Sources, launch: Launch, axes: Sequence[int], passed: Collection[int], together: Sequence[Launch]
+) -> Cap:
+    """The counts of the `passed` axes become arguments. `together` are the launches that one patch caps."""
     if launch.is_cooperative or any(_TOGETHER.search(function.syntax.text) for function in launch.trace.functions):
         raise NoFix("its blocks run together, in a cluster or a cooperative launch")
-    capper = _Capper(sources, launch, axes, all_launches)
+    capper = _Capper(sources, launch, axes, [other for other in together if other.trace is launch.trace])
     edits, counts = capper.at_definition() or capper.at_use()
+    added = [count for axis, count in zip(axes, counts, strict=True) if axis in passed]
     if launch.passing is Passing.ARRAY:
         return Cap((*edits, capper.extend_array(counts)), counts, capper.cut)
     listing, last = launch.site["arguments"], [argument.syntax for argument in launch.arguments[-1:]]
     if last and not (last[0] and listing.children[-1].holds(last[0])):
         raise NoFix("the kernel's arguments are put together in another function")
-    return Cap((*edits, spelling.append_to(sources, listing, counts)), counts, capper.cut)
+    appended = [spelling.append_to(sources, listing, added)] if added else []
+    return Cap((*_named(sources, launch, edits, appended, capper.launches), *appended), counts, capper.cut)
+
+
+def _named(
+    sources: Sources, launch: Launch, caps: list[Edit], appended: list[Edit], launches: Sequence[Launch]
+) -> list[Edit]:
+    """`caps`, with the grid in a local on the line before if they make the launch's line too long."""
+    grid, statement, host = launch.grid.syntax, launch.site.parent, launch.trace.function.syntax
+    if not (caps and grid and statement and launch.site.holds(grid) and spelling.is_pure(grid)):
+        return caps
+    is_alone = (
+        statement.kind == "expression_statement" and statement.parent and statement.parent.kind == "compound_statement"
+    )
+    if not is_alone or statement.is_from_macro or grid.is_from_macro or "goto" in host.text:
+        return caps
+    span, start = span_of(grid), span_of(statement)
+    file = sources.file(span.path)
+    if not all(span.holds(Span(cap.path, cap.start, cap.end)) for cap in caps):
+        return caps
+    inside = (Edit(cap.path, cap.start - span.start, cap.end - span.start, cap.text) for cap in caps)
+    made = apply_edits(file.source.text[span.start : span.end], inside)
+    line = file.line(span.start)
+    on_line = (edit for edit in (*caps, *appended) if file.line(edit.start) == line and "\n" not in edit.text)
+    length = len(file.source.lines[line - 1].rstrip()) + sum(len(e.text) - (e.end - e.start) for e in on_line)
+    if length <= file.width or not made.startswith("dim3(") or "\n" in made:
+        return caps
+    # Another patch may add a local to the same scope.
+    own = [other.site for other in launches if other.callee.name == launch.callee.name]
+    name = spelling.unused_name(f"{launch.callee.name}_grid{own.index(launch.site) or ''}", host.text)
+    local = f"const dim3 {name}{made.removeprefix('dim3')};"
+    return [
+        spelling.before(start, local + file.newline(start.start) + file.indentation(start.start)),
+        spelling.replacing(span, name),
+    ]
 
 
 class _Capper:
@@ -106,7 +144,7 @@ class _Capper:
         return True
 
     def _is_read_elsewhere(self) -> bool:
-        """Whether anything but this kernel's launches could see a cap in the `dim3` variable."""
+        """Whether anything but the patch's launches could see a cap in the `dim3` variable."""
         reads = {v.syntax for other in self.launches for v in _chain(other) if v.op is Op.READ and v.syntax}
         for name in {v.data.name for v in _chain(self.launch) if isinstance(v.data, Variable) and v.type.lanes}:
             found = re.findall(rf"(?<![.>\w]){name}\b(?!\s*\.\s*(?:x\b|[yz]\s*=[^=]))", self.function.text)
@@ -118,15 +156,17 @@ class _Capper:
         """Where the `dim3` is built, if it serves nothing else."""
         launch, edits, counts = self.launch, list[Edit](), list[str]()
         sizes = launch.extents("grid")
+        looped = [sizes[axis] for axis in self.axes if (sizes[axis].number or GRID_YZ_LIMIT + 1) > GRID_YZ_LIMIT]
         in_variable = any(isinstance(value.data, Variable) for value in _chain(launch))
-        movable = launch.passing is Passing.LISTED and not (in_variable and launch.site.is_from_macro)
+        # A launch that took its count from the dim3 would get the capped one.
+        sharing = [other for other in self.launches if not set(other.extents("grid")).isdisjoint(looped)]
+        movable = all(o.passing is Passing.LISTED and not (in_variable and o.site.is_from_macro) for o in sharing)
+        movable = movable and all(self._is_current(size.syntax, other.site) for size in looped for other in sharing)
         movable = movable and not self._is_read_elsewhere()
         for size in (sizes[axis] for axis in self.axes):
             if size.number is not None and size.number <= GRID_YZ_LIMIT and launch.passing is Passing.LISTED:
                 counts.append(str(size.number))
-            elif (
-                movable and self._is_current(size.syntax, launch.site) and self._only_launches_this(launch.grid.origin)
-            ):
+            elif movable and size in looped and self._only_launches_this(launch.grid.origin):
                 counts.append(spelling.text_of(self.sources, size.syntax))
                 edits.append(spelling.replacing(span_of(size.syntax), self._capped_size(size)))
             else:

@@ -9,7 +9,7 @@ from codemods.cuda.grid_reads import Builtin
 from codemods.cuda.sources import Sources
 from codemods.cuda.spelling import span_of
 from codemods.cuda.types import Kind
-from codemods.cuda.values import Effect, Event, Op, Trace
+from codemods.cuda.values import Effect, Event, Op, Trace, Variable
 from codemods.patches import Edit, NoFix
 
 _HARMLESS = (Effect.LOAD, Effect.RETURN, Effect.BREAK, Effect.FENCE)
@@ -29,44 +29,61 @@ def loop_edits(
         raise NoFix("part of its body is in a macro, or in an #if branch that is not read")
     returns = [event for event in trace.events if event.effect is Effect.RETURN and not event.calls]
     ending = [event for event in returns if not _can_stay(trace, event, axes)]
-    in_lambda = _changes_parameters(trace) or any(e.loops or e.syntax.is_from_macro or e.value for e in ending)
     shares = any("__shared__" in function.syntax.text for function in trace.functions)
-    for event in returns if in_lambda else ending:
+    for event in ending:
         _require_matched(trace, event, shares)
-    edits = [] if in_lambda else [spelling.replacing(span_of(event.syntax), "continue;") for event in ending]
+    # From an inner loop, `continue` would go on with that loop.
+    label = spelling.unused_name("next_block", trace.function.syntax.text) if any(e.loops for e in ending) else None
+    edits = [edit for event in ending for edit in _ended(event, f"goto {label};" if event.loops else "continue;")]
 
-    opening = [_header(axis, names, flag) for axis in sorted(axes, reverse=True)]
-    levels = [(line, "}") for line in opening]
-    if in_lambda:
-        levels.append(("[=]() mutable {" if _changes_parameters(trace) else "[&] {", "}();"))
     base, newline = file.indentation(span.end - 1), file.newline(span.end - 1)
-    heads = [(depth + 1, head) for depth, (head, _) in enumerate(levels)]
-    tails = [(depth + 1, tail) for depth, (_, tail) in reversed(list(enumerate(levels)))]
+    copied = [parameter.name for parameter in changed_parameters(trace)]
+    saved = {name: spelling.unused_name(f"{name}_start", trace.function.syntax.text) for name in copied}
+    heads = [(1, f"const auto {kept} = {name};") for name, kept in saved.items()]
+    tails, depth = list[tuple[int, str]](), 1
+    for axis in sorted(axes, reverse=True):
+        heads += zip((depth, depth + 2), _header(axis, names, flag), strict=False)
+        tails.insert(0, (depth, "}"))
+        depth += 1
     if shares:
-        barrier = (
-            len(opening) + 1,
-            f"if ({flag}) " * bool(flag) + "__syncthreads();  // Each trip reuses shared memory.",
-        )
+        barrier = (depth, f"if ({flag}) " * bool(flag) + "__syncthreads();  // Each trip reuses shared memory.")
         # A `continue` would skip a barrier at the end.
-        heads.append(barrier) if edits else tails.insert(in_lambda, barrier)
+        heads.append(barrier) if ending else tails.insert(0, barrier)
+    heads += [(depth, f"auto {name} = {kept};") for name, kept in saved.items()]
+    if label:
+        # A jump may not pass a declaration in the label's own scope.
+        heads.append((depth, "{"))
+        tails[:0] = [(depth, "}"), (depth, f"{label}:;")]
+        depth += 1
     first = re.compile(r"[ \t]*(?://[^\r\n]*)?(?:\r?\n[ \t]*)*(?=\r?\n)").match(file.source.text, span.start + 1)
     start, end = first.end() if first else span.start + 1, len(file.source.text[: span.end - 1].rstrip())
     for offset, lines in ((start, heads), (max(start, end), tails)):
         edits.append(Edit(span.path, offset, offset, "".join(newline + base + unit * n + text for n, text in lines)))
     indented = _INDENTED.finditer(file.source.text, start, end)
     return edits + [
-        Edit(span.path, m.start(), m.start(), unit * len(levels))
+        Edit(span.path, m.start(), m.start(), unit * (depth - 1))
         for m in indented
         if m.start() > start and not file.in_string(m.start())
     ]
 
 
-def _header(axis: int, names: Mapping[Builtin, str], flag: str | None) -> str:
+def _ended(event: Event, jump: str) -> list[Edit]:
+    """A `return` that ends only its trip."""
+    if event.syntax.is_from_macro:
+        raise NoFix("it returns inside a macro, where that cannot be made to end only one trip")
+    span = span_of(event.syntax)
+    if not event.syntax.children:
+        return [spelling.replacing(span, jump)]
+    return [Edit(span.path, span.start, span.start + len("return"), "{"), spelling.after(span, f" {jump} }}")]
+
+
+def _header(axis: int, names: Mapping[Builtin, str], flag: str | None) -> list[str]:
     index, count, letter = names["blockIdx", axis], names["gridDim", axis], "xyz"[axis]
-    step = f"gridDim.{letter}"
+    start = f"for (unsigned {index} = blockIdx.{letter};"
     if flag:
-        count, step = f"({flag} ? {count} : blockIdx.{letter} + 1)", f"{flag} ? {step} : 1"
-    return f"for (unsigned {index} = blockIdx.{letter}; {index} < {count}; {index} += {step}) {{"
+        test = f"{index} < ({flag} ? {count} : blockIdx.{letter} + 1);"
+        return [f"{start} {test}", f"{index} += {flag} ? gridDim.{letter} : 1) {{"]
+    return [f"{start} {index} < {count}; {index} += gridDim.{letter}) {{"]
 
 
 def _can_stay(trace: Trace, event: Event, axes: Sequence[int]) -> bool:
@@ -97,11 +114,11 @@ def _require_matched(trace: Trace, event: Event, shares: bool) -> None:
         raise NoFix("some threads of a warp return before a shuffle, which a loop would leave unmatched")
 
 
-def _changes_parameters(trace: Trace) -> bool:
-    mutable = {p for p in trace.parameters if p.declared and not (p.declared.has("const") and not p.type.is_pointer)}
+def changed_parameters(trace: Trace) -> list[Variable]:
+    """Those that the body may change, so that each trip needs its own copy."""
     handed = (part for e in trace.events if e.effect is Effect.UNKNOWN_CALL and e.value for part in e.value.args)
-    return (
-        any(len(parameter.assignments) > 1 for parameter in trace.parameters)
-        or any(value.op is Op.ADDRESS and value.data in mutable for value in trace.values)
-        or any(v.op is Op.READ and v.data in mutable and v.type.kind in (Kind.STRUCT, Kind.UNKNOWN) for v in handed)
-    )
+    exposed = [v.data for v in handed if v.op is Op.READ and v.type.kind in (Kind.STRUCT, Kind.UNKNOWN)]
+    exposed += [value.data for value in trace.values if value.op is Op.ADDRESS]
+    mutable = (p for p in trace.parameters if p.declared and not (p.declared.has("const") and not p.type.is_pointer))
+    escaping = [parameter for parameter in mutable if parameter in exposed]
+    return [parameter for parameter in trace.parameters if len(parameter.assignments) > 1 or parameter in escaping]

@@ -14,7 +14,8 @@ from codemods.cuda import spelling
 from codemods.cuda.analysis import Analysis, Kernel
 from codemods.cuda.declarations import Function
 from codemods.cuda.edits import checked, read_again
-from codemods.cuda.grid_caps import cap_grid, comparable, is_wide
+from codemods.cuda.grid_caps import Cap, cap_grid, comparable, is_wide
+from codemods.cuda.grid_counts import holders
 from codemods.cuda.grid_loop import loop_edits
 from codemods.cuda.grid_reads import Builtin, redirect
 from codemods.cuda.int64_offsets import casts_for, widened, wrapping
@@ -22,54 +23,77 @@ from codemods.cuda.launches import Launch, Passing
 from codemods.cuda.protocols import spin_waits
 from codemods.cuda.ranked import of_launch, oversized
 from codemods.cuda.references import namesakes, require_known_launches
+from codemods.cuda.touched import GRIDS, is_cured_whole, long_axes
+from codemods.cuda.values import Op
 from codemods.cuda.variants import with_variants
-from codemods.findings import Confidence, Finding
+from codemods.findings import Finding
 from codemods.groups import grouped
-from codemods.ignores import ignored_in_cpp
 from codemods.messages import AXES, grid_finding
 from codemods.patches import Candidate, Edit, NoFix, Patch, compose
 from codemods.priors.model import SizeModel
 from codemods.request import Request
 
-RULE = "grid-stride"
+RULE = GRIDS
 
 
 def run(analysis: Analysis, kernels: Sequence[Kernel], request: Request) -> Iterator[Patch]:
     found = {kernel: own for kernel in kernels if (own := _findings(analysis, kernel, request))}
 
-    def shared(kernel: Kernel) -> list[Function]:
-        helpers = (f for f in kernel.views[0].trace.functions if "blockIdx" in f.syntax.text)
-        return [*namesakes(analysis, kernel.function), *helpers]
+    for sharing in grouped(list(found), lambda kernel: (*_shared(analysis, kernel), *_sites(kernel), *_grids(kernel))):
+        # A dim3 can be capped where it is made only if all of its kernels are looped.
+        patch = _planned(analysis, sharing, found, kernels, request)
+        groups = grouped(sharing, lambda kernel: (*_shared(analysis, kernel), *_sites(kernel)))
+        if patch.fixable or len(groups) == 1:
+            yield patch
+        else:
+            yield from (_planned(analysis, group, found, kernels, request) for group in groups)
 
-    def sites(kernel: Kernel) -> list[object]:
-        return [launch.spelled for launch in kernel.launches if launch.spelled]
 
-    for group in grouped(list(found), lambda kernel: (*shared(kernel), *sites(kernel))):
-        listed = {finding.place: finding for kernel in reversed(group) for finding in found[kernel]}
-        findings, candidates = tuple(listed[place] for place in sorted(listed)), tuple[Candidate, ...]()
-        # Once a launch is patched, an axis that is only possibly too long costs little more.
-        axes = sorted({o.axis for k in group for launch in k.launches for o in oversized(launch, request.model)})
-        try:
-            group = _with_overloads(analysis, group)
-            summary = f"a loop over grid {' and '.join(AXES[axis] for axis in axes)}"
-            plain = Candidate(summary, _patch(analysis, group, kernels, axes, None, request))
-            candidates = request.wanted(chain([plain], _gated(analysis, group, kernels, axes, summary, request)))
-        except NoFix as reason:
-            findings = tuple(replace(finding, no_fix=str(reason)) for finding in findings)
-        changes = frozenset(code for kernel in group for code in (*map(analysis.id_of, shared(kernel)), *sites(kernel)))
-        yield Patch(RULE, findings, tuple(kernel.id for kernel in group), candidates, changes=changes)
+def _shared(analysis: Analysis, kernel: Kernel) -> list[Function]:
+    helpers = (f for f in kernel.views[0].trace.functions if "blockIdx" in f.syntax.text)
+    return [*namesakes(analysis, kernel.function), *helpers]
+
+
+def _sites(kernel: Kernel) -> list[object]:
+    return [launch.spelled for launch in kernel.launches if launch.spelled]
+
+
+def _grids(kernel: Kernel) -> list[object]:
+    return [launch.grid.origin for launch in kernel.launches if launch.grid.origin.op in (Op.STRUCT, Op.LIST)]
+
+
+def _planned(
+    analysis: Analysis,
+    group: list[Kernel],
+    found: Mapping[Kernel, list[Finding]],
+    kernels: Sequence[Kernel],
+    request: Request,
+) -> Patch:
+    listed = {finding.place: finding for kernel in reversed(group) for finding in found[kernel]}
+    findings, candidates = tuple(listed[place] for place in sorted(listed)), tuple[Candidate, ...]()
+    # Once a launch is patched, an axis that is only possibly too long costs little more.
+    axes = sorted({o.axis for k in group for launch in k.launches for o in oversized(launch, request.model)})
+    try:
+        group = _with_overloads(analysis, group)
+        summary = f"a loop over grid {' and '.join(AXES[axis] for axis in axes)}"
+        plain = Candidate(summary, _patch(analysis, group, kernels, axes, None, request))
+        candidates = request.wanted(chain([plain], _gated(analysis, group, kernels, axes, summary, request)))
+    except NoFix as reason:
+        findings = tuple(replace(finding, no_fix=str(reason)) for finding in findings)
+    changes = frozenset(code for k in group for code in (*map(analysis.id_of, _shared(analysis, k)), *_sites(k)))
+    return Patch(RULE, findings, tuple(kernel.id for kernel in group), candidates, changes=changes)
 
 
 def _findings(analysis: Analysis, kernel: Kernel, request: Request) -> list[Finding]:
     """A macro's launch is reported at its first use in each function."""
+    reported = long_axes(analysis, kernel, request, request.possible)
+    further = long_axes(analysis, kernel, request, possible=True) if request.whole else {}
+    if further and is_cured_whole(analysis, kernel, request):
+        reported = further | reported
     findings: dict[object, Finding] = {}
-    for launch in (launch for launch in kernel.launches if launch.shown.file.path in request.paths):
-        axes = [o for o in oversized(launch, request.model) if request.possible or o.confidence is Confidence.LIKELY]
-        if axes and not (
-            request.ignores and ignored_in_cpp(RULE, analysis.sources, kernel.id, *launch.shown.place[:2])
-        ):
-            finding = grid_finding(RULE, launch.shown.place, kernel.function.name, axes)
-            findings.setdefault((launch.trace, launch.spelled or launch, finding.confidence), finding)
+    for launch, axes in reported.items():
+        finding = grid_finding(RULE, launch.shown.place, kernel.function.name, axes)
+        findings.setdefault((launch.trace, launch.spelled or launch, finding.confidence), finding)
     return list(findings.values())
 
 
@@ -94,7 +118,8 @@ def _gated(
 ) -> Iterator[Candidate]:
     flag = spelling.unused_name("strided", *(kernel.function.syntax.text for kernel in group))
     with contextlib.suppress(NoFix):
-        yield Candidate(f"{summary}, in launches that need it", _patch(analysis, group, kernels, axes, flag, request))
+        edits = _patch(analysis, group, kernels, axes, flag, request)
+        yield Candidate(f"{summary}, in launches that need it", edits, is_gated=True)
 
 
 def _patch(
@@ -143,20 +168,19 @@ def _edits(
     request: Request,
 ) -> list[Edit]:
     sources, edits = analysis.sources, list[Edit]()
+    together = [launch for kernel in group for launch in analysis.launches_of(kernel.function)]
     for kernel in group:
         trace = kernel.views[0].trace
         if spin_waits(trace):
             raise NoFix("its blocks wait for one another, so each has to stay a block of its own")
-        edits += [*redirect(analysis, kernel, names), *loop_edits(sources, trace, axes, names, flag)]
-        for other in namesakes(analysis, kernel.function):
-            if other.is_variadic or any(parameter.initializer for parameter in other.parameters):
-                raise NoFix("it has default or variadic parameters, which no other may follow")
-            named = all(parameter.name for parameter in other.parameters[:1])
-            added = (f"const unsigned {names['gridDim', axis]}" if named or other.body else "unsigned" for axis in axes)
-            edits.append(spelling.append_to(sources, other.parameter_list, added))
+        held = holders(analysis, kernel, axes)
+        passed = [axis for axis in axes if axis not in held]
+        bounds = {**names, **{("gridDim", axis): name for axis, name in held.items()}}
+        edits += [*redirect(analysis, kernel, names), *loop_edits(sources, trace, axes, bounds, flag)]
+        if passed:
+            edits += _with_parameters(analysis, kernel, [names["gridDim", axis] for axis in passed])
         launches = require_known_launches(analysis, kernel.function, [other.function.name for other in group])
-        by_host = grouped(launches, lambda launch: [launch.trace.function])
-        caps = {launch: cap_grid(sources, launch, axes, own) for own in by_host for launch in own}
+        caps = {launch: cap_grid(sources, launch, axes, passed, together) for launch in launches}
         for launch, cap in caps.items():
             _require_fitting(launch, [axis for axis in axes if axis in cap.cut or axis not in wide], request.model)
         by_site = {(launch.site.span, cap.counts) for launch, cap in caps.items()}
@@ -164,18 +188,25 @@ def _edits(
             raise NoFix("one launch in a macro is given its grid in several ways")
         edits += [edit for cap in caps.values() for edit in cap.edits]
         if flag:
-            tests = {
-                launch: " || ".join(_too_long(count) for count in cap.counts if not count.isdigit()) or "false"
-                for launch, cap in caps.items()
-            }
+            tests = {launch: _too_long(cap) for launch, cap in caps.items()}
             edits = with_variants(
                 analysis, kernel.function, f"bool {flag}", ("true", "false"), tests, [*dict.fromkeys(edits)]
             )
     return list(dict.fromkeys(edits))
 
 
-def _too_long(count: str) -> str:
-    return f"{comparable(count)} > {GRID_YZ_LIMIT}"
+def _with_parameters(analysis: Analysis, kernel: Kernel, names: Sequence[str]) -> Iterator[Edit]:
+    for other in namesakes(analysis, kernel.function):
+        if other.is_variadic or any(parameter.initializer for parameter in other.parameters):
+            raise NoFix("it has default or variadic parameters, which no other may follow")
+        named = other.body or all(parameter.name for parameter in other.parameters[:1])
+        added = (f"const unsigned {name}" if named else "unsigned" for name in names)
+        yield spelling.append_to(analysis.sources, other.parameter_list, added)
+
+
+def _too_long(cap: Cap) -> str:
+    tests = (f"{comparable(count)} > {GRID_YZ_LIMIT}" for count in cap.counts if not count.isdigit())
+    return " || ".join(tests) or "false"
 
 
 def _with_casts(
@@ -193,7 +224,7 @@ def _with_casts(
         return edits
     after, between = read_again(analysis, edits)
     looped = _found_in(after, group)
-    if not any(wrapping(after, kernel, request) for kernel in looped):
+    if not request.whole and not any(wrapping(after, kernel, request) for kernel in looped):
         return edits
     casts, left = casts_for(after, looped, _found_in(after, others), request)
     known = {text for kernel in group for text in wrapping(analysis, kernel, request)}
@@ -206,6 +237,6 @@ def _with_casts(
 
 def _has_casts_once_lifted(analysis: Analysis, group: list[Kernel], others: list[Kernel], request: Request) -> bool:
     """Asked of the text as it stands, since parsing a file again for each of its kernels takes time by the square."""
-    lifted = replace(request, model=replace(request.model, lifts_grid=True))
+    lifted = replace(request, model=replace(request.model, lifts_grid=True), whole=False)
     _, left = casts_for(analysis, group, others, lifted)
     return not left

@@ -12,21 +12,20 @@ from codemods.cuda import spelling
 from codemods.cuda.analysis import Analysis, Kernel
 from codemods.cuda.edits import checked
 from codemods.cuda.gate import gated_edits
-from codemods.cuda.overflows import Overflow
+from codemods.cuda.overflows import Overflow, shown_for, syntax_of
 from codemods.cuda.ranked import Ranked, find_overflows
 from codemods.cuda.repairs import Repairs
-from codemods.cuda.syntax import Syntax
+from codemods.cuda.touched import OFFSETS, is_cured_whole, is_ignored, overflows_in
 from codemods.cuda.values import Op, Value
 from codemods.cuda.widening import Plan, Widener
-from codemods.findings import Finding
+from codemods.findings import Confidence, Finding
 from codemods.groups import grouped
-from codemods.ignores import ignored_in_cpp
 from codemods.limits import OVERFLOWS, TooLarge
 from codemods.messages import shortened, wrap_finding
 from codemods.patches import Candidate, Edit, NoFix, Patch
 from codemods.request import Request
 
-RULE = "int64-offsets"
+RULE = OFFSETS
 
 
 @dataclass(eq=False)
@@ -40,7 +39,7 @@ class _Fix:
     """Those that any attempt would have changed. One of them may be why it failed."""
     partial: bool = False
     left: dict[str, str] = field(default_factory=dict)
-    """The expressions that have no fix, each with the reason."""
+    """The expressions that wrap within the size model and have no fix, each with the reason."""
 
 
 def run(analysis: Analysis, kernels: Sequence[Kernel], request: Request) -> Iterator[Patch]:
@@ -59,8 +58,7 @@ def run(analysis: Analysis, kernels: Sequence[Kernel], request: Request) -> Iter
 
 def wrapping(analysis: Analysis, kernel: Kernel, request: Request) -> set[str]:
     """The expressions that wrap."""
-    found = (overflow for view in kernel.views for overflow in find_overflows(view, request.model, request.possible))
-    return {_spelled(analysis, start) for overflow in found for start in overflow.starts}
+    return {_spelled(analysis, start) for overflow in overflows_in(kernel, request) for start in overflow.starts}
 
 
 def casts_for(
@@ -68,8 +66,11 @@ def casts_for(
 ) -> tuple[list[Edit], dict[str, str]]:
     """For a rule whose own patch exposes offsets: the casts, and why each expression that is left has none."""
     plan, left = Plan(), dict[str, str]()
+    request = replace(request, fixes=True, touched=frozenset(kernel.id for kernel in group))
     for kernel in group:
-        fix = _fix(analysis, kernel, [*group, *others], replace(request, fixes=True))
+        fix = _fix(analysis, kernel, [*group, *others], request)
+        if request.whole and any(other not in group for other in fix.affected):
+            fix = _fix(analysis, kernel, [*group, *others], replace(request, whole=False))
         left |= fix.left
         if outside := [other for other in fix.affected if other not in group]:
             reason = f"its cast would change {outside[0].function.name} too"
@@ -91,16 +92,20 @@ def widened(analysis: Analysis, group: Sequence[Kernel], names: Collection[str],
 
 def _fix(analysis: Analysis, kernel: Kernel, kernels: Sequence[Kernel], request: Request) -> _Fix:
     fix = _Fix(kernel)
-    found = [overflow for view in kernel.views for overflow in find_overflows(view, request.model, request.possible)]
+    found = overflows_in(kernel, request)
     if sum(len(overflow.starts) for overflow in found) > OVERFLOWS:
         raise TooLarge
-    for overflow in found if request.ignores else ():
+    further = _further(kernel, found, request) if is_cured_whole(analysis, kernel, request, found) else []
+    for overflow in (*further, *found):
         for start in list(overflow.starts):
-            if ignored_in_cpp(RULE, analysis.sources, kernel.id, *_syntax(start).place[:2]):
+            if is_ignored(RULE, analysis, kernel, syntax_of(start), request):
                 del overflow.starts[start]
                 fix.partial = True
+    # With more room an offset wraps earlier, and a cast there makes the later ones needless.
+    inside = [o for o in (*further, *found) if any(syntax_of(start).file.path in request.paths for start in o.starts)]
+    reported = {syntax_of(start).place for overflow in found for start in overflow.starts}
     # Halving finds the overflows that have no fix without mending the whole kernel once for each.
-    pending = [[o for o in found if any(_syntax(start).file.path in request.paths for start in o.starts)]]
+    pending = [inside]
     while pending and (overflows := pending.pop()):
         plan, no_fix = fix.plan.copy(), None
         try:
@@ -111,9 +116,13 @@ def _fix(analysis: Analysis, kernel: Kernel, kernels: Sequence[Kernel], request:
                 pending += [overflows[len(overflows) // 2 :], overflows[: len(overflows) // 2]]
                 continue
             no_fix = str(reason)
-            fix.left |= {_spelled(analysis, start): no_fix for start in overflows[0].starts}
-        findings = (_finding(analysis, kernel, o, start, no_fix) for o in overflows for start in o.starts)
-        fix.findings += [finding for finding in findings if finding.path in request.paths]
+        for overflow in overflows:
+            findings = [_finding(analysis, kernel, overflow, start, no_fix) for start in overflow.starts]
+            if overflow in further:
+                findings = [replace(f, confidence=Confidence.POSSIBLE) for f in findings if f.place not in reported]
+            elif no_fix:
+                fix.left |= {_spelled(analysis, start): no_fix for start in overflow.starts}
+            fix.findings += [finding for finding in findings if finding.path in request.paths]
     if fix.cured and request.fixes and fix.affected == [kernel]:
         with contextlib.suppress(NoFix):
             widener = Widener(analysis, fix.plan.copy())
@@ -121,6 +130,16 @@ def _fix(analysis: Analysis, kernel: Kernel, kernels: Sequence[Kernel], request:
             Repairs(widener, fix.cured[0].view.trace, fix.cured[0].bounds).run()
             fix.plan = widener.plan
     return fix
+
+
+def _further(kernel: Kernel, found: list[Overflow], request: Request) -> list[Overflow]:
+    """Those with a value that wraps only with more room."""
+    known, roomy = {value for overflow in found for value in overflow.values}, request.model.roomy()
+    try:
+        overflows = [overflow for view in kernel.views for overflow in find_overflows(view, roomy, request.possible)]
+    except TooLarge:
+        return []
+    return [overflow for overflow in overflows if not known.issuperset(overflow.values)]
 
 
 def _widen(
@@ -161,23 +180,11 @@ def _candidates(analysis: Analysis, group: list[_Fix], request: Request) -> Iter
         cured = [fix for fix in group if fix.cured]
         if summary and len(cured) == 1:
             edits = gated_edits(analysis, cured[0].kernel, cured[0].cured, cured[0].plan)
-            yield Candidate(f"{summary}, with the width chosen at launch", checked(edits, request))
-
-
-def _shown(value: Value) -> Value:
-    while value.syntax is None or value.op is Op.CARRY:
-        value = value.args[0]
-    return value
-
-
-def _syntax(start: Value) -> Syntax:
-    syntax = _shown(start).syntax
-    assert syntax is not None
-    return syntax
+            yield Candidate(f"{summary}, with the width chosen at launch", checked(edits, request), is_gated=True)
 
 
 def _spelled(analysis: Analysis, start: Value) -> str:
-    shown, syntax = _shown(start), _syntax(start)
+    shown, syntax = shown_for(start), syntax_of(start)
     what: str = shown.data.name if shown.op is Op.ASSIGN and shown.data.name else " ".join(syntax.text.split())
     with contextlib.suppress(NoFix):
         what = what if shown.op is Op.ASSIGN else spelling.text_of(analysis.sources, syntax)
@@ -185,6 +192,6 @@ def _spelled(analysis: Analysis, start: Value) -> str:
 
 
 def _finding(analysis: Analysis, kernel: Kernel, overflow: Overflow, start: Value, no_fix: str | None) -> Finding:
-    what, syntax = _spelled(analysis, start), _syntax(start)
+    what, syntax = _spelled(analysis, start), syntax_of(start)
     finding = wrap_finding(RULE, syntax.place, kernel.function.name, shortened(what), overflow.starts[start])
     return replace(finding, no_fix=no_fix)

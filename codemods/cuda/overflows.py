@@ -5,6 +5,7 @@ from typing import Protocol
 
 from codemods.core.wraps import Risk
 from codemods.cuda.analysis import View
+from codemods.cuda.syntax import Syntax
 from codemods.cuda.values import Op, Trace, Value, ancestors, is_global
 
 _OPAQUE = (Op.LOAD, Op.CALL, Op.BITS, Op.AND, Op.COMPARE, Op.LOGIC, Op.OFFSET, Op.STRUCT, Op.ADDRESS, Op.LIST)
@@ -24,6 +25,18 @@ class Overflow:
     values: list[Value]
     """Operands come before their users."""
     starts: dict[Value, Risk]
+
+
+def shown_for(start: Value) -> Value:
+    while start.syntax is None or start.op is Op.CARRY:
+        start = start.args[0]
+    return start
+
+
+def syntax_of(start: Value) -> Syntax:
+    syntax = shown_for(start).syntax
+    assert syntax is not None
+    return syntax
 
 
 def offset_parts(trace: Trace) -> list[Value]:

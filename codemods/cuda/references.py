@@ -49,13 +49,31 @@ def require_known_launches(analysis: Analysis, kernel: Function, together: Colle
     understood = {(span.path, span.start) for syntax in known if syntax and (span := syntax.span)}
     for path in paths:
         for offset in sources.file(path).mentions(kernel.name):
-            if (path, offset) not in understood and not _only_identifies(analysis, sources.file(path), offset):
-                line = sources.file(path).line(offset)
-                raise NoFix(f"{kernel.name} is used at {path.name}:{line} in a way that is not read as a launch")
+            file = sources.file(path)
+            if (path, offset) in understood or _only_queried(analysis, file, offset):
+                continue
+            if not _only_identifies(analysis, file, offset):
+                place = f"{path.name}:{file.line(offset)}"
+                raise NoFix(f"{kernel.name} is used at {place} in a way that is not read as a launch")
     held = [value for launch in launches for value in ancestors([launch.kernel])]
     if any(_is_typed_pointer(v) or (v.op is Op.FUNCTION and v.data.name != kernel.name) for v in held):
         raise NoFix("it is launched through a pointer, whose type other kernels may share")
     return launches
+
+
+def _only_queried(analysis: Analysis, file: File, offset: int) -> bool:
+    """A kernel is the first argument of a macro, and each definition at most sets or gets an attribute with it."""
+    use = re.search(r"\b(\w+)\s*\([\s(]*$", file.bare[max(offset - 120, 0) : offset])
+    files = map(analysis.sources.file, analysis.sources.closure(file.path))
+    macros = [macro for header in files for macro in header.macros.get(use[1], ())] if use else []
+    for macro in macros:
+        if not macro.parameters or not macro.parameters[0].isidentifier():
+            return False
+        name, body = macro.parameters[0], macro.file.bare[macro.start : macro.end]
+        queries = re.findall(rf"Func[SG]etAttribute\s*\(\s*{name}\s*,", body)
+        if len(re.findall(rf"\b{name}\b", body)) > len(queries):
+            return False
+    return bool(macros)
 
 
 def _only_identifies(analysis: Analysis, file: File, offset: int) -> bool:

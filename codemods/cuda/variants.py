@@ -11,6 +11,8 @@ from codemods.cuda.references import namesakes, require_known_launches
 from codemods.cuda.spelling import span_of
 from codemods.patches import Edit, NoFix, apply_edits
 
+_TESTS_ON_A_LINE = 3
+
 
 def with_variants(
     analysis: Analysis,
@@ -40,7 +42,7 @@ def with_variants(
         raise NoFix("it is named outside its launches")
     result = [*edits, _declare(analysis, kernel, parameter)]
     for span, (launch, condition) in chosen.items():
-        inside = [edit for edit in result if edit.path == span.path and span.start <= edit.start < span.end]
+        inside = [edit for edit in result if edit.path == span.path and span.start < edit.end and edit.start < span.end]
         result = [edit for edit in result if edit not in inside]
         result.append(_choose(analysis, span, launch, condition, arguments, inside))
     return result
@@ -78,6 +80,8 @@ def _choose(
         moved = [Edit(e.path, e.start - span.start, e.end - span.start, e.text) for e in own]
         return unit + apply_edits(file.source.text[span.start : span.end], moved).replace("\n", "\n" + unit)
 
+    if condition.count(" && ") >= _TESTS_ON_A_LINE:
+        condition = condition.replace(" INT_MAX && ", f" INT_MAX &&{line}{unit * 2}")
     text = line.join([f"if ({condition}) {{", arm(arguments[0]), "} else {", arm(arguments[1]), "}"])
     alone = statement.parent is None or statement.parent.kind not in ("compound_statement", "case_statement")
     return spelling.replacing(span, f"{{ {text} }}" if alone else text)

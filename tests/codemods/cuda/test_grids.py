@@ -14,11 +14,12 @@ from tests.codemods.cuda.snippets import (
     findings,
     project_of,
     reasons,
-    tall_kernel,
+    row_kernel,
     texts,
 )
 
-GIVEN = "x, num_tokens, hidden_size"
+GIVEN = "x, 0, hidden_size"
+"""No argument holds the count."""
 GRID = "dim3 grid(1, num_tokens);\n"
 LAUNCH = f"kernel<<<grid, 256>>>({GIVEN});"
 HEAD = "__global__ void kernel(float* x, int num_tokens, int hidden_size, const unsigned grid_y) {"
@@ -39,6 +40,10 @@ def checked_only(project):
     return [finding for patch in patches for finding in patch.findings]
 
 
+def tall_kernel(body="x[blockIdx.y] = 1;", above="", launch=f"kernel<<<dim3(1, num_tokens), 256>>>({GIVEN});"):
+    return row_kernel(body, above, launch=launch)
+
+
 def launched(launch, above=""):
     return tall_kernel(launch=launch, above=above)
 
@@ -52,6 +57,9 @@ WIDE = [HEAD.replace("unsigned", "int64_t"), LOOP.replace("unsigned", "int64_t")
 COUNT = "num_tokens * hidden_size"
 WIDE_CAP = f"{COUNT} < 65535 ? {COUNT} : 65535"
 WIDE_LAUNCH = [f"dim3 grid(1, {WIDE_CAP});", f"kernel<<<grid, 256>>>({GIVEN}, {COUNT});"]
+NAMED = f"kernel<<<kernel_grid, 256>>>({GIVEN}, {COUNT});"
+HOLDING = "kernel<<<grid, 256>>>(x, num_tokens, hidden_size);"
+CAPPED_GRID = "dim3 grid(1, min(unsigned(num_tokens), 65535u));"
 LAUNCHER = """
     struct Launcher {
       Launcher(dim3 grid, dim3 block) : config(configured(grid, block)) {}
@@ -138,6 +146,36 @@ CHANGED = {
         tall_kernel("if (blockIdx.y % 2) return;\nx[blockIdx.y] = 1;"),
         [HEAD, LOOP, "if (block_y % 2) continue;", STORE, CAPPED],
     ),
+    "a parameter that holds the count": (
+        launched(GRID + HOLDING),
+        [LOOP.replace("grid_y", "num_tokens"), STORE, CAPPED_GRID],
+    ),
+    "a parameter that held the count": (
+        launched(f"{GRID}num_tokens -= 1;\n{HOLDING}"),
+        [HEAD, LOOP, STORE, AT_USE.replace("x, 0,", "x, num_tokens,")],
+    ),
+    "a count that the body changes": (
+        tall_kernel("x[blockIdx.y] = --num_tokens;", launch=GRID + HOLDING),
+        [
+            *(HEAD, "const auto num_tokens_start = num_tokens;", LOOP, "auto num_tokens = num_tokens_start;"),
+            *("x[block_y] = --num_tokens;", CAPPED_GRID, HOLDING.replace(");", ", num_tokens);")),
+        ],
+    ),
+    "a return in an inner loop": (
+        tall_kernel("for (int i = 0; i < 4; ++i) if (x[i] > 0) return;\nx[blockIdx.y] = 1;"),
+        [HEAD, LOOP, "{", "for (int i = 0; i < 4; ++i) if (x[i] > 0) goto next_block;", STORE, "next_block:;", CAPPED],
+    ),
+    "an attribute that only one definition of a macro sets": (
+        launched(
+            f"{GRID}ALLOW(kernel, 9);\n{LAUNCH}",
+            "#if A\n#define ALLOW(k, n) cudaFuncSetAttribute(k, size, n)\n#else\n#define ALLOW(k, n) (void)n\n#endif",
+        ),
+        [HEAD, LOOP, STORE, CAPPED_GRID, LAUNCH.replace(");", ", num_tokens);")],
+    ),
+    "a return of a call": (
+        tall_kernel("if (blockIdx.y) return clear(x);", "__device__ void clear(float* x) { *x = 0; }"),
+        [HEAD, LOOP, "if (block_y) { clear(x); continue; }", CAPPED],
+    ),
     "a barrier that no continue skips": (
         tall_kernel("__shared__ float s;\nif (blockIdx.y % 2) return;\ns = 1;\n__syncthreads();\nx[blockIdx.y] = s;"),
         [
@@ -202,11 +240,11 @@ CHANGED = {
     "a 64-bit count": (counted(), [*WIDE, STORE, *WIDE_LAUNCH]),
     "a 64-bit count at the launch": (
         counted(launch=f"kernel<<<dim3(1, {COUNT}), 256>>>({GIVEN});"),
-        [*WIDE, STORE, f"kernel<<<dim3(1, {WIDE_CAP}), 256>>>({GIVEN}, {COUNT});"],
+        [*WIDE, STORE, f"const dim3 kernel_grid(1, {WIDE_CAP});", NAMED],
     ),
     "a 64-bit count in a grid that the host reads": (
         counted(above="#include <algorithm>", launch=f"dim3 grid(1, {COUNT});\nreserve(grid.y);\n{LAUNCH}"),
-        [*WIDE, STORE, f"kernel<<<dim3(grid.x, std::min<int64_t>({COUNT}, 65535), grid.z), 256>>>({GIVEN}, {COUNT});"],
+        [*WIDE, STORE, f"const dim3 kernel_grid(grid.x, std::min<int64_t>({COUNT}, 65535), grid.z);", NAMED],
     ),
     "a 64-bit count in a helper, a local and a minimum": (
         counted("int at = row();\nx[at] = min(blockIdx.y, 7u);", "__device__ unsigned row() { return blockIdx.y; }"),
@@ -264,6 +302,10 @@ NO_FIX = {
     "a barrier in a helper after a return": (
         tall_kernel("if (threadIdx.x > blockIdx.y) return;\nmeet();", "__device__ void meet() { __syncthreads(); }"),
         "before a barrier",
+    ),
+    "a return in a macro": (
+        tall_kernel("SKIP(blockIdx.y % 2);\nx[blockIdx.y] = 1;", "#define SKIP(odd) if (odd) return"),
+        "returns inside a macro",
     ),
     "blocks that wait": (tall_kernel("while (atomicAdd((int*)x, 0) < blockIdx.y) {}"), "wait for one another"),
     "the index in assembly": (tall_kernel('int y;\nasm("mov.u32 %0, %%ctaid.y;" : "=r"(y));\nx[y] = 1;'), "%ctaid"),
@@ -423,8 +465,8 @@ def test_the_second_candidate_loops_only_in_launches_that_need_it():
     assert changed_lines(tall_kernel(), GRIDS, 1) == [
         "template <bool strided>",
         HEAD,
-        "for (unsigned block_y = blockIdx.y; block_y < (strided ? grid_y : blockIdx.y + 1);"
-        " block_y += strided ? gridDim.y : 1) {",
+        "for (unsigned block_y = blockIdx.y; block_y < (strided ? grid_y : blockIdx.y + 1);",
+        "block_y += strided ? gridDim.y : 1) {",
         STORE,
         "if (num_tokens > 65535) {",
         CAPPED.replace("kernel", "kernel<true>"),
