@@ -46,6 +46,8 @@ class Unit:
     hip: bool
     text: str | None = None
     """Set for a made-up file, which is to stand at `path`."""
+    stand_ins: tuple[tuple[str, str], ...] = ()
+    """Headers that are not installed, each with the text that takes its place."""
 
 
 @dataclass(frozen=True)
@@ -59,9 +61,9 @@ class Built:
 class BuildError(Exception):
     """One line. `missing` says that the code is not to blame: a header, the compiler, time or memory was lacking."""
 
-    def __init__(self, message: str, missing: bool = False) -> None:
+    def __init__(self, message: str, missing: bool = False, header: str | None = None) -> None:
         super().__init__(message)
-        self.missing = missing
+        self.missing, self.header = missing, header
 
 
 class Builder:
@@ -142,7 +144,10 @@ class Builder:
         command = [program, "-c", "-O3", "-w", *options, *(word for flag in flags for word in flag.words())]
         with tempfile.TemporaryDirectory(prefix="kpatch-", ignore_cleanup_errors=True) as name:
             shadow = Shadow(Path(name), copies | files, folders)
-            status, output = self._run([*command, shadowed(path), "-o", "unit.o"], shadow.folder, path)
+            for header, text in unit.stand_ins:
+                (shadow.folder / header).write_text(text)
+            searched = ["-isystem", "."] if unit.stand_ins else []
+            status, output = self._run([*command, *searched, shadowed(path), "-o", "unit.o"], shadow.folder, path)
             if status:
                 raise _failure(status, output, shadow, path)
             read = {_unescape(name) for name in _ENTERED.findall(_kept(shadow, "*.cui", "*.cpp?.ii"))}
@@ -252,7 +257,7 @@ def _failure(status: int, output: str, shadow: Shadow, path: Path) -> BuildError
         library = re.match(r"cu(?:blas|sparse|solver|rand|fft|dnn)|nccl", name)
         advice = f"install {library[0]}, " if library else ""
         advice += "set include-dirs in kpatch.toml or [tool.kpatch], or provide a compile_commands.json"
-        return BuildError(f"{place}: cannot find {name}; {advice}", missing=True)
+        return BuildError(f"{place}: cannot find {name}; {advice}", missing=True, header=name)
     message = message.replace(f"{shadow.folder}/", "").replace(shadowed(Path("/")), "/")
     return BuildError(f"{place}: {' '.join(message.split())[:300]}")
 

@@ -11,7 +11,7 @@ from patcher.verify.cuda import orderings
 from patcher.verify.cuda.building import Builder, BuildError, Built, Unit
 from patcher.verify.cuda.changes import Change, instantiations
 from patcher.verify.cuda.jobs import Line
-from patcher.verify.cuda.units import unit_of, units_for
+from patcher.verify.cuda.units import unit_of, units_for, with_header
 from patcher.verify.verdicts import Evidence, Verdict
 
 HIP_TARGETS = ("gfx90a", "gfx1030")
@@ -48,6 +48,7 @@ class Compilation:
         self._launchers(unit, HIP_TARGETS[0] if unit.hip else target)
         if not unit.hip:
             self._read_orderings([pair, *self._other_branches(pair, target)])
+        self.notes += [f"{header} is not installed, and made-up declarations stood in" for header, _ in unit.stand_ins]
         if unit.text and self.change.original.function.template:
             self.notes.append("no file that compiles instantiates it, so its template arguments are made up")
         return pair
@@ -62,6 +63,22 @@ class Compilation:
             verdict = Verdict.UNCHECKED if error.missing else Verdict.REJECTED
             raise Settled(verdict, f"it does not compile for {target}: {error}") from None
 
+    def _completed(self, unit: Unit, target: str) -> Unit:
+        """With the headers that the original needs. Where a stand-in is not enough, its header is the cause."""
+        cause: BuildError | None = None
+        while True:
+            try:
+                self.builder.build(unit, self.change.overlays[0], target)
+                return unit
+            except BuildError as error:
+                if error.header is None:
+                    raise cause or error from None
+                with self.lock:
+                    completed = with_header(self.change.before.cuda, self.change.original, unit, error.header)
+                if completed is None:
+                    raise
+                cause, unit = error if completed.stand_ins != unit.stand_ins else cause, completed
+
     def _first_with_the_kernel(self, nvidia: str) -> Pair:
         kernel, reasons = self.change.original, list[str]()
         with self.lock:
@@ -71,6 +88,7 @@ class Compilation:
             try:
                 for overlay in self.change.overlays:
                     self.builder.start(unit, overlay, targets[0])
+                unit = self._completed(unit, targets[0])
                 code = self.builder.build(unit, self.change.overlays[0], targets[0]).ptx
                 if (
                     (kernel.id.name in code or not kernel.function.is_kernel)
@@ -90,7 +108,7 @@ class Compilation:
             units = [replace(unit_of(self.change.before.cuda, path), hip=done.hip) for path in paths]
         for unit in units:
             try:
-                self._both(unit, target)
+                self._both(self._completed(unit, target), target)
             except BuildError as error:
                 raise Settled(Verdict.UNCHECKED, f"the original {shown(unit.path)} does not compile: {error}") from None
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from codemods.cuda.analysis import Analysis, Kernel
@@ -10,9 +11,11 @@ from codemods.cuda.sources import Sources
 from codemods.cuda.values import Op
 from patcher.discovery import build_root
 from patcher.verify.cuda.building import Unit
+from patcher.verify.cuda.stand_ins import library_of, names_of, stand_in
 
 _COMPILED = (".cu", ".hip", ".cpp", ".cc", ".cxx")
 _MAX_INCLUDERS = 3
+_MAX_LEVELS = 3
 
 
 def is_hip(sources: Sources, path: Path) -> bool:
@@ -31,6 +34,19 @@ def unit_of(analysis: Analysis, path: Path, text: str | None = None) -> Unit:
     folders = tuple(dict.fromkeys(filter(None, closure.values())))
     made_up = path.with_name(f"kpatch_{path.stem}{'.hip' if hip else '.cu'}")
     return Unit(made_up if text else path, build_root(path), tuple(closure), folders, hip, text)
+
+
+def with_header(analysis: Analysis, kernel: Kernel, unit: Unit, header: str) -> Unit | None:
+    """`unit` with a way to a header that the compiler missed: a folder just above it, or a stand-in."""
+    above = unit.path.parents[:-2][:_MAX_LEVELS]
+    folders = (folder for parent in above for folder in (parent, parent / "include"))
+    if folder := next((f for f in folders if f not in unit.include_dirs and (f / header).is_file()), None):
+        return replace(unit, include_dirs=(*unit.include_dirs, folder))
+    library = None if unit.hip or header in dict(unit.stand_ins) else library_of(header)
+    if library is None or any(names_of(library, own.syntax.text) for own in kernel.views[0].trace.functions):
+        return None
+    text = stand_in(library, (analysis.sources.file(path).bare for path in unit.headers))
+    return replace(unit, stand_ins=(*unit.stand_ins, (header, text)))
 
 
 def units_for(analysis: Analysis, kernel: Kernel) -> Iterator[Unit]:
