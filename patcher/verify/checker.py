@@ -110,7 +110,7 @@ class Checker:
             result = self.run(job)
             if result.evidence.verdict is Verdict.REJECTED:
                 return result.evidence
-            best = result.evidence if best is None or result.evidence.verdict > best.verdict else best
+            best = result.evidence if best is None else _better(best, result.evidence)
             uncompiled.difference_update(*(plan.reached[index] for index in result.compiled))
             unrun.difference_update(*(plan.reached[index] for index in result.ran))
             if best.verdict >= goal and not (unrun if goal is Verdict.VERIFIED else uncompiled):
@@ -145,6 +145,14 @@ def open_checker(policy: Policy, wanted: int) -> Iterator[Checker]:
         return
     with Pool(wanted) as pool, closing(Checker(pool, policy)) as checker:
         yield checker
+
+
+def _better(first: Evidence, second: Evidence) -> Evidence:
+    """The stronger verdict, with what every launch that compiled showed of the machine code."""
+    compiled = [evidence for evidence in (first, second) if evidence.verdict >= Verdict.COMPILED]
+    same_code = bool(compiled) and all(evidence.same_code for evidence in compiled)
+    best = second if second.verdict > first.verdict else first
+    return replace(best, same_code=same_code, too_slow=first.too_slow or second.too_slow)
 
 
 def _capped(evidence: Evidence, verdict: Verdict, verb: str, missed: set[Line]) -> Evidence:

@@ -77,6 +77,14 @@ class Trial:
     def patched_calls(self) -> list[Call]:
         return [call for call in (self.patched, self.unseen, *self.others) if call]
 
+    @property
+    def is_as_before(self) -> bool:
+        """Whether the patched launch is the original's, with any added flag off."""
+        before, after = self.original, self.patched
+        shared = all(after.scalars.get(name) == value for name, value in before.scalars.items())
+        widens = any(value is True for name, value in after.scalars.items() if name not in before.scalars)
+        return shared and not widens and (before.grid, before.options) == (after.grid, after.options)
+
 
 @dataclass(frozen=True)
 class Placement:

@@ -12,6 +12,7 @@ from codemods.core.integers import GRID_YZ_LIMIT
 from codemods.messages import AXES
 from codemods.priors.model import SizeModel
 from codemods.triton.analysis import Kernel
+from codemods.triton.gate import FLAG
 from codemods.triton.host import Frame, Host
 from codemods.triton.launches import Launch
 from codemods.triton.modules import Project
@@ -19,11 +20,12 @@ from codemods.triton.passing import argument_nodes
 from codemods.triton.ranked import lowered, oversized
 from codemods.triton.syntax import dotted
 from codemods.triton.tensors import stride_source
-from codemods.triton.values import Op, Symbol, ancestors
+from codemods.triton.values import Op, Symbol, ancestors, without_conditions
 from patcher.verify.concrete import Span
 from patcher.verify.jobs import Call, Column, HostCode, Scalar, Trial
 from patcher.verify.plan.ranges import Inputs, OpenLaunch, Ranges
 from patcher.verify.plan.sketch import Sketch, Sketcher
+from patcher.verify.plan.spans import as_counts, spanned
 from patcher.verify.plan.uses import Kind, Uses
 from patcher.verify.plan.valuation import Unknown, Valuation
 
@@ -58,11 +60,17 @@ class Pairing:
     def call(self, sketch: Sketch) -> Call:
         """Expressions that the patch changed may ask for sizes of tensors, which only the sketch knows."""
         rough, valuation = self._rough_call(sketch), self._valuation(sketch)
-        changed = self.changed_arguments(sketch.scenario.launch)
+        changed = _gate(valuation.launch) | self.changed_arguments(sketch.scenario.launch)
         exact = {
             n: self._evaluate(changed[n], self._kinds[n], sketch, valuation) for n in changed if n in rough.scalars
         }
         return replace(rough, scalars={**rough.scalars, **exact})
+
+    def _original_call(self, sketch: Sketch) -> Call:
+        """An earlier patch may have given the original a gate."""
+        gate = _gate(sketch.valuation.launch)
+        exact = {name: self._evaluate(node, Kind.FLAG, sketch, sketch.valuation) for name, node in gate.items()}
+        return Call(tuple(sketch.inputs.grid), {**sketch.inputs.scalars, **exact}, sketch.valuation.options())
 
     def _rough_call(self, sketch: Sketch) -> Call:
         valuation, known = self._valuation(sketch), sketch.inputs.scalars
@@ -78,9 +86,8 @@ class Pairing:
         return Call(valuation.grid() or tuple(sketch.inputs.grid), scalars, valuation.options())
 
     def ranges(self, sketch: Sketch) -> Ranges:
-        return self.ranges_of(
-            self._rough_call(sketch), sketch.inputs.columns, self.caps_grid and max(sketch.inputs.grid[1:]) > 1
-        )
+        loops = any(sketch.inputs.grid[axis] > 1 for axis in self._capped_axes)
+        return self.ranges_of(self._rough_call(sketch), sketch.inputs.columns, loops)
 
     def ranges_of(self, call: Call, columns: Mapping[str, tuple[Column, ...]], loops: bool = False) -> Ranges:
         """Of the patched kernel, with its added flags left open, since trials run both of their arms."""
@@ -90,12 +97,12 @@ class Pairing:
         return Ranges(self._opened[0], Inputs(call.grid, call.scalars, columns, open_flags))
 
     def _defaulted(self, call: Call) -> list[str]:
-        return [n for n in self.added if n in self.patched.function.defaults and isinstance(call.scalars.get(n), bool)]
+        flags = (name for name in self.patched.function.defaults if name in self.added or name == FLAG)
+        return [name for name in flags if isinstance(call.scalars.get(name), bool)]
 
     def trial(self, sketch: Sketch, like: Trial | None = None) -> Trial:
         """With `like`, the buffers keep its sizes."""
-        original = Call(tuple(sketch.inputs.grid), sketch.inputs.scalars, sketch.valuation.options())
-        patched, columns = self.call(sketch), sketch.inputs.columns
+        original, patched, columns = self._original_call(sketch), self.call(sketch), sketch.inputs.columns
         if like:
             buffers = {name: replace(buffer, columns=columns.get(name, ())) for name, buffer in like.buffers.items()}
         else:
@@ -103,10 +110,11 @@ class Pairing:
         return Trial(buffers, original, patched, self.unseen(patched))
 
     def compared(self, sketch: Sketch) -> Trial:
-        """A trial that also forces a capped grid through many trips, and calls the kernel as the original is called."""
+        """A trial that also forces a loop or a fold, in both widths, and calls the kernel as the original is called."""
         trial, lowered = self.trial(sketch), self.lowered(sketch)
         kept = {name: value for name, value in trial.patched.scalars.items() if name not in self.added}
-        return replace(trial, others=(*lowered, replace(trial.original, scalars=kept))) if lowered else trial
+        wide = filter(None, map(self.unseen, lowered[:1]))
+        return replace(trial, others=(*lowered, *wide, replace(trial.original, scalars=kept))) if lowered else trial
 
     def lowered(self, sketch: Sketch) -> list[Call]:
         if not self.caps_grid:
@@ -114,7 +122,8 @@ class Pairing:
         own = sketch.valuation
         variants = (Valuation(own.opened, replace(own.scenario, cap=cap)) for cap in (1, 2))
         calls = (self.call(replace(sketch, valuation=valuation)) for valuation in variants)
-        return [call for call in calls if call.grid != tuple(sketch.inputs.grid)]
+        # A fold is the same under either cap.
+        return list({call.grid: call for call in calls if call.grid != tuple(sketch.inputs.grid)}.values())
 
     @cached_property
     def _oversized(self) -> list[Counter[int]]:
@@ -125,15 +134,14 @@ class Pairing:
             for found in (oversized(k, SizeModel(), possible=True) for k in kernels)
         ]
 
-    @cached_property
+    @property
     def caps_grid(self) -> bool:
-        before, after = (counts.total() for counts in self._oversized)
-        # A cap that is itself too high has to be seen too, so that the launch past the limit can reject it.
-        return after < before or _caps(self.patched, *AXES) > _caps(self.sketcher.kernel, *AXES)
+        return bool(self._capped_axes)
 
     @cached_property
     def _capped_axes(self) -> set[int]:
         before, after = self._oversized
+        # A cap that is itself too high has to be seen too, so that the launch past the limit can reject it.
         newly_capped = (axis for axis in AXES if _caps(self.patched, axis) > _caps(self.sketcher.kernel, axis))
         return {*(before - after), *newly_capped}
 
@@ -151,8 +159,11 @@ class Pairing:
         launch = valuation.launch
         assert launch.site is not None
         frame = Frame(launch.site.module, launch.site.scope, dict(launch.variables))
+        facts = _facts(sketch)
+        absent = {"None", *(text for text, fact in facts.items() if ast.unparse(fact) == "None")}
+        known = _substituted(as_counts(node, absent), facts)
         try:
-            found: Scalar = valuation.of(Host(self.project).value(_substituted(node, _facts(sketch)), frame), kind)
+            found: Scalar = valuation.of(Host(self.project).value(known, frame), kind)
         except Unknown:
             raise Unplannable(f"the launch passes {ast.unparse(node)}, which could not be worked out") from None
         return found
@@ -179,6 +190,10 @@ def _passed(launch: Launch) -> dict[str, ast.expr]:
     return argument_nodes(launch) if launch.site else {}
 
 
+def _gate(launch: Launch) -> dict[str, ast.expr]:
+    return {name: node for name, node in _passed(launch).items() if name == FLAG}
+
+
 def _facts(sketch: Sketch) -> dict[str, ast.expr]:
     """What the expressions of the original launch come to, and the sizes that its tensors must then have."""
     launch, scalars = sketch.valuation.launch, sketch.inputs.scalars
@@ -201,7 +216,7 @@ def _facts(sketch: Sketch) -> dict[str, ast.expr]:
                     facts[f"{text}.stride({source.data})"] = step
                     facts[f"{text}.size({source.data})"] = _count(extent, step, sketch, tensor)
         elif scalars[name] is None:
-            facts[f"{text} is None"] = True
+            facts[f"{text} is None"], facts[text] = True, None
         elif isinstance(scalars[name], int):
             facts[text] = scalars[name]
     return {text: ast.Constant(value) for text, value in facts.items()}  # type: ignore[arg-type]
@@ -230,6 +245,8 @@ def _substituted(node: ast.expr, replacements: dict[str, ast.expr]) -> ast.expr:
 def _operands(node: ast.AST) -> Iterator[tuple[ast.expr, bool]]:
     """The variables that an expression reads, and whether each is used as a tensor."""
     match node:
+        case _ if tensors := spanned(node):
+            yield from ((tensor, True) for tensor in tensors if not isinstance(tensor, ast.Constant))
         case ast.Call(func=ast.Attribute(value=owner, attr="numel" | "size" | "stride")):
             yield owner, True
         case (
@@ -237,7 +254,7 @@ def _operands(node: ast.AST) -> Iterator[tuple[ast.expr, bool]]:
             | ast.Compare(left=owner, ops=[ast.Is() | ast.IsNot()])
         ):
             yield owner, True
-        case ast.Call(func=function, args=arguments) if dotted(function) in ("max", "min", "abs"):
+        case ast.Call(func=function, args=arguments) if dotted(function) in ("max", "min", "abs", "triton.cdiv"):
             for argument in arguments:
                 yield from _operands(argument)
         case ast.Name() | ast.Attribute() | ast.Subscript() | ast.Call():
@@ -247,6 +264,8 @@ def _operands(node: ast.AST) -> Iterator[tuple[ast.expr, bool]]:
                 yield from _operands(child)
 
 
-def _caps(kernel: Kernel, *axes: int) -> int:
-    sizes = (launch.grid[axis] for launch in kernel.launches if launch.grid for axis in axes)
-    return sum(value.op is Op.MIN for value in ancestors(sizes))
+def _caps(kernel: Kernel, axis: int) -> int:
+    """How many launches fold an axis, and how many times they cap it."""
+    sizes = (launch.grid[axis] for launch in kernel.launches if launch.grid)
+    folds = sum(axis in own.binding.folded for own in lowered(kernel))
+    return folds + sum(value.op is Op.MIN for value in ancestors(sizes, without_conditions))

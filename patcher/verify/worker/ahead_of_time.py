@@ -1,6 +1,7 @@
 """With no GPU: compiling both versions for one NVIDIA and one AMD target."""
 
 import inspect
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -13,7 +14,8 @@ from triton.compiler import ASTSource
 from patcher.verify.jobs import Buffer, Call, Job
 from patcher.verify.messages import Machine
 from patcher.verify.verdicts import Verdict
-from patcher.verify.worker.compiling import compile_both
+from patcher.verify.worker import machine_code
+from patcher.verify.worker.compiling import compile_both, keeps_code, versions
 from patcher.verify.worker.loading import load, scalar_arguments, triton_dtype
 from patcher.verify.worker.orderings import check_orderings
 from patcher.verify.worker.stages import COMPILE_SECONDS, Progress
@@ -36,6 +38,13 @@ def check(job: Job, machine: Machine, progress: Progress) -> None:
     if targets := [name for name in TARGETS if compiled[name]]:
         progress.note(verdict=Verdict.COMPILED, reason=f"compiled for {' and '.join(targets)}, not run: {machine.lack}")
         progress.result = replace(progress.result, compiled=frozenset().union(*compiled.values()))
+        progress.stage("comparing machine code", COMPILE_SECONDS)
+        trials_for = {name: [job.trials[index] for index in compiled[name]] for name in TARGETS}
+        same = all(keeps_code(partial(compile_for, TARGETS[n]), original, patched, trials_for[n]) for n in targets)
+        pairs = (versions(partial(compile_for, TARGETS["sm_90"]), original, patched, t) for t in trials_for["sm_90"])
+        has_budget = math.isfinite(job.max_slowdown)
+        too_slow = has_budget and not same and any(machine_code.needs_more(*pair) for pair in pairs)
+        progress.note(same_code=same, too_slow=too_slow)
 
 
 def compile_for(target: Any, kernel: Any, call: Call, buffers: Mapping[str, Buffer]) -> Any:

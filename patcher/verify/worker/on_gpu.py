@@ -1,7 +1,6 @@
 """The checks of one job on a GPU: compile, compare, time, witness."""
 
 import math
-import re
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,11 +8,11 @@ from typing import Any
 import torch
 import triton
 
-from patcher.verify.jobs import Call, Job, Trial
+from patcher.verify.jobs import Job, Trial
 from patcher.verify.messages import Machine
 from patcher.verify.verdicts import Verdict
 from patcher.verify.worker import timing
-from patcher.verify.worker.compiling import compile_both
+from patcher.verify.worker.compiling import compile_both, keeps_code
 from patcher.verify.worker.loading import load
 from patcher.verify.worker.memory import allocate, prepare
 from patcher.verify.worker.racing import Race
@@ -22,7 +21,6 @@ from patcher.verify.worker.stages import COMPILE_SECONDS, RUN_SECONDS, Progress,
 from patcher.verify.worker.witnessing import run_oversized, run_witness
 
 _LONG_ENOUGH_WITH_HOST = 1000  # microseconds
-_COMMENTS = re.compile(r"//.*|;.*(?<!;)$", re.MULTILINE)
 
 if hasattr(triton, "set_allocator"):
     # Descriptors that a kernel makes itself need scratch memory.
@@ -54,6 +52,8 @@ class _Checks:
         if compiled:
             self.progress.result = replace(self.progress.result, compiled=compiled)
             self.progress.note(verdict=Verdict.COMPILED, reason=None)
+            self.progress.stage("comparing machine code", COMPILE_SECONDS)
+            self.progress.note(same_code=self._keeps_code(*(self.job.trials[index] for index in compiled)))
         return bool(compiled)
 
     def compare(self) -> bool:
@@ -80,11 +80,8 @@ class _Checks:
         if trial.recording:
             self.progress.remark("compared on recorded launches")
 
-    def _same_code(self, trial: Trial, call: Call) -> bool:
-        versions = (prepare(self.original, trial.original, trial.buffers), prepare(self.patched, call, trial.buffers))
-        before, after = (_COMMENTS.sub("", v.asm.get("ptx") or v.asm["amdgcn"]).split() for v in versions)
-        shared = all(call.scalars.get(name) == value for name, value in trial.original.scalars.items())
-        return bool(before == after) and shared and trial.original.grid == call.grid and not self.job.always_time
+    def _keeps_code(self, *trials: Trial) -> bool:
+        return keeps_code(prepare, self.original, self.patched, trials)
 
     def time(self) -> bool:
         job = self.job
@@ -105,7 +102,7 @@ class _Checks:
         progress, job = self.progress, self.job
         if not self._compiles(trial):
             return False
-        same = self._same_code(trial, trial.patched)
+        same = not job.always_time and self._keeps_code(trial)
         if same and not job.host_code:
             timing.note_same_code(progress)
             return True

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+import triton
 
 from patcher.verify import ratios
 from patcher.verify.jobs import HostCode, Trial
@@ -101,7 +102,7 @@ def host_microseconds(code: HostCode, original: Any, patched: Any, trial: Trial)
     tensor = torch.empty((1,) * 8)
     names = {name: tensor if value is None else value for name, value in code.names.items()}
     timers = [
-        timeit.Timer(code.expression, globals=names),
+        timeit.Timer(code.expression, globals={**names, "triton": triton}),
         timeit.Timer(dispatch(patched, trial.patched, trial.buffers)),
         timeit.Timer(dispatch(original, trial.original, trial.buffers)),
     ]

@@ -80,6 +80,9 @@ class _Run:
         skip = {name: buffer.before for name, buffer in buffers.items()}
         return self.reference.wrong(memory.run(kernel, call, self.reference.initial | moved), self.compared, skip)
 
+    def _blamed(self, wrong: list[str]) -> list[str]:
+        return [name for name in wrong if name not in self.witness.racing]
+
     def _leave_out(self, names: list[str]) -> None:
         self.compared = [name for name in self.compared if name not in names]
         if not self.compared:
@@ -95,7 +98,7 @@ class _Run:
             far, memory = witness.far, self.space.lay_out(witness.far, True, scope)
             self.progress.stage(f"running the patch on {witness.description}", RUN_SECONDS, blames_patch=True)
             wrong = self._wrong(self.patched, far.trial.patched, far, memory)
-            if blamed := [name for name in wrong if name not in witness.racing]:
+            if blamed := self._blamed(wrong):
                 raise Rejected(f"the patch is still wrong in {blamed[0]} on {witness.description}")
             if not right_at_edge:
                 raise Inconclusive("the kernel's results depend on where its data lies")
@@ -111,10 +114,10 @@ class _Run:
         self.progress.stage("running the patch just under its 32-bit limit", RUN_SECONDS)
         with ExitStack() as scope:
             memory = self.space.lay_out(edge, True, scope)
-            if self._wrong(self.patched, edge.trial.unseen, edge, memory):
+            if self._blamed(self._wrong(self.patched, edge.trial.unseen, edge, memory)):
                 return False
             self.progress.stage("running the patch just under its 32-bit limit", RUN_SECONDS, blames_patch=True)
-            if wrong := self._wrong(self.patched, edge.trial.patched, edge, memory):
+            if wrong := self._blamed(self._wrong(self.patched, edge.trial.patched, edge, memory)):
                 raise Rejected(f"the launch chooses 32 bits at a size where {wrong[0]} comes out wrong")
         return True
 
