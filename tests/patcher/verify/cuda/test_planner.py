@@ -219,7 +219,7 @@ def test_a_loop_is_tried_under_low_caps_and_past_the_limit_on_each_axis(plan, ca
         assert (trial.patched.program in looping) == (candidate == 0)
     for axis, trial in zip((1, 2), job.oversized, strict=True):
         assert trial.original.grid[axis] > trial.patched.grid[axis] == GRID_YZ_LIMIT
-        assert (trial.patched.scalars["grid_y"], trial.patched.scalars["num_tokens"]) == trial.original.grid[1:]
+        assert (trial.patched.scalars["grid_y"], trial.patched.scalars["num_rows"]) == trial.original.grid[1:]
 
 
 def test_a_flag_starts_at_zero_and_its_blocks_run_together(plan):
