@@ -9,7 +9,7 @@ from codemods.core.integers import GRID_YZ_LIMIT
 from codemods.patches import Edit, NoFix
 from codemods.triton.gate_site import spelled
 from codemods.triton.launches import Launch, Site
-from codemods.triton.passing import argument_nodes, function_axes, grid_definitions, is_current
+from codemods.triton.passing import argument_nodes, arguments_at, function_axes, grid_definitions, is_current
 from codemods.triton.syntax import dotted
 from codemods.triton.values import Op, ancestors, without_conditions
 
@@ -39,7 +39,7 @@ class Grid:
                 raise NoFix(f"its file gives `{name}` another meaning")
         found = function_axes(definitions[0]) if len(definitions) == 1 else None
         is_own = not isinstance(grid, ast.Name) or (
-            bool(found) and _readers(self.site, grid.id, definitions[0]) <= {other.grid for other in alike}
+            found is not None and _is_unshared(self.site, grid.id, definitions[0], alike)
         )
         is_function = any(isinstance(own, ast.Lambda | ast.FunctionDef) for own in definitions)
         self._meta, self._made, self._rest = found[0] if found else None, None, list[str]()
@@ -109,7 +109,8 @@ def _is_shape(grid: ast.expr) -> bool:
 
 def _operand(text: str) -> str:
     """For one side of a comparison or of a conditional."""
-    is_loose = isinstance(ast.parse(f"({text})", mode="eval").body, ast.IfExp | ast.BoolOp | ast.Compare)
+    node = ast.parse(f"({text})", mode="eval").body
+    is_loose = isinstance(node, ast.IfExp | ast.BoolOp | ast.Compare | ast.NamedExpr)
     return f"({text})" if is_loose else text
 
 
@@ -134,7 +135,8 @@ def _lengths(launch: Launch, definitions: list[ast.AST], axis: int) -> tuple[int
         return axis + 1, True
     if min(lengths, default=0) <= axis:
         raise NoFix("its grid does not have that axis on every path")
-    return min(lengths), len(lengths) > 1
+    # A list may have been appended to.
+    return min(lengths), len(lengths) > 1 or any(isinstance(arm, ast.List) for arm in arms)
 
 
 def _as_int(count: Count, launch: Launch, axis: int) -> Count:
@@ -144,17 +146,36 @@ def _as_int(count: Count, launch: Launch, axis: int) -> Count:
     return replace(count, argument=f"int({count.argument})") if unknown else count
 
 
+def _is_unshared(site: Site, name: str, definition: ast.AST, alike: Collection[Site]) -> bool:
+    """Whether a grid can be changed where it is made: all that read it are launches that want the same change."""
+    readers = _readers(site, name, definition)
+    sites = [other for other in alike if other.grid in readers]
+    if len(sites) < len(readers) or any(grid_definitions(other) != [definition] for other in sites):
+        return False
+    if not isinstance(definition, ast.Lambda | ast.FunctionDef):
+        return all(is_current(definition, other) for other in sites)
+    # A function may give each launch another count, out of that launch's arguments.
+    keys = {node.value for node in ast.walk(definition) if isinstance(node, ast.Constant)}
+    passed = (arguments_at(other, kernel) for other in sites for kernel in other.kernels)
+    return len({tuple((key, ast.dump(own[key])) for key in sorted(own) if key in keys) for own in passed}) == 1
+
+
 def _readers(site: Site, name: str, definition: ast.AST) -> set[ast.expr]:
     """The reads of a variable that may see one definition of it."""
-    start = getattr(definition, "lineno", 0)
-    body = getattr(site.scope, "body", [])
-    end = min(
-        (s.lineno for s in site.module.bindings(site.scope)[name] if s.lineno > start and s in body), default=2**31
-    )
-    reads = (
-        n for n in ast.walk(site.scope) if isinstance(n, ast.Name) and n.id == name and isinstance(n.ctx, ast.Load)
-    )
-    return {read for read in reads if start <= read.lineno < end}
+    start, body = getattr(definition, "lineno", 0), getattr(site.scope, "body", [])
+    later = (s for s in site.module.bindings(site.scope)[name] if s.lineno > start and s in body)
+    end = min((statement.end_lineno or 0 for statement in later), default=2**31)
+
+    def reads(root: ast.AST) -> set[ast.expr]:
+        return {n for n in ast.walk(root) if isinstance(n, ast.Name) and n.id == name and isinstance(n.ctx, ast.Load)}
+
+    found = {read for read in reads(site.scope) if start <= read.lineno <= end}
+    # A closure, or a loop's next trip, may read it from a line above.
+    for node in ast.walk(site.scope):
+        is_around = isinstance(node, ast.For | ast.While) and node.lineno <= start <= (node.end_lineno or 0)
+        if is_around or (isinstance(node, ast.FunctionDef | ast.Lambda) and node is not site.scope):
+            found |= reads(node)
+    return found
 
 
 def _count(node: ast.expr, meta: str | None, launch: Launch) -> Count:

@@ -3,6 +3,7 @@
 The fix loops over the axis inside the kernel, or folds it into x. Either stays one launch, as a CUDA graph needs.
 """
 
+import ast
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -40,9 +41,9 @@ class _Rewrite:
     def __init__(self, project: Project, kernel: Kernel, sites: Mapping[Site, list[int]], folds: bool) -> None:
         launches = {launch.site: launch for launch in kernel.launches}
         self.kernel, self._folds = kernel, folds
-        self._grids = [Grid(launches[s], own, [o for o in sites if sites[o] == own]) for s, own in sites.items()]
-        formulas = {axis: count.formula for grid in self._grids for axis, count in grid.counts.items()}
-        if any(count.formula != formulas[axis] for grid in self._grids for axis, count in grid.counts.items()):
+        self.grids = [Grid(launches[s], own, [o for o in sites if sites[o] == own]) for s, own in sites.items()]
+        formulas = {axis: count.formula for grid in self.grids for axis, count in grid.counts.items()}
+        if any(count.formula != formulas[axis] for grid in self.grids for axis, count in grid.counts.items()):
             raise NoFix("its launches divide that axis by different tile sizes")
         # Kernels that one launch picks from are passed the same names.
         peers = [peer for site in sites for peer in site.kernels]
@@ -61,7 +62,7 @@ class _Rewrite:
         yield add_parameters(self.kernel.function, dict.fromkeys(names.values(), "None"))
         yield from leave_unspecialized(self.kernel.function, names.values())
         yield from self.body.edits()
-        for grid in self._grids:
+        for grid in self.grids:
             edits, counts = grid.folded() if self._folds else grid.capped()
             yield from edits
             yield add_arguments(grid.site.module.source, grid.site.call, {names[a]: counts[a] for a in counts})
@@ -75,8 +76,7 @@ def run(project: Project, kernels: Sequence[Kernel], request: Request) -> Iterat
         try:
             changed |= {own.kernel: own.functions for own in _plan(project, together, sites, request)[-1]}
         except NoFix as reason:
-            listed = (replace(own, no_fix=str(reason)) for k in together for own in _findings(k, found.get(k, {})))
-            yield Patch(RULE, tuple(listed), tuple(kernel.function.id for kernel in together), ())
+            yield _refused(together, found, reason)
     edited = set[JitFunction]().union(*changed.values())
 
     def ties(kernel: Kernel) -> set[object]:
@@ -85,11 +85,22 @@ def run(project: Project, kernels: Sequence[Kernel], request: Request) -> Iterat
 
     for group in grouped(kernels, ties):
         if own := [kernel for kernel in group if kernel in changed]:
+            try:
+                if len(own) > 1:
+                    _plan(project, own, _sites(own, found), request)
+            except NoFix as reason:
+                yield _refused(own, found, reason)
+                continue
             shared = request.shared.union(f.id for k in kernels if k not in own for f in k.flow.functions)
             candidates = request.wanted(_candidates(project, own, _sites(own, found), shared, request))
             listed = (finding for kernel in own for finding in _findings(kernel, found.get(kernel, {})))
             changes = frozenset(function.id for kernel in own for function in changed[kernel])
             yield Patch(RULE, tuple(listed), tuple(k.function.id for k in group), candidates, changes=changes)
+
+
+def _refused(kernels: Sequence[Kernel], found: Mapping[Kernel, Axes], reason: NoFix) -> Patch:
+    listed = (replace(own, no_fix=str(reason)) for k in kernels for own in _findings(k, found.get(k, {})))
+    return Patch(RULE, tuple(listed), tuple(kernel.function.id for kernel in kernels), ())
 
 
 def _launched_together(kernels: Sequence[Kernel], found: Mapping[Kernel, Axes]) -> list[list[Kernel]]:
@@ -119,7 +130,23 @@ def _rewrites(
         pairs = zip(kernel.launches, sites[kernel.function.id], strict=True)
         return {launch.site: axes for launch, axes in pairs if launch.site and axes}
 
-    return [_Rewrite(project, kernel, own(kernel), folds) for kernel in kernels]
+    rewrites = [_Rewrite(project, kernel, own(kernel), folds) for kernel in kernels]
+    _refuse_clashes(rewrites, folds)
+    return rewrites
+
+
+def _refuse_clashes(rewrites: Sequence[_Rewrite], folds: bool) -> None:
+    """A launch or a helper that kernels share is edited once, so they have to ask the same of it."""
+    counts: dict[ast.Call, dict[int, str]] = {}
+    needs: dict[JitFunction, list[str]] = {}
+    for rewrite in rewrites:
+        for grid in rewrite.grids:
+            _, passed = grid.folded() if folds else grid.capped()
+            if counts.setdefault(grid.site.call, passed) != passed:
+                raise NoFix("the kernels that the launch picks from count that axis in different ways")
+        for helper, names in rewrite.body.redirect.helpers.items():
+            if names and needs.setdefault(helper, names) != names:
+                raise NoFix(f"kernels that share {helper.name} need different axes changed")
 
 
 def _plan(
@@ -161,7 +188,7 @@ def _refuse_unsafe(kernel: Kernel, peers: Sequence[Kernel], axes: Sequence[Seque
         raise NoFix("its blocks wait for one another, which could deadlock if they ran in another order")
     if any(isinstance(v.data, str) and _SPECIAL_REGISTERS.search(v.data) for v in kernel.flow.values):
         raise NoFix("it reads the grid in inline assembly")
-    if any(len(s.kernels) > 1 and not (known.issuperset(s.kernels) and names_all_its_kernels(s)) for s in sites):
+    if not all(known.issuperset(site.kernels) and names_all_its_kernels(site) for site in sites):
         raise NoFix("the launch picks its kernel at run time, and not all that it may pick are in sight")
     if any(launch.site and keeps_compiled_kernel(launch.site) for launch in kernel.launches):
         raise NoFix("the compiled kernel is kept for later launches, which an added parameter would break")

@@ -4,14 +4,21 @@ import ast
 import itertools
 import re
 
+from codemods.triton.kernels import JitFunction
 from codemods.triton.launches import Launch, Site
 from codemods.triton.syntax import dotted, scope_statements, walk
 
+_MUTATORS = {"append", "clear", "extend", "insert", "pop", "remove", "reverse", "sort", "update"}
+
 
 def argument_nodes(launch: Launch) -> dict[str, ast.expr]:
-    """Those given by keyword, and by position up to the first `*args`."""
     assert launch.site is not None
-    call, parameters = launch.site.call, launch.kernel.parameters
+    return arguments_at(launch.site, launch.kernel)
+
+
+def arguments_at(site: Site, kernel: JitFunction) -> dict[str, ast.expr]:
+    """Those given by keyword, and by position up to the first `*args`."""
+    call, parameters = site.call, kernel.parameters
     positional = itertools.takewhile(lambda node: not isinstance(node, ast.Starred), call.args)
     keywords = {keyword.arg: keyword.value for keyword in call.keywords if keyword.arg and keyword.arg in parameters}
     return dict(zip(parameters, positional, strict=False)) | keywords
@@ -62,24 +69,45 @@ def is_current(grid: ast.AST, site: Site) -> bool:
     if grid is site.grid or not isinstance(grid, ast.Tuple):
         return grid is site.grid
     bindings = site.module.bindings(site.scope)
-    names = (part.id for part in ast.walk(grid) if isinstance(part, ast.Name))
+    names = {part.id for part in ast.walk(grid) if isinstance(part, ast.Name)}
     loops = (node for node in walk(site.scope) if isinstance(node, ast.For | ast.While))
     around = (loop for loop in loops if loop.lineno <= site.call.lineno <= (loop.end_lineno or 0))
     last = max([site.call.lineno, *(loop.end_lineno or 0 for loop in around)])
-    return not any(grid.lineno <= statement.lineno <= last for name in names for statement in bindings.get(name, []))
+    lines = [statement.lineno for name in names for statement in bindings.get(name, [])]
+    lines += (node.lineno for node in walk(site.scope) if isinstance(node, ast.expr) and _mutated(node) in names)
+    return not any(grid.lineno <= line <= last for line in lines)
+
+
+def _mutated(node: ast.expr) -> str | None:
+    """The variable whose object changes, as in `self.rows = 1`, `sizes.pop()` or `x.unsqueeze_(0)`."""
+    match node:
+        case ast.Attribute(ctx=ast.Store() | ast.Del()) | ast.Subscript(ctx=ast.Store() | ast.Del()):
+            owner = node.value
+        case ast.Call(func=ast.Attribute(value=owner, attr=method)) if method.endswith("_") or method in _MUTATORS:
+            pass
+        case _:
+            return None
+    while isinstance(owner, ast.Attribute | ast.Subscript):
+        owner = owner.value
+    return dotted(owner)
 
 
 def names_all_its_kernels(site: Site) -> bool:
     """Whether all that a launch may pick is spelled out, as in `kernel = a if flag else b`."""
 
-    def options(node: ast.AST | None) -> list[str]:
-        return [*options(node.body), *options(node.orelse)] if isinstance(node, ast.IfExp) else [dotted(node)]
+    def options(node: ast.AST | None) -> list[ast.AST | None]:
+        return [*options(node.body), *options(node.orelse)] if isinstance(node, ast.IfExp) else [node]
 
     target, names = getattr(site.call.func, "value", None), {kernel.name for kernel in site.kernels}
-    parameters = {node.arg for node in walk(site.scope) if isinstance(node, ast.arg)}
     statements = site.module.bindings(site.scope).get(dotted(target), [])
     values = [getattr(statement, "value", None) for statement in statements] or [target]
-    return dotted(target) not in parameters and all(name in names for value in values for name in options(value))
+    picks = [option for value in values for option in options(value)]
+    if len(site.kernels) > 1:
+        parameters = {node.arg for node in walk(site.scope) if isinstance(node, ast.arg)}
+        return dotted(target) not in parameters and all(dotted(pick) in names for pick in picks)
+    # A lone kernel may go by an alias, or be wrapped, as in `kernel = triton.autotune(…)(kernel)`.
+    mentions = [{dotted(node).rpartition(".")[2] for node in ast.walk(pick)} for pick in picks if pick]
+    return len(picks) == 1 or all(own & {*names, dotted(target)} - {""} for own in mentions)
 
 
 def keeps_compiled_kernel(site: Site) -> bool:

@@ -18,10 +18,10 @@ def project_of(files):
     return Project({ROOT / name: text if isinstance(text, bytes) else text.encode() for name, text in named.items()})
 
 
-def patches(files, only=None, possible=False, rules=("int64-offsets",)):
+def patches(files, only=None, possible=False, rules=("int64-offsets",), **wanted):
     project = project_of(files)
     paths = frozenset(ROOT / name for name in only) if only else frozenset(project.files)
-    return find_patches(project, Request(paths, possible), rules)
+    return find_patches(project, Request(paths, possible, **wanted), rules)
 
 
 def findings(files, **options):

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.codemods.snippets import changed_lines, findings, module, patched
+from codemods.request import Form, GridForm
+from tests.codemods.snippets import changed_lines, findings, module, patched, patches
 
 FIXTURES = Path(__file__).parents[2] / "fixtures/triton/grid-stride"
 CASES = sorted(FIXTURES.iterdir())
@@ -24,11 +25,11 @@ def read(folder):
 
 
 def run_all(root, device, sizes, cap=b"65535", stages=range(3)):
-    """Each case as it was, and under both candidates."""
+    """Each case as it was, under its first candidate, and under its last, which is a fold."""
     for case in PATCHED:
         before = read(case / "before")
         for stage in stages:
-            files = patched(before, candidate=stage - 1, **RULES) if stage else {}
+            files = patched(before, candidate=1 - stage, **RULES) if stage else {}
             (folder := root / f"{case.name}-{stage}").mkdir()
             for name, data in (before | files).items():
                 text = data.replace(b"65535", cap)
@@ -72,7 +73,7 @@ def test_is_patched_to_the_expected_text_and_then_left_alone(case):
     before, rules = read(case / "before"), ["grid-stride", "int64-offsets"]
     assert before | patched(before, **RULES) == read(case / "after")
     assert findings(read(case / "after"), rules=rules) == []
-    assert findings(before | patched(before, candidate=1, **RULES), rules=rules) == []
+    assert findings(before | patched(before, candidate=-1, **RULES), rules=rules) == []
 
 
 @each(PATCHED)
@@ -117,10 +118,8 @@ def launching(body="tl.store(x_ptr + tl.program_id(1), 0)", launch="kernel[(1, n
         (launching("tl.store(x_ptr, pid(1))", before="from triton.language import program_id as pid\n"), "uses pid"),
         (launching("tl.warp_specialize(row, ())", before=ROW), "uses row"),
         (launching("tl.store(x_ptr, x_ptr.row())", before=f"class Tile:\n{textwrap.indent(ROW, '    ')}"), "x_ptr.row"),
-        (launching(EARLY_RETURN.format("FILL")), "rewritten at run time"),
-        (launching(EARLY_RETURN.format(0), before="kernel._unsafe_update_src(kernel.src)\n"), "rewritten at run time"),
         (launching(BLOCK_OFFSET), "a longer grid would make an offset wrap"),
-        (launching("tl.extra.cuda.gdc_launch_dependents()"), "dependent launch"),
+        (launching(launch="picked = kernel if batch else x.other\n    picked[(1, n_rows)](x)"), "not all that it may"),
         (launching(launch="return kernel[(1, n_rows)](x)"), "compiled kernel is kept"),
         (launching(launch="kernel[(1, x.shape[0] * len(x.split(2)))](x)"), "run twice"),
         (launching(before="min = max\n"), "`min`"),
@@ -129,6 +128,61 @@ def launching(body="tl.store(x_ptr + tl.program_id(1), 0)", launch="kernel[(1, n
 def test_no_automatic_fix(text, cause):
     (finding,) = findings(text, **RULES)
     assert cause in finding.no_fix
+
+
+def forms(text, **wanted):
+    [patch] = patches(text, **RULES, **wanted)
+    return ["fold" if "folded" in candidate.summary else "loop" for candidate in patch.candidates]
+
+
+LONG_BODY = "\n    ".join(["tl.store(x_ptr + tl.program_id(1), 0)"] * 20)
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted", "expected"),
+    [
+        (launching(), {}, ["loop", "fold"]),
+        (launching(), {"form": Form.GATED}, ["fold"]),
+        (launching(), {"grid_form": GridForm.FOLD}, ["fold"]),
+        (launching(LONG_BODY), {}, ["fold"]),
+        (launching(LONG_BODY), {"grid_form": GridForm.LOOP}, ["loop"]),
+        (launching(EARLY_RETURN.format(0)), {"grid_form": GridForm.LOOP}, ["fold"]),
+        (launching("tl.extra.cuda.gdc_launch_dependents()"), {}, ["fold"]),
+    ],
+)
+def test_the_forms_on_offer(text, wanted, expected):
+    assert forms(text, **wanted) == expected
+
+
+def test_a_shape_is_a_grid():
+    text = launching(launch="y = x.view(1, n_rows)\n    kernel[y.shape](x)")
+    launch = changed_lines(text, possible=True, grid_form=GridForm.FOLD, **RULES)[-1]
+    assert launch.startswith("kernel[(y.shape[0] * y.shape[1], 1, *y.shape[2:]) if y.shape[1] > 65535 else y.shape]")
+
+
+def test_kernels_that_share_a_helper_do_not_each_add_the_same_parameter():
+    text = module("""
+        @triton.jit
+        def place():
+            return tl.program_id(0) + tl.program_id(1) + tl.program_id(2)
+
+        @triton.jit
+        def on_y(x_ptr):
+            tl.store(x_ptr + place(), 0)
+
+        @triton.jit
+        def on_z(x_ptr):
+            tl.store(x_ptr + place(), 0)
+
+        def launch(x):
+            n_rows, n_cols = x.shape
+            on_y[(1, n_rows)](x)
+            on_z[(1, 1, n_rows)](x)
+    """)
+    [patch] = patches(text, **RULES)
+    assert patch.candidates or all(finding.no_fix for finding in patch.findings)
+    for candidate in range(len(patch.candidates)):
+        compile(patched(text, candidate, **RULES)["kernel.py"], "kernel.py", "exec")
 
 
 @pytest.mark.parametrize(("count", "confidence"), [("batch", "possible"), ("batch * heads", "likely")])
@@ -147,7 +201,7 @@ def test_a_count_that_may_not_be_a_plain_int_is_made_one():
     assert changed_lines(text, **RULES)[-1] == "kernel[(1, min(batch * heads, 65535))](x, grid_y=int(batch * heads))"
 
 
-@pytest.mark.parametrize("case", ["inline-grid", "early-return"])
+@pytest.mark.parametrize("case", ["inline-grid", "early-return", "named-indices"])
 @pytest.mark.parametrize(("old", "new"), [(b"\n", b"\r\n"), (b"    ", b"\t")])
 def test_line_ends_and_tabs_are_kept(case, old, new):
     before, after = (read(FIXTURES / case / stage)["kernel.py"].replace(old, new) for stage in ("before", "after"))

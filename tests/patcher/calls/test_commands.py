@@ -92,3 +92,13 @@ def test_bad_input_is_one_line(run, script, line, arguments, said):
 def test_an_ordinary_check_does_not_import_the_tracer():
     probe = "import sys, patcher.cli.check; sys.exit('patcher.calls.tracer' in sys.modules)"
     subprocess.run([sys.executable, "-c", probe], check=True)
+
+
+def test_a_launch_that_an_earlier_patch_moves_still_gets_its_grid(run, script, project):
+    (project / script("clear_heads(torch.empty(60_000, 60_000, device='cuda'))")).rename(project / "wraps.py")
+    call = script("clear_heads(torch.empty(2, 70_000, device='cuda'))")
+    calls = ("--call", "wraps.py", "--call", call)
+    run("apply", *calls, "--form", "gated", "--require", "none", status=0)
+    after = (project / "others.py").read_text()
+    assert "if INT64_OFFSETS:" in after and "grid_y=" in after
+    run("check", *calls, status=0)
