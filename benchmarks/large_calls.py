@@ -10,22 +10,36 @@ import argparse
 import contextlib
 import fcntl
 import multiprocessing
+import os
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 _TOLERANCE = 0.02
+_POOL_BYTES = 70 * 2**30
 _PAD_BYTES = 9 * 2**30
 """Below the tensors, so that a wrapped offset gives wrong values and no crash."""
 
 
 def fix_config(place: float) -> None:
-    """Tuning takes minutes, so every kernel gets the config at this fraction of its list."""
+    """Tuning takes minutes, so a kernel gets the config at this fraction of its list, or the next one that fits."""
     from triton.runtime.autotuner import Autotuner
+    from triton.runtime.errors import OutOfResources
 
-    prune = Autotuner.prune_configs
-    Autotuner.prune_configs = lambda tuner, given: [(own := list(prune(tuner, given)))[round(place * (len(own) - 1))]]
-    Autotuner._bench = lambda *_, **__: [1.0, 1.0, 1.0]
+    def run(tuner, *args, **keywords):
+        tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+        configs = list(tuner.prune_configs(keywords))
+        start = round(place * (len(configs) - 1))
+        for config in configs[start:] + configs[:start][::-1]:
+            tuner.best_config = config
+            if config.pre_hook:
+                config.pre_hook({**tuner.nargs, **keywords, **config.all_kwargs()})
+            with contextlib.suppress(OutOfResources):
+                return tuner.fn.run(*args, **keywords, **config.all_kwargs())
+        raise RuntimeError("no config fits this GPU")
+
+    Autotuner.run = run
 
 
 @contextlib.contextmanager
@@ -35,14 +49,14 @@ def gpu_alone():
         yield
 
 
-def outcome(name: str, folders: dict[str, str], past: int) -> str:
+def outcome(name: str, folders: dict[str, str], past: int) -> None:
     import torch
 
     from benchmarks.workloads import LARGE
 
     workload = LARGE[name]
     sys.path.insert(0, folders[workload.library])
-    fix_config(0)
+    fix_config(0.5)
     (batch, length), in_length = workload.large, workload.grows_in_length
     batch, length = (batch, length + past) if in_length else (batch + past, length)
 
@@ -51,8 +65,10 @@ def outcome(name: str, folders: dict[str, str], past: int) -> str:
 
     workload.run(workload.inputs(2, min(length, 512) + past * in_length))
     with gpu_alone():
+        while torch.cuda.mem_get_info()[0] < _POOL_BYTES:
+            time.sleep(0.1)
         try:
-            torch.empty(int(torch.cuda.mem_get_info()[0] * 0.8), dtype=torch.uint8, device="cuda")
+            torch.empty(_POOL_BYTES, dtype=torch.uint8, device="cuda")
             pad = torch.zeros(_PAD_BYTES, dtype=torch.uint8, device="cuda")
             inputs = workload.inputs(batch, length)
             small = [*map(part, inputs)]
@@ -65,10 +81,7 @@ def outcome(name: str, folders: dict[str, str], past: int) -> str:
         except Exception as failure:
             said = f"FAILS: {str(failure).splitlines()[0][:100]}"
         print(f"{name} at {batch} × {length}, in {folders[workload.library]}: {said}", flush=True)
-        # The memory has to be gone before the lock is, which only the end of the process does after a crash.
-        with contextlib.suppress(Exception):
-            torch.cuda.empty_cache()
-    return said
+        os._exit(0)  # Its memory has to be gone before its lock is.
 
 
 def main() -> None:
@@ -80,8 +93,11 @@ def main() -> None:
     parser.add_argument("--past", type=int, nargs="+", default=[1])
     arguments = parser.parse_args()
     jobs = [(name, vars(arguments), past) for name in LARGE for past in arguments.past]
-    with multiprocessing.get_context("spawn").Pool(len(jobs), maxtasksperchild=1) as pool:
-        pool.starmap(outcome, jobs, chunksize=1)
+    processes = [multiprocessing.get_context("spawn").Process(target=outcome, args=job) for job in jobs]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
 
 
 if __name__ == "__main__":

@@ -29,7 +29,10 @@ class Workload:
         module, _, name = self.function.partition(":")
         leaves = [tensor.detach().requires_grad_() for tensor in inputs]
         output = self.call(getattr(import_module(module), name), *leaves)
-        return [output.detach(), *(torch.autograd.grad(output, leaves, output.detach()) if output.requires_grad else ())]
+        return [
+            output.detach(),
+            *(torch.autograd.grad(output, leaves, output.detach()) if output.requires_grad else ()),
+        ]
 
 
 def _scan(function, x, dt, b, c):

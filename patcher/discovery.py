@@ -171,6 +171,7 @@ def build_root(path: Path) -> Path:
     folders = [folder for folder in (path, *path.parents[:-2]) if folder.is_dir() and folder != Path.home()]
     marked = [f for f in folders if any((f / name).exists() for name in _MARKS)]
     holding = [folder.parent for folder in folders if folder.name in ("csrc", "include")]
+    holding += [folder.parent for folder in folders if folder.name == "src" and (folder.parent / "include").is_dir()]
     return repository_root(path) or (marked or holding or [path if path.is_dir() else path.parent])[-1]
 
 

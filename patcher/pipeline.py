@@ -149,6 +149,10 @@ class _Stage:
         return any(function and function.is_tuned for function in functions)
 
     def _outcome(self, checker: Checker, patch: Patch, candidate: Candidate, has_budget: bool) -> Outcome:
+        with checker.analysis:
+            [read] = reread(self.project, self.request, [Outcome(patch, candidate, NOT_CHECKED)])
+        if read.held_back:
+            return read
         evidence = weakest(list(self._evidence(checker, patch, candidate, has_budget)))
         bar = checker.bar_for(self.project, patch.kernels[0].path)
         if candidate.is_gated and evidence.same_code and checker.policy.bar is None:

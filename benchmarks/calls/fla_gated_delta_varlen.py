@@ -1,5 +1,4 @@
 # release: fla-core==0.4.0
-# mypy: ignore-errors
 import torch
 import torch.nn.functional as F
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule

@@ -1,5 +1,4 @@
 # release: fla-core==0.4.0
-# mypy: ignore-errors
 import torch
 from fla.ops.gla import chunk_gla
 

@@ -1,5 +1,4 @@
 # release: fla-core==0.4.0
-# mypy: ignore-errors
 import torch
 from fla.ops.hgrn import chunk_hgrn
 

@@ -1,5 +1,4 @@
 # release: liger-kernel==0.8.7
-# mypy: ignore-errors
 import torch
 from liger_kernel.transformers import LigerRMSNorm
 

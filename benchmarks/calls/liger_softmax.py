@@ -1,5 +1,4 @@
 # release: liger-kernel==0.8.7
-# mypy: ignore-errors
 import torch
 import torch.nn.functional as F
 from liger_kernel.ops.softmax import LigerSoftmaxFunction

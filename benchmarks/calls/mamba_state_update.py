@@ -1,5 +1,4 @@
 # release: mamba-ssm==2.3.2.post1
-# mypy: ignore-errors
 import torch
 from mamba_ssm.ops.triton.selective_state_update import selective_state_update
 

@@ -1,5 +1,4 @@
 # release: mamba-ssm==2.3.2.post1
-# mypy: ignore-errors
 import torch
 from mamba_ssm.ops.triton.ssd_combined import mamba_chunk_scan_combined
 

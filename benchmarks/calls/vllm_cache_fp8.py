@@ -1,5 +1,4 @@
 # release: vllm==0.22.0
-# mypy: ignore-errors
 import torch
 from vllm.v1.attention.ops.triton_reshape_and_cache_flash import triton_reshape_and_cache_flash
 

@@ -1,5 +1,4 @@
 # release: vllm==0.22.0
-# mypy: ignore-errors
 import torch
 from vllm.utils.torch_utils import direct_register_custom_op
 from vllm.v1.attention.ops.triton_merge_attn_states import merge_attn_states

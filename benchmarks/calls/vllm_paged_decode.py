@@ -1,5 +1,4 @@
 # release: vllm==0.22.0
-# mypy: ignore-errors
 import torch
 from vllm.v1.attention.ops.triton_decode_attention import decode_attention_fwd
 

@@ -41,6 +41,12 @@ def _called(size: Size) -> list[str]:
     return [*size.names, *(size.origin.tensor.names if size.origin.tensor else ())]
 
 
+def _numbers_rows(size: Size) -> bool:
+    """An entry of a table, or the length of one."""
+    tensor = size.origin.tensor.names if size.origin.tensor else ()
+    return size.origin.measure is Measure.LOADED or any(map(names.is_index_tensor, tensor))
+
+
 class Estimates(Ceilings):
     def __init__(self, roles: Roles, model: SizeModel) -> None:
         super().__init__()
@@ -129,6 +135,9 @@ class Estimates(Ceilings):
             # The number of a chunk times its length is a row.
             lengths = (size for size in chunked if self.roles.of(size) is not Role.ROWS)
             yield from (Cap(frozenset({(count, 1), (length, 1)}), self.model.limits[Role.ROWS]) for length in lengths)
+        if len(above) == 2 and Role.TILE in by_role and any(map(_numbers_rows, by_role.get(Role.ROWS, ()))):
+            # So is an entry of a table of tiles times the tile's length.
+            yield Cap(frozenset(above.items()), self.model.limits[Role.ROWS])
         if Role.PAGES in by_role and Role.ROWS in by_role and not self.model.is_stretched:
             # A page table has a row for each request, however many tokens look it up.
             yield Cap(frozenset({(by_role[Role.ROWS][0], 1)}), self.model.limits[Role.REQUESTS])

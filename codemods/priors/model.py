@@ -61,7 +61,7 @@ EXTENTS: Mapping[Role, Extent] = {
     Role.STRIDE: Extent(1, 1, 1),
 }
 ORDINARY: Mapping[Role, int] = {role: extent.most for role, extent in EXTENTS.items()}
-_ROOMY = {Role.ELEMENTS: 2**36, Role.ROWS: 2**30, Role.BATCH: 2**24, Role.OTHER: 2**20}
+_ROOMY = {Role.ELEMENTS: 2**36, Role.ROWS: 2**30, Role.BATCH: 2**24, Role.OTHER: 2**20, Role.SPLITS: 2**16}
 
 SHARED_LIMITS = (
     (Role.ROWS, (Role.BATCH, Role.SPLITS), Role.ROWS),
@@ -87,7 +87,7 @@ class SizeModel:
     """The bounds of variables and parameters, by name."""
 
     def roomy(self) -> "SizeModel":
-        """Whatever dense tensors fit on one large GPU, with no limit on the grid. A patched kernel is cured for this."""
+        """Whatever dense tensors fit on one large GPU, with no limit on the grid. Patches cure a kernel for this."""
         limits = {
             role: max(most, _ROOMY.get(role, 0)) if most == ORDINARY[role] else most
             for role, most in self.limits.items()

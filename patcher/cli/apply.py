@@ -18,6 +18,7 @@ from patcher.outcomes import DECLINED, NOT_REVIEWED, Outcome
 from patcher.pipeline import decide
 from patcher.report import calls, schema, text
 from patcher.report.diff import show_diff, size_of, unified_diff
+from patcher.report.remaining import show_remaining
 from patcher.review import Review, need_terminal
 from patcher.settings import nearest
 from patcher.survey import Survey, survey
@@ -70,6 +71,7 @@ def apply(
     console = Console(stderr=dry_run)
     _show(console, found, outcomes, dry_run)
     diff = _print_diff(found, outcomes) if dry_run else b""
+    show_remaining(console, found, outcomes)
     verb = "Would write" if dry_run else "Wrote"
     if found.findings or not traced:
         text.say(console, text.outcomes_summary(outcomes, found.findings, verb, found.unread, found.hidden))
@@ -105,7 +107,7 @@ def _try_again(console: Console, traced: Calls, patched: Mapping[Path, bytes], d
 
 
 def _show(console: Console, found: Survey, outcomes: Sequence[Outcome], dry_run: bool) -> None:
-    by_patch = {id(outcome.patch): outcome for outcome in outcomes}
+    by_patch = {id(outcome.patch): outcome for outcome in text.each_cause_once(found.patches, outcomes)}
     for patch in found.patches:
         outcome = by_patch.get(id(patch))
         if outcome and outcome.held_back in (DECLINED, NOT_REVIEWED):

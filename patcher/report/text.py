@@ -11,6 +11,7 @@ from rich.text import Text
 
 from codemods.findings import Confidence, Finding, Skipped
 from codemods.ignores import Ignore
+from codemods.patches import Patch
 from codemods.project import Project
 from codemods.rules import RULES
 from patcher.outcomes import DECLINED, NOT_REVIEWED, Outcome
@@ -19,6 +20,7 @@ from patcher.verify.verdicts import Evidence, Verdict
 
 _COLOURS = {Verdict.REJECTED: "red", Verdict.UNCHECKED: "yellow", Verdict.COMPILED: "cyan"}
 _FEW_SKIPPED = 10
+_SHORT_REASON = 80
 Part = str | tuple[str, str]
 
 
@@ -104,6 +106,15 @@ def show_evidence(console: Console, subject: str, evidence: Evidence, held_back:
         say(console, (f"  {line}", "dim"))
     if held_back or evidence.reason:
         say(console, (f"  {held_back or evidence.reason}", "yellow" if held_back else "dim"))
+
+
+def each_cause_once(patches: Sequence[Patch], outcomes: Sequence[Outcome]) -> Iterator[Outcome]:
+    """In the order of `patches`. A long reason that holds many back, such as a missing header, is given once."""
+    by_patch, first = {id(outcome.patch): outcome for outcome in outcomes}, dict[str, Outcome]()
+    for outcome in (by_patch[id(patch)] for patch in patches if id(patch) in by_patch):
+        reason = outcome.held_back or ""
+        earlier = first.setdefault(reason, outcome) if len(reason) > _SHORT_REASON else outcome
+        yield outcome if earlier is outcome else replace(outcome, held_back=f"as for {earlier.patch.kernels[0].name}")
 
 
 def show_outcome(console: Console, outcome: Outcome) -> None:

@@ -29,17 +29,12 @@ class Policy:
             raise KpatchError("--ray checks patches on a cluster, which --require none rules out")
 
 
-def shortfall(evidence: Evidence, bar: Verdict, spent: float = 0) -> str | None:
-    """Why `evidence` does not reach the bar, and the flag that would get it through.
-
-    `spent` is the percentage by which earlier patches have slowed the kernel.
-    """
+def shortfall(evidence: Evidence, bar: Verdict) -> str | None:
+    """Why `evidence` does not reach the bar, and the flag that would get it through."""
     if evidence.verdict >= bar:
         return None
     if evidence.too_slow and evidence.time_ratio:
-        earlier = f", on top of {spent:.1f}% from an earlier patch" if round(spent, 1) else ""
-        enough = int(evidence.time_ratio * 100 + spent) - 98
-        return f"{evidence.reason}{earlier}; --max-slowdown {enough} would accept it"
+        return f"{evidence.reason}; --max-slowdown {int(evidence.time_ratio * 100) - 98} would accept it"
     if evidence.verdict is Verdict.REJECTED:
         return evidence.reason
     flag = "none" if evidence.verdict is Verdict.UNCHECKED else str(evidence.verdict)
