@@ -47,7 +47,9 @@ def gated(candidates):
 def is_wide(text, n_rows, n_cols, span=0):
     scope = {"kernel": Recorder(), "triton": SimpleNamespace(cdiv=lambda a, b: -(-a // b))}
     exec(text[text.index("def launch") :], scope)
-    scope["launch"](SimpleNamespace(shape=(2, 1), stride=lambda: (span, 1)), None, n_rows, n_cols)
+    storage = SimpleNamespace(size=lambda: 2 * (span + 1))
+    x = SimpleNamespace(shape=(2, 1), untyped_storage=lambda: storage, element_size=lambda: 2)
+    scope["launch"](x, None, n_rows, n_cols)
     return scope["kernel"].wide
 
 
@@ -73,12 +75,16 @@ def test_a_loaded_index_is_bounded_by_the_tensor_that_it_addresses(gated):
         ("tl.store(x_ptr + tl.load(ids_ptr + row) * pitch // 8, 0)", LAUNCH),
         ("tl.store(x_ptr + tl.load(ids_ptr + row) * pitch - tl.load(ids_ptr), 0)", LAUNCH),
         ("tl.store(x_ptr + row * pitch + lane, 0)", f"return {LAUNCH}"),
-        ("tl.store(x_ptr + row * pitch + lane, 0)", LAUNCH.replace("(n_rows,)", "(ids.pop(),)")),
     ],
-    ids=["loaded and divided", "outside the tensor and back", "compiled kernel kept", "grid with a side effect"],
+    ids=["loaded and divided", "outside the tensor and back", "compiled kernel kept"],
 )
 def test_there_is_no_gate_without_a_sure_bound(gated, body, launch):
     assert gated(body.replace("pitch", "pitch * 1024"), launch) is None
+
+
+def test_a_grid_with_a_side_effect_is_not_computed_twice(gated):
+    text = gated("tl.store(x_ptr + row * pitch * 1024 + lane, 0)", LAUNCH.replace("(n_rows,)", "(ids.pop(),)"))
+    assert text.count("ids.pop()") == 1 and "x.untyped_storage()" in text
 
 
 @pytest.mark.parametrize(
@@ -156,7 +162,7 @@ def test_offsets_are_exact_whenever_32_bits_are_chosen(gated):
             for row, lane in itertools.product((0, n_rows - 1), (0, 63)):
                 sizes = {"row": row, "lane": lane, "pitch": pitch, "n_rows": n_rows}
                 narrow, exact = (eval(offset, {k: Wrapping(v, t) for k, v in sizes.items()}) for t in (INT32, EXACT))
-                if exact.number < 0 and "x.stride()" in text:
+                if exact.number < 0 and "untyped_storage" in text:
                     continue  # A span speaks only for accesses inside the tensor.
                 chosen.append(is_wide(text, n_rows, pitch, span=exact.number))
                 assert chosen[-1] or narrow.number == exact.number, text
@@ -175,4 +181,5 @@ def test_renaming_changes_nothing_that_a_gate_tests(candidates, body, address, m
     assert candidates(renamed(text))[-1] == renamed(candidates(text)[-1])
 
 
-NAMES = {"row": "token", "pitch": "stride_x", "n_rows": "num_tokens", "n_cols": "hidden_size"}
+# Each is as long as the name that it replaces, since the shorter of two conditions is written.
+NAMES = {"row": "seq", "pitch": "vocab", "n_rows": "tokens", "n_cols": "hidden"}
