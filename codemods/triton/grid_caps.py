@@ -116,11 +116,9 @@ def _operand(text: str) -> str:
 
 def _factor(text: str) -> str:
     node = ast.parse(f"({text})", mode="eval").body
-    operators = []
-    while isinstance(node, ast.BinOp):
-        node, operators = node.left, [*operators, node.op]
-    is_product = all(isinstance(operator, ast.Mult) for operator in operators)
-    return _operand(text) if is_product else f"({text})"
+    while isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
+        node = node.left
+    return f"({text})" if isinstance(node, ast.BinOp) else _operand(text)
 
 
 def _lengths(launch: Launch, definitions: list[ast.AST], axis: int) -> tuple[int, bool]:

@@ -28,9 +28,9 @@ from codemods.triton.passing import keeps_compiled_kernel, names_all_its_kernels
 from codemods.triton.protocols import may_wait
 from codemods.triton.signatures import add_arguments, add_parameters, leave_unspecialized
 from codemods.triton.values import Op
-from codemods.triton.wanted import GRID_RULE as RULE
-from codemods.triton.wanted import wanted_axes
+from codemods.triton.wanted import GRID_RULE, wanted_axes
 
+RULE = GRID_RULE
 _SPECIAL_REGISTERS = re.compile(r"%n?(?:ctaid|clusterid)")
 Axes = Mapping[Site, Sequence[Oversize]]
 

@@ -23,9 +23,10 @@ from codemods.triton.overflows import Overflows
 from codemods.triton.ranked import find_overflows
 from codemods.triton.spelling import spell
 from codemods.triton.values import Value, written
-from codemods.triton.wanted import OFFSET_RULE as RULE
-from codemods.triton.wanted import heeded, lifted_overflows, wanted_overflows
+from codemods.triton.wanted import OFFSET_RULE, heeded, lifted_overflows, wanted_overflows
 from codemods.triton.widths import is_declared
+
+RULE = OFFSET_RULE
 
 
 def run(project: Project, kernels: Sequence[Kernel], request: Request) -> Iterator[Patch]:

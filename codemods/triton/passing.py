@@ -95,19 +95,21 @@ def _mutated(node: ast.expr) -> str | None:
 def names_all_its_kernels(site: Site) -> bool:
     """Whether all that a launch may pick is spelled out, as in `kernel = a if flag else b`."""
 
-    def options(node: ast.AST | None) -> list[ast.AST | None]:
+    def options(node: ast.expr) -> list[ast.expr]:
         return [*options(node.body), *options(node.orelse)] if isinstance(node, ast.IfExp) else [node]
 
-    target, names = getattr(site.call.func, "value", None), {kernel.name for kernel in site.kernels}
-    statements = site.module.bindings(site.scope).get(dotted(target), [])
-    values = [getattr(statement, "value", None) for statement in statements] or [target]
+    target: ast.expr = getattr(site.call.func, "value", site.call.func)
+    names, statements = {kernel.name for kernel in site.kernels}, site.module.bindings(site.scope).get(dotted(target))
+    # A `def`, an import or a loop has no value, and stands for itself.
+    values = [getattr(statement, "value", None) or target for statement in statements or ()] or [target]
     picks = [option for value in values for option in options(value)]
     if len(site.kernels) > 1:
         parameters = {node.arg for node in walk(site.scope) if isinstance(node, ast.arg)}
         return dotted(target) not in parameters and all(dotted(pick) in names for pick in picks)
     # A lone kernel may go by an alias, or be wrapped, as in `kernel = triton.autotune(…)(kernel)`.
-    mentions = [{dotted(node).rpartition(".")[2] for node in ast.walk(pick)} for pick in picks if pick]
-    return len(picks) == 1 or all(own & {*names, dotted(target)} - {""} for own in mentions)
+    known = {*names, dotted(target)}
+    words = ({getattr(node, "id", None) or getattr(node, "attr", None) for node in ast.walk(pick)} for pick in picks)
+    return len(picks) == 1 or all(own & known for own in words)
 
 
 def keeps_compiled_kernel(site: Site) -> bool:

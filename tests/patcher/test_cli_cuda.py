@@ -98,7 +98,9 @@ def test_hip_stops_at_compiled(apply, write):
 
 def test_a_patch_that_needs_a_file_outside_the_paths_is_not_made(kpatch, write):
     prototype = "__global__ void kernel(float* x, int num_tokens, int hidden_size);\n"
-    files = {"rows.cu": tall_kernel(above='#include "rows.h"'), "rows.h": prototype}
+    # No parameter holds this count, so the kernel needs a new one.
+    launch = "kernel<<<dim3(1, num_tokens + 1), 256>>>(x, num_tokens, hidden_size);"
+    files = {"rows.cu": tall_kernel(above='#include "rows.h"', launch=launch), "rows.h": prototype}
     folder = write(files)
     done = kpatch("apply", "csrc/rows.cu", "--require", "none")
     assert done.returncode == 1

@@ -4,11 +4,12 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 from typer.testing import CliRunner
 
-from codemods import parts, rules
+from codemods import parts, rules, search
 from codemods.cuda.analysis import Analysis
 from codemods.triton import analysis
 from patcher import cli
@@ -222,14 +223,16 @@ def test_an_error_in_a_rule_costs_one_kernel(odd, run, unread, monkeypatch):
     def is_odd(project, kernels, request):
         return any(kernel.function.name == "odd_kernel" for kernel in kernels)
 
-    monkeypatch.setitem(rules.RULES, "int64-offsets", failing(rules.RULES["int64-offsets"], is_odd))
+    rule = rules.RULES["int64-offsets"]
+    monkeypatch.setitem(rules.RULES, rule.name, replace(rule, in_triton=failing(rule.in_triton, is_odd)))
     assert [path for path, _ in unread()] == ["ops/odd.py"]
     assert "in scale_rows_kernel" in run("check").output
 
 
 def test_an_error_in_planning_costs_one_patch(odd, repo, run, monkeypatch):
     monkeypatch.setattr(parts, "PART_BYTES", 100)
-    monkeypatch.setattr(rules, "_run_again", failing(rules._run_again, lambda p, *_: p.kernels[0].name == "odd_kernel"))
+    planning = failing(search._run_again, lambda patch, *_: patch.kernels[0].name == "odd_kernel")
+    monkeypatch.setattr(search, "_run_again", planning)
     done = run("apply", "--require", "none")
     assert done.exit_code == 1
     assert "skipped: internal error on odd_kernel, KeyError" in done.output
