@@ -34,9 +34,8 @@ def kpatch_num_programs(axis: triton.language.constexpr):
 def plan_oversized(pairing: Pairing, original: Lifted, scenario: Scenario) -> Oversized | None:
     """The smallest launch that passes the limit, if its tensors fit in a few gigabytes."""
     sketcher = pairing.sketcher
-    short = replace(scenario.sized({Role.ROWS: 16}), sequence=16)
-    for role, start in ((Role.BATCH, short), (Role.ROWS, scenario.sized({Role.BATCH: 1})), (Role.ELEMENTS, scenario)):
-        sizes = (start.sized({role: 2**bits + max(2 ** (bits - 12), 16)}) for bits in range(10, 31))
+    for resized in _resizings(pairing, scenario):
+        sizes = (resized(2**bits + max(2 ** (bits - 12), 16)) for bits in range(10, 31))
         grown = next((s for s in sizes if pairing.tests_cap(sketcher.outline(s).inputs.grid)), None)
         sketch = sketcher.sketch(grown) if grown else None
         if sketch and 0 < sketch.programs <= _MAX_PROGRAMS and sketch.elements <= _MAX_ELEMENTS:
@@ -44,6 +43,25 @@ def plan_oversized(pairing: Pairing, original: Lifted, scenario: Scenario) -> Ov
             if sum(buffer.size for buffer in trial.buffers.values() if buffer.written) <= _MAX_WRITTEN:
                 return Oversized(trial, _flattened(original, sketch.inputs.grid))
     return None
+
+
+def _resizings(pairing: Pairing, scenario: Scenario) -> Iterator[Callable[[int], Scenario]]:
+    """The usual dimensions, and then each other size that the launch reads."""
+    short = replace(scenario.sized({Role.ROWS: 16}), sequence=16)
+    starts = {Role.BATCH: short, Role.ROWS: scenario.sized({Role.BATCH: 1}), Role.ELEMENTS: scenario}
+    for role, start in starts.items():
+        yield partial(_with_role, start, role)
+    for key, (role, _) in list(pairing.sketcher.outline(short).valuation.sizes_read.items()):
+        if role not in starts:
+            yield partial(_with_size, short, key)
+
+
+def _with_role(scenario: Scenario, role: Role, size: int) -> Scenario:
+    return scenario.sized({role: size})
+
+
+def _with_size(scenario: Scenario, key: str, size: int) -> Scenario:
+    return scenario.choosing({key: size})
 
 
 def _flattened(lifted: Lifted, grid: Sequence[int]) -> Lifted:

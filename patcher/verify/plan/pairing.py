@@ -86,7 +86,7 @@ class Pairing:
         return Call(valuation.grid() or tuple(sketch.inputs.grid), scalars, valuation.options())
 
     def ranges(self, sketch: Sketch) -> Ranges:
-        loops = any(sketch.inputs.grid[axis] > 1 for axis in self._capped_axes)
+        loops = any(sketch.inputs.grid[axis] > 1 for axis in self.capped_axes)
         return self.ranges_of(self._rough_call(sketch), sketch.inputs.columns, loops)
 
     def ranges_of(self, call: Call, columns: Mapping[str, tuple[Column, ...]], loops: bool = False) -> Ranges:
@@ -136,10 +136,10 @@ class Pairing:
 
     @property
     def caps_grid(self) -> bool:
-        return bool(self._capped_axes)
+        return bool(self.capped_axes)
 
     @cached_property
-    def _capped_axes(self) -> set[int]:
+    def capped_axes(self) -> set[int]:
         before, after = self._oversized
         # A cap that is itself too high has to be seen too, so that the launch past the limit can reject it.
         newly_capped = (axis for axis in AXES if _caps(self.patched, axis) > _caps(self.sketcher.kernel, axis))
@@ -148,7 +148,7 @@ class Pairing:
     def tests_cap(self, grid: Sequence[int]) -> bool:
         """Whether the original's grid is past the limit, and only on axes that the patch is meant to cure."""
         past = {axis for axis in AXES if grid[axis] > GRID_YZ_LIMIT}
-        return bool(past) and past <= self._capped_axes
+        return bool(past) and past <= self.capped_axes
 
     def unseen(self, call: Call) -> Call | None:
         left_out = self._defaulted(call)

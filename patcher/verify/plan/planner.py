@@ -35,6 +35,8 @@ _PROFILES = (
     Scenario(dtype="float16", sequence=64, queries_per_key=16).sized(
         dict.fromkeys((Role.ROWS, Role.HIDDEN, Role.VOCABULARY, Role.OTHER), 64) | {Role.HEADS: 2, Role.SMALL: 2}
     ),
+    # For a kernel that multiplies integers, and asserts that its sizes are whole tiles.
+    Scenario(dtype="int8").sized(dict.fromkeys((Role.ROWS, Role.HEAD_SIZE, Role.OTHER), 256)),
 )
 
 
@@ -92,7 +94,7 @@ class Planner:
         )
         failure, planned = None, False
         # Sums in 16 bits would hide a lost update, so a protocol starts in float32.
-        for profile in (_PROFILES[1], *_PROFILES[::2]) if self._protocol else _PROFILES:
+        for profile in (_PROFILES[1], *_PROFILES[:3:2]) if self._protocol else _PROFILES:
             try:
                 plan = self._plan(lifted, profile)
             except Unplannable as reason:
@@ -178,8 +180,9 @@ class Planner:
         launches = self.change.original.launches
         order = sorted(range(len(launches)), key=lambda index: launches[index].grid is None)
         first = self._first_usable([replace(profile, launch=index) for index in order])
-        if self.pairing.caps_grid and not self.pairing.lowered(first):
-            first = self._first_usable([self.scenarios.lengthened(first.scenario)])
+        if self.pairing.caps_grid:
+            longer = self.sketcher.sketch(self.scenarios.with_axes(first.scenario, self.pairing.capped_axes))
+            first = first if _obstacle(longer) else longer
         sketches = [first]
         wanted = [_Goal(value, self.pairing.ranges) for value in {v.guard: v for v in self._targets}.values()]
         wanted += [_Goal(value, _own_ranges) for value in {v.guard: v for v in self.change.overflows.starts}.values()]

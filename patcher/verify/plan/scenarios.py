@@ -43,13 +43,30 @@ class Scenarios:
         """The nearest scenario that passes the asserts and `if`s on the way to the launch."""
         for test, holds in _conjuncts(self.sketcher.kernel.launches[scenario.launch].conditions):
             scenario = self._solve(scenario, [test], partial(_host_allows, test, holds)) or scenario
-        sketch = self.sketcher.outline(scenario)
+        sketch = self.sketcher.outline(scenario := self._with_every_axis(scenario))
         for name, value in sketch.inputs.scalars.items():
             modes, argument = self.sketcher.uses.modes(name), sketch.valuation.launch.arguments[name]
             if modes and value not in modes and argument.op is Op.SYMBOL and not argument.data.default:
                 sizes = [mode for mode in modes if isinstance(mode, int) and argument.data.axis_of]
                 scenario = scenario.choosing({argument.data.key: max(sizes) if sizes else modes[0]})
         return self.repaired(scenario)
+
+    def _with_every_axis(self, scenario: Scenario) -> Scenario:
+        """An axis such as `n if batched else 1` takes its size."""
+        for axis, extent in enumerate(self.sketcher.kernel.launches[scenario.launch].grid or ()):
+            choice = extent.origin
+            if choice.op is Op.MERGE and choice.args[2].number == 1:
+                scenario = self._solve(scenario, choice.args[:1], partial(_has_axis, axis)) or scenario
+        return scenario
+
+    def with_axes(self, scenario: Scenario, axes: Iterable[int]) -> Scenario:
+        """With several programs on each of these axes, where some size or flag gives that."""
+        grid = self.sketcher.kernel.launches[scenario.launch].grid or ()
+        for axis in sorted(axes):
+            if not _has_axis(axis, self.sketcher.outline(scenario)):
+                longer = self.lengthened(scenario)
+                scenario = self.repaired(self._solve(longer, grid[axis : axis + 1], partial(_has_axis, axis)) or longer)
+        return scenario
 
     def repaired(self, scenario: Scenario) -> Scenario:
         """With no None where the kernel computes, tiles that Triton takes, and buffers that stay small."""
@@ -224,6 +241,10 @@ class Scenarios:
 
 def _host_allows(test: Value, holds: bool, sketch: Sketch) -> bool:
     return sketch.valuation.holds(test) in (holds, None)
+
+
+def _has_axis(axis: int, sketch: Sketch) -> bool:
+    return sketch.inputs.grid[axis] > 1
 
 
 def _unrolled(ranges: Ranges) -> int:

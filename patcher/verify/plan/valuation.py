@@ -204,6 +204,8 @@ class Valuation:
     def _role(self, symbol: Symbol) -> Role:
         """Where the host's names for a size disagree, the parameter that it is passed for decides."""
         role, named = self.opened.role(symbol), set(filter(None, map(self.opened.roles.named, symbol.names)))
+        if role is Role.HIDDEN and self._only_counts_programs(symbol):
+            return Role.BATCH
         if len(named) > 1 or (role is Role.ELEMENTS and Role.HEADS in named):
             for name, value in self.launch.arguments.items():
                 while value.op is Op.MERGE and not any(v.op is Op.COMPARE for v in ancestors(value.args[:1])):
@@ -211,6 +213,16 @@ class Valuation:
                 if value.data is symbol and self.opened.roles.named(name) in (Role.HEADS, Role.ROWS, Role.HIDDEN):
                     return self.opened.roles.named(name) or role
         return role
+
+    def _only_counts_programs(self, symbol: Symbol) -> bool:
+        """Whether a size is a whole axis of the grid, and is passed for nothing but a fold's or a loop's count."""
+        passed = (value for name, value in self.launch.arguments.items() if not name.startswith("grid_"))
+        is_passed = any(value.data is symbol for value in ancestors(passed, _arms))
+        return not is_passed and any(value.data is symbol for value in ancestors(self.launch.grid or (), _arms))
+
+
+def _arms(value: Value) -> tuple[Value, ...]:
+    return value.args[1:] if value.op is Op.MERGE else value.args[:1] if value.op is Op.SAME else ()
 
 
 def _counts_processors(value: Value) -> bool:

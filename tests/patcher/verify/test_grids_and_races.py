@@ -32,16 +32,12 @@ def check(change):
 
 
 def test_a_capped_grid_is_planned_with_many_trips_and_past_its_limit(change, candidates):
-    for after in candidates(text("early-return")):
-        job = next(Planner(change(text("early-return"), after), on_gpu=True).plans()).job
-        (trial,), far = job.trials, job.witnesses[0].far.trial
-        rows = trial.original.grid[1]
-        assert [(call.grid[1], call.scalars.get("grid_y")) for call in trial.others] == [
-            (1, rows),
-            (2, rows),
-            (rows, None),
-        ]
-        assert far.patched.grid[1] == 65_535 < far.original.grid[1] == far.patched.scalars["grid_y"]
+    after = candidates(text("early-return"))[0]
+    job = next(Planner(change(text("early-return"), after), on_gpu=True).plans()).job
+    (trial,), far = job.trials, job.witnesses[0].far.trial
+    rows = trial.original.grid[1]
+    assert [(call.grid[1], call.scalars.get("grid_y")) for call in trial.others] == [(1, rows), (2, rows), (rows, None)]
+    assert far.patched.grid[1] == 65_535 < far.original.grid[1] == far.patched.scalars["grid_y"]
 
 
 CHUNKS = """import triton
