@@ -32,8 +32,8 @@ def check(change):
 
 
 def test_a_capped_grid_is_planned_with_many_trips_and_past_its_limit(change, candidates):
-    after = candidates(text("early-return"))[0]
-    job = next(Planner(change(text("early-return"), after), on_gpu=True).plans()).job
+    after = candidates(text("inline-grid"))[0]
+    job = next(Planner(change(text("inline-grid"), after), on_gpu=True).plans()).job
     (trial,), far = job.trials, job.witnesses[0].far.trial
     rows = trial.original.grid[1]
     assert [(call.grid[1], call.scalars.get("grid_y")) for call in trial.others] == [(1, rows), (2, rows), (rows, None)]
@@ -142,8 +142,8 @@ def test_every_grid_fixture_is_proved_and_so_is_the_lock(kpatch, repo):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("old", "new"),
-    [("65535)", "70000)"), ("grid_y=grid[1]", "grid_y=grid[1] - 1"), ("grid_y=grid[1]", "grid_y=min(grid[1], 65000)")],
+    [("65535)", "70000)"), ("grid_y=n_rows", "grid_y=n_rows - 1"), ("grid_y=n_rows", "grid_y=min(n_rows, 65000)")],
 )
 def test_a_wrong_cap_or_count_is_rejected(check, old, new):
-    evidence = check(text("early-return"), text("early-return", "after").replace(old, new))
+    evidence = check(text("inline-grid"), text("inline-grid", "after").replace(old, new))
     assert evidence.verdict is Verdict.REJECTED, evidence
