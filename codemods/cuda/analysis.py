@@ -22,6 +22,7 @@ from codemods.cuda.values import Call, Op, Trace, Value
 from codemods.findings import Skipped
 from codemods.patches import KernelId, NoFix
 
+_ORDERS = re.compile(r"threadfence|memory_order|__ATOMIC_|\.(?:acquire|release)\.")
 _VALUES = 60_000
 """A kernel is read for further launches until it has this many."""
 _MAX_CALLING_FILES = 30
@@ -129,6 +130,11 @@ class Analysis:
         if gaps:
             reason = f"{function.name} is read in part: {gaps[0]}"
             self.sources.skip(function.syntax.file, function.syntax.site, reason, function.name)
+        if _ORDERS.search(function.syntax.file.bare):
+            # A template's flag may turn a fence off, in the kernel or in a helper.
+            read = {_flags(view.launch) for view in views if view.launch}
+            flagged = {_flags(launch): launch for launch in launches if _flags(launch) not in read}
+            views += [self.view(function, other) for other in [*flagged.values()][: max(room - len(others), 0)]]
         return views
 
     def give_up_on(self, kernel: Kernel, error: Exception) -> None:
@@ -325,6 +331,10 @@ def _shape(launch: Launch) -> tuple[object, ...]:
     tests = tuple((c.statement, c.holds) for c in launch.call.conditions if _tests_width(c.value))
     grid = launch.grid.origin.syntax
     return launch.trace, grid and grid.compact, widths, indices, tests
+
+
+def _flags(launch: Launch) -> tuple[int | None, ...]:
+    return tuple(value.number for value in launch.callee.template_arguments if value.number in (0, 1))
 
 
 def _tests_width(test: Value) -> bool:

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
 
 from codemods.cuda import intrinsics
 from codemods.cuda.dependence import thread_axes
+from codemods.cuda.syntax import Syntax
 from codemods.cuda.values import Condition, Effect, Event, Op, Trace, Value
 
 WARP_SIZE = 32
@@ -14,6 +16,7 @@ _WARP_GROUP = re.compile(r"(?:\w*::)*tiled_partition<32>\(.*\)")
 _WHOLE_WARP = re.compile(r"__syncwarp\((?:(?:0x[fF]{8}|~0|-1)[uU]?)?\)")
 # With a count of threads after its number, a barrier holds only that many.
 _BLOCK_INSTRUCTION = re.compile(r"\bbar(?:rier)?(?:\.cta)?\.sync(?:\.aligned)?\s+%?\w+\s*;|\bs_barrier\b")
+_FUNCTIONS = ("function_definition", "lambda_expression", "translation_unit")
 
 Test = tuple[Value, bool]
 """A value, and whether it is true."""
@@ -53,6 +56,32 @@ def choosers(signal: Event, write: Event) -> list[Condition]:
 
     branches = (c for c in signal.conditions if c.encloses or c.statement.kind == "if_statement")
     return [c for c in branches if c not in write.conditions and c.value.syntax and chooses(c)]
+
+
+def skips_ahead(condition: Condition, event: Event) -> bool:
+    """Whether threads that fail a test before an event go on elsewhere, and do not leave the kernel."""
+    statement = condition.statement
+    if condition.encloses or statement.kind != "if_statement":
+        return False
+    if re.search(r"\b(?:break|continue|goto)\b", statement.text):
+        return True
+    function = next(holder for holder in statement.ancestors() if holder.kind in _FUNCTIONS)
+    return "return" in statement.text and not function.holds((*event.calls, event.syntax)[0])
+
+
+def all_reach(statement: Syntax, event: Event) -> bool:
+    """Whether the threads of a block come together to an `if` that decides on this event."""
+    around = takewhile(lambda condition: condition.statement != statement, event.conditions)
+    tests = [condition.value for condition in around if condition.encloses or skips_ahead(condition, event)]
+    for loop in (loop for loop in event.loops if _is_around(loop.syntax, statement, event)):
+        tests += filter(None, [loop.condition, *loop.exits])
+    return statement.kind == "if_statement" and not thread_axes(tests)
+
+
+def _is_around(loop: Syntax, statement: Syntax, event: Event) -> bool:
+    home = next(holder for holder in statement.ancestors() if holder.kind in _FUNCTIONS)
+    outer_calls = takewhile(lambda call: not home.holds(call), event.calls)
+    return any(map(loop.holds, (statement, *outer_calls)))
 
 
 def share_a_warp(trace: Trace, signal: Event, write: Event) -> bool:
@@ -105,11 +134,19 @@ def _is_same(first: Value, second: Value) -> bool:
     one, two = first.origin, second.origin
     if one is two:
         return True
-    if one.op is not two.op or one.op in (Op.LOAD, Op.CARRY, Op.MERGE, Op.STRUCT, Op.LIST):
+    if one.op is two.op is Op.CARRY:
+        # Two loops with one header, from one start, give each thread the same trips.
+        headers = {_header(carry.data.syntax) for carry in (one, two)}
+        return len(headers) == 1 and "" not in headers and _is_same(one.args[0], two.args[0])
+    if one.op is not two.op or one.op in (Op.LOAD, Op.MERGE, Op.STRUCT, Op.LIST):
         return False
     if one.op is Op.CALL:
         return one.data.key == two.data.key and _are_same(one.args, two.args)
     return one.data == two.data and (one.op is Op.BUILTIN or _are_same(one.args, two.args))
+
+
+def _header(loop: Syntax) -> str:
+    return loop.compact.removesuffix(loop["body"].compact) if loop.get("update") else ""
 
 
 def _are_same(first: Sequence[Value], second: Sequence[Value]) -> bool:

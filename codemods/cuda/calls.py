@@ -383,7 +383,7 @@ class Calls(KnownCalls):
             if value.op is Op.FUNCTION and value.data.closure and call.syntax not in self.calls:
                 self.under(None, lambda value=value: self._enter_lambda(value, None, call.syntax))  # type: ignore[misc]
         if effect := self.on_device and intrinsics.synchronising(name):
-            order = intrinsics.call_order(f"_{name}", call.syntax["arguments"].children, None)
+            order = intrinsics.call_order(name, call.syntax, values)
             self.emit(effect, call.syntax, owner or next(iter(values), None), order)
             return self.opaque(call.syntax, name, values)
         declared = list(call.callee.data.functions) if call.callee.op is Op.FUNCTION else []

@@ -46,6 +46,25 @@ def is_variable(value: Value) -> bool:
     return any(part.op is Op.LOAD or (part.op is Op.SYMBOL and not part.data.constant) for part in ancestors([value]))
 
 
+def decided(test: Value) -> bool | None:
+    """What a test comes to, where constants and template arguments settle it."""
+    origin = test.origin
+    if origin.number is not None:
+        return bool(origin.number)
+    if origin.op is Op.COMPARE and origin.data in ("==", "!="):
+        left, right = (side.number for side in origin.args)
+        return None if left is None or right is None else (left == right) == (origin.data == "==")
+    if origin.op is not Op.LOGIC:
+        return None
+    parts = [decided(part) for part in origin.args]
+    if origin.data == "!":
+        return None if parts[0] is None else not parts[0]
+    settling = bool(origin.data == "||")
+    if settling in parts:
+        return settling
+    return None if None in parts else not settling
+
+
 def varies_with_block(values: Iterable[Value], axes: Collection[int]) -> bool:
     return any(
         value.op in (Op.LOAD, Op.CALL) if value.op is not Op.BUILTIN else value.data in {("blockIdx", a) for a in axes}

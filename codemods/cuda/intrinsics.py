@@ -3,16 +3,20 @@
 import re
 from collections.abc import Sequence
 
+from codemods.core.ordering import Scope
+from codemods.cuda.dependence import decided
 from codemods.cuda.syntax import Syntax
-from codemods.cuda.values import Effect, Op, Order
+from codemods.cuda.values import PASSING, Effect, Op, Order, Value, ancestors
 
 ATOMIC = re.compile(
     r"(?:unsafeA|safeA|a)tomic(?:Add|Sub|Exch|Min|Max|Inc|Dec|CAS|And|Or|Xor)(?:NoRet)?(?:_block|_system)?"
     r"|__(?:hip_|nv_|scoped_|opencl_)?atomic_(?:fetch_\w+|\w+_fetch|exchange\w*|compare_exchange\w*|load\w*|store\w*|add)"
 )
-ATOMIC_METHOD = re.compile(r"fetch_\w+|exchange|compare_exchange_\w+|load|store")
+ATOMIC_METHOD = re.compile(r"fetch_\w+|exchange|compare_exchange_\w+|load|store|wait")
 LOADS = re.compile(r"__ld(?:g|cg|ca|cs|lu|cv)|__builtin_nontemporal_load")
 STORES = re.compile(r"__st(?:wb|cg|cs|wt)")
+UNCACHED = frozenset({"__ldcv", "__stwt"})
+"""These go to memory each time, as volatile accesses do."""
 CASTS = frozenset({"static_cast", "reinterpret_cast", "const_cast", "narrow_cast"})
 SHUFFLES = re.compile(r"__shfl\w*")
 ASSERTIONS = re.compile(r"ASSERT|CHECK|^assert$")
@@ -74,6 +78,17 @@ _ACCESSES = {"ld": Effect.LOAD, "st": Effect.STORE, "atom": Effect.ATOMIC, "red"
 _OTHERS = dict.fromkeys(("fence", "membar", "s_waitcnt", "s_waitcnt_vscnt"), Effect.FENCE)
 _OTHERS |= dict.fromkeys(("bar", "barrier", "s_barrier"), Effect.BARRIER)
 _OTHERS |= dict.fromkeys(("shfl", "mma", "vote"), Effect.WARP)
+ORDER = re.compile(r"(?:\w*::)*memory_order(?:_|::)\w+|__(?:NV_)?ATOMIC_\w+")
+_SCOPE = re.compile(r'(?:\w*::)*(?:thread|memory)_scope_(\w+)|__(?:HIP_MEMORY|MEMORY|NV_THREAD)_SCOPE_(\w+)|"([\w-]*)"')
+_SCOPE_WORDS = {
+    Scope.WARP: ("thread", "singlethread", "single", "wavefront", "wvfrnt", "work_item", "sub_group"),
+    Scope.BLOCK: ("block", "cta", "workgroup", "wrkgrp", "work_group"),
+    Scope.CLUSTER: ("cluster", "clustr"),
+    Scope.DEVICE: ("device", "gpu", "gl", "agent"),
+    Scope.SYSTEM: ("system", "sys", "all_svm_devices", "all_devices", ""),
+}
+_SCOPES = {word: scope for scope, words in _SCOPE_WORDS.items() for word in words}
+_TAKES_A_SCOPE = re.compile(r"__(?:hip|nv|scoped|opencl)_atomic_\w+")
 
 
 def arithmetic(name: str) -> Op | None:
@@ -84,23 +99,62 @@ def synchronising(name: str) -> Effect | None:
     return next((effect for effect, pattern in _SYNCHRONISING if pattern.fullmatch(name)), None)
 
 
-def scope_in(text: str) -> str:
-    lower = text.lower()
-    if re.search(r"_system\b|\.sys\b", lower):
-        return "system"
-    return "block" if re.search(r"(?:scope|threadfence|atomic[a-z]+)_(?:block|workgroup)\b|\.cta\b", lower) else "gpu"
+def _scope_among(words: Sequence[str]) -> Scope:
+    return next((_SCOPES[word] for word in words if word in _SCOPES), Scope.DEVICE)
 
 
-def call_order(name: str, arguments: Sequence[Syntax], owner: str | None) -> Order:
+def _named_scope(constant: str) -> Scope | None:
+    match = _SCOPE.fullmatch(constant)
+    return _SCOPES.get("".join(match.groups("")).lower().removesuffix("one-as").rstrip("-")) if match else None
+
+
+def _constants(argument: Value, pattern: re.Pattern[str]) -> list[str]:
+    """The library's constants that an argument may be, through names, parameters and `?:`."""
+
+    def spelled(value: Value) -> str:
+        return value.syntax.compact if value.syntax and pattern.fullmatch(value.syntax.compact) else ""
+
+    def choices(value: Value) -> Sequence[Value]:
+        if spelled(value):
+            return ()
+        if value.op is not Op.MERGE:
+            return value.args[:1] if value.op in PASSING else ()
+        taken = decided(value.data) if value.data else None
+        return value.args if taken is None else [value.args[0 if taken else 1]]
+
+    return list(filter(None, map(spelled, ancestors([argument], choices))))
+
+
+def _scope_of(argument: Value, spelled: Syntax) -> Scope | None:
+    """The narrowest that it may be."""
+    return min(filter(None, map(_named_scope, [spelled.compact, *_constants(argument, _SCOPE)])), default=None)
+
+
+def _call_scope(name: str, arguments: Sequence[tuple[Value, Syntax]], owner: str | None) -> Scope:
+    if owner is not None:
+        given = re.search(r",([\w:]+)>$", owner)
+        return _named_scope(given[1]) or Scope.DEVICE if given else Scope.SYSTEM
+    if name.endswith(("thread_fence", "amdgcn_fence")):
+        # A fence whose scope cannot be read is not relied on.
+        return _scope_of(*arguments[1]) or Scope.WARP if len(arguments) > 1 else Scope.SYSTEM
+    if _TAKES_A_SCOPE.fullmatch(name) and arguments:
+        return _scope_of(*arguments[-1]) or (Scope.SYSTEM if name.startswith("__nv") else Scope.DEVICE)
+    return Scope.SYSTEM if name.startswith("__atomic") else _scope_among(name.split("_")[-1:])
+
+
+def call_order(name: str, call: Syntax, values: Sequence[Value], owner: str | None = None) -> Order:
     """`owner` is the type of the `atomic_ref` whose method this is. Its defaults are the strongest there are."""
-    spelled = next((a for a in arguments if re.search(r"memory_order|_ATOMIC_", a.text)), None)
-    word = spelled.text.lower() if spelled else "relaxed" if name[0] != "_" and owner is None else "seq_cst"
-    # Only a builtin takes a scope, as its last argument. What the others are called says nothing.
-    last = arguments[-1:] if name[0] == "_" and owner is None else ()
-    scopes = " ".join([name, owner or "", *(a.text for a in last if "scope" in a.text.lower())])
-    is_unscoped = (owner is not None or name.startswith(("__nv", "__atomic"))) and "scope" not in scopes.lower()
-    acquires, releases = (not re.search(f"relaxed|{other}", word) for other in ("release", "acquire|consume"))
-    return Order(acquires, releases, "system" if is_unscoped else scope_in(scopes), spelled)
+    arguments = list(zip(values, call["arguments"].children, strict=False))
+    scope = _call_scope(name, arguments, owner)
+    if owner is None and name[0] != "_" and ATOMIC.fullmatch(name):
+        return Order(scope=scope)
+    for value, spelled in arguments:
+        written = [spelled.text] if re.search(r"memory_order|_ATOMIC_", spelled.text) else []
+        if words := " ".join(_constants(value, ORDER) or written).lower():
+            acquires = not re.search("relaxed|release", words)
+            releases = not re.search("relaxed|acquire|consume", words)
+            return Order(acquires, releases, scope, spelled, blocks=name == "wait")
+    return Order(True, True, scope, blocks=name == "wait")
 
 
 def assembly_text(code: Syntax) -> str:
@@ -115,7 +169,7 @@ def instructions(code: Syntax) -> list[tuple[Effect, Order | None, int | None]]:
         head, *parts = match[0].removeprefix("multimem.").replace("ld_reduce", "ld").split(".")
         both = head == "membar" or head.startswith("s_") or bool({"acq_rel", "sc"} & {*parts})
         both |= head == "fence" and not {"acquire", "release"} & {*parts}
-        order = Order(both or "acquire" in parts, both or "release" in parts, scope_in(match[0]), code)
+        order = Order(both or "acquire" in parts, both or "release" in parts, _scope_among(parts), code)
         if head in _OTHERS and "proxy" not in parts:
             found.append((Effect.WARP if "warp" in parts else _OTHERS[head], order, None))
         elif head in _ACCESSES and (operands := re.findall(r"\[\s*%(\d+)", text[match.end() :].partition(";")[0])):

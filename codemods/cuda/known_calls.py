@@ -7,7 +7,7 @@ from codemods.cuda.expressions import Expressions
 from codemods.cuda.state import Place
 from codemods.cuda.syntax import Syntax
 from codemods.cuda.types import INT64, UNKNOWN, UNSIGNED, Kind, common, pointer_to
-from codemods.cuda.values import PASSING, Condition, Effect, Op, Symbol, Value, ancestors
+from codemods.cuda.values import PASSING, Condition, Effect, Op, Order, Symbol, Value, ancestors
 
 _TENSOR_QUERIES = re.compile(r"size|sizes|shape|stride|strides|numel|dim|ndim|element_size|nbytes|itemsize")
 _ORDERINGS = {"LT": "<", "LE": "<=", "GT": ">", "GE": ">="}
@@ -49,12 +49,13 @@ class KnownCalls(Expressions):
         if test := self._asserted(name, values):
             self.assume(Condition(test, True, syntax, encloses=False))
             return values[0]
+        order = Order() if name in intrinsics.UNCACHED else None
         if intrinsics.LOADS.fullmatch(name):
-            return self.load(values[0], values[0].type.target or UNKNOWN, syntax)
+            return self.load(values[0], values[0].type.target or UNKNOWN, syntax, order)
         if intrinsics.STORES.fullmatch(name):
-            self.emit(Effect.STORE, syntax, values[0])
+            self.emit(Effect.STORE, syntax, values[0], order)
             return values[0]
-        return self._atomic(name, values[0], None, syntax) if intrinsics.ATOMIC.fullmatch(name) else None
+        return self._atomic(name, values[0], values, None, syntax) if intrinsics.ATOMIC.fullmatch(name) else None
 
     def _product(self, name: str, values: list[Value], syntax: Syntax) -> Value | None:
         spelled = syntax["arguments"].children
@@ -100,11 +101,11 @@ class KnownCalls(Expressions):
             return self.new(Op.COMPARE, values[:2], types.BOOL, None, operator)
         return values[0]
 
-    def _atomic(self, name: str, address: Value, owner: str | None, syntax: Syntax) -> Value:
-        order = intrinsics.call_order(name, syntax["arguments"].children, owner)
+    def _atomic(self, name: str, address: Value, values: list[Value], owner: str | None, syntax: Syntax) -> Value:
+        order = intrinsics.call_order(name, syntax, values, owner)
         type_ = address.origin.type.target or UNKNOWN if owner else address.type.target or UNKNOWN
         result = self.new(Op.LOAD, [address], type_, syntax, Symbol(syntax.compact, [name]))
-        effect = Effect.LOAD if "load" in name else Effect.STORE if "store" in name else Effect.ATOMIC
+        effect = Effect.LOAD if "load" in name or order.blocks else Effect.STORE if "store" in name else Effect.ATOMIC
         self.emit(effect, syntax, address, order).result = result
         return result
 
@@ -113,7 +114,7 @@ class KnownCalls(Expressions):
         if intrinsics.ATOMIC_METHOD.fullmatch(name) and (
             spelled := next((k for k in kinds if "atomic_ref" in k), None)
         ):
-            return self._atomic(name, owner, spelled, syntax)
+            return self._atomic(name, owner, values, spelled, syntax)
         group = owner.origin.data.names[0] if owner.origin.op is Op.CALL else ""
         if self.on_device and name in ("thread_rank", "size", "num_threads") and group.startswith("this_"):
             inner, outer = ("threadIdx", "blockIdx") if name == "thread_rank" else ("blockDim", "gridDim")

@@ -6,19 +6,19 @@ after the wait, and puts a barrier first where one thread signals for many.
 
 import contextlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from codemods.cuda import spelling
+from codemods.core.ordering import Lack, Scope
+from codemods.cuda import barriers, intrinsics, spelling
 from codemods.cuda.analysis import Analysis, Kernel
-from codemods.cuda.dependence import thread_axes
 from codemods.cuda.edits import checked, read_again
 from codemods.cuda.macros import Span
 from codemods.cuda.protocols import Protocol, Step, protocols_of
 from codemods.cuda.sources import Sources
 from codemods.cuda.spelling import span_of
 from codemods.cuda.syntax import Syntax
-from codemods.cuda.values import Effect, Op, roots
+from codemods.cuda.values import Condition, Effect, Op, Trace, roots
 from codemods.findings import Confidence, Finding
 from codemods.groups import grouped
 from codemods.messages import shortened
@@ -27,19 +27,30 @@ from codemods.request import Request
 
 RULE = "release-atomics"
 _OPCODE = re.compile(r"\b(?:red|atom|st|ld)((?:\.[\w:]+)+)")
-_ORDER = re.compile(r"(?:\w*::)*memory_order(?:_|::)\w+|__(?:NV_)?ATOMIC_\w+")
+_NARROW = re.compile(
+    r"(?<=\.)(?:cta|cluster)\b|(?<=thread_scope_)(?:block|thread)\b|(?<=_SCOPE_)(?:WORKGROUP|WAVEFRONT|WRKGRP|BLOCK|CLUSTER)\b"
+    r"|_block(?=\s*\()"
+)
+# Each narrow scope's spelling, with those of the device and the system in the same library.
+_WIDER = {
+    **dict.fromkeys(("cta", "cluster"), ("gpu", "sys")),
+    **dict.fromkeys(("block", "thread"), ("device", "system")),
+    **dict.fromkeys(("WORKGROUP", "WAVEFRONT"), ("AGENT", "SYSTEM")),
+    **dict.fromkeys(("WRKGRP", "BLOCK", "CLUSTER"), ("DEVICE", "SYSTEM")),
+    "_block": ("", "_system"),
+}
 _FROM_VOLTA = re.compile(r"__CUDA_ARCH__\s*>=\s*(?:[7-9]\d\d|\d{4})")
 
 
 def run(analysis: Analysis, kernels: Sequence[Kernel], request: Request) -> Iterator[Patch]:
-    owners = {kernel.views[0].trace: kernel for kernel in kernels}
+    owners = {view.trace: kernel for kernel in kernels for view in kernel.views}
     faulty = _faulty(kernels, request)
     for group in grouped(
         faulty, lambda protocol: [part for step in protocol.steps for part in (step.event.syntax, step.trace)]
     ):
         steps = {_site(step): (step, protocol) for protocol in group for step in protocol.steps if step.lacks}
         involved = [owners[step.trace] for protocol in group for step in protocol.steps]
-        accesses = {step.event.syntax: (step, protocol) for step, protocol in steps.values()}
+        accesses = {_reported_at(step): (step, protocol) for step, protocol in steps.values()}
         findings = sorted(
             (_finding(analysis.sources, *pair) for at, pair in accesses.items() if at.file.path in request.paths),
             key=lambda finding: finding.place,
@@ -47,14 +58,14 @@ def run(analysis: Analysis, kernels: Sequence[Kernel], request: Request) -> Iter
         candidates: tuple[Candidate, ...] = ()
         spans: list[Span] = []
         try:
+            for step, _ in steps.values():
+                _require_reached(step, owners)
             fixes = (_fix(analysis.sources, step, protocol) for step, protocol in steps.values())
             edits = checked(dict.fromkeys(edit for fix in fixes for edit in fix), request)
             _require_cured(analysis, edits, involved, request)
             spans = [Span(edit.path, edit.start, edit.end) for edit in edits]
             involved += analysis.users(spans, kernels, request.paths)
-            lacking = (
-                word for word in ("barrier", "release", "acquire") if any(word in s.lacks for s, _ in steps.values())
-            )
+            lacking = (lack.value for lack in Lack if any(lack in step.lacks for step, _ in steps.values()))
             candidates = (Candidate(", ".join(lacking), edits),) if request.fixes else ()
         except NoFix as reason:
             findings = [replace(finding, no_fix=str(reason)) for finding in findings]
@@ -77,8 +88,30 @@ def _require_cured(analysis: Analysis, edits: Sequence[Edit], kernels: Sequence[
 
 def _site(step: Step) -> tuple[Syntax | None, ...]:
     """One access in a helper needs a fence after each loop that polls it, and a barrier before each `if` around it."""
-    loop = None if step.signals else step.event.loops[-1].syntax
-    return step.event.syntax, loop, step.chooser.statement if step.chooser and "barrier" in step.lacks else None
+    loop = None if step.signals or not step.event.loops else step.event.loops[-1].syntax
+    return step.event.syntax, loop, *(test.statement for test in _unheld(step))
+
+
+def _unheld(step: Step) -> list[Condition]:
+    """The tests that need a barrier before or after their statement."""
+    tests = {Lack.BARRIER_BEFORE: step.chooser, Lack.BARRIER_AFTER: step.waiter}
+    return [test for lack, test in tests.items() if test and lack in step.lacks]
+
+
+def _reported_at(step: Step) -> Syntax:
+    """A helper that orders its access rightly is not at fault where its caller lacks a barrier."""
+    tests = [] if step.lacks & {Lack.RELEASE, Lack.ACQUIRE} else _unheld(step)
+    calls = (call for test in tests for call in step.event.calls if test.statement.holds(call))
+    return next(calls, step.event.syntax)
+
+
+def _require_reached(step: Step, traces: Iterable[Trace]) -> None:
+    """A barrier in a helper is met by every one of its callers."""
+    for statement in (test.statement for test in _unheld(step)):
+        uses = (event for trace in traces for event in trace.events if event.syntax == step.event.syntax)
+        behind = (event for event in uses if any(c.statement == statement for c in event.conditions))
+        if not all(barriers.all_reach(statement, event) for event in behind):
+            raise NoFix("it needs a barrier, and not every thread of the block would reach one")
 
 
 def _confidence(protocol: Protocol) -> Confidence | None:
@@ -86,23 +119,27 @@ def _confidence(protocol: Protocol) -> Confidence | None:
     lacking = {word for step in protocol.steps for word in step.lacks}
     if not lacking:
         return None
-    return Confidence.POSSIBLE if protocol.is_ticket and lacking == {"acquire"} else Confidence.LIKELY
+    return Confidence.POSSIBLE if protocol.is_ticket and lacking == {Lack.ACQUIRE} else Confidence.LIKELY
 
 
 def _finding(sources: Sources, step: Step, protocol: Protocol) -> Finding:
-    syntax = step.event.syntax
+    syntax = _reported_at(step)
     what = " ".join(syntax.text.split())
     with contextlib.suppress(NoFix):
         what = spelling.text_of(sources, syntax)
     if syntax.kind == "gnu_asm_expression" and (opcode := _OPCODE.search(what)):
         what = opcode[0]
     order = step.event.order
-    if order and (("release" in step.lacks and order.releases) or (step.lacks == {"acquire"} and order.acquires)):
+    if step.narrow:
+        why = "has a scope that leaves out the block on the other side, so it orders nothing for that block"
+    elif order and ((Lack.RELEASE in step.lacks and order.releases) or (Lack.ACQUIRE in step.lacks and order.acquires)):
         why = "orders only this GPU's accesses, though its flag is shared with another"
-    elif "release" in step.lacks:
+    elif Lack.RELEASE in step.lacks:
         why = "signals with no release, so another block can see the signal before this block's earlier accesses"
-    elif "barrier" in step.lacks:
+    elif Lack.BARRIER_BEFORE in step.lacks:
         why = "signals for the whole block with no barrier before it, so other threads may not have written yet"
+    elif Lack.ACQUIRE not in step.lacks:
+        why = "waits for the whole block with no barrier after it, so other threads may read too early"
     else:
         why = "waits with no acquire, so what follows can see stale data"
     confidence = _confidence(protocol) or Confidence.LIKELY
@@ -110,30 +147,42 @@ def _finding(sources: Sources, step: Step, protocol: Protocol) -> Finding:
 
 
 def _fix(sources: Sources, step: Step, protocol: Protocol) -> list[Edit]:
-    edits: list[Edit] = []
-    if "barrier" in step.lacks:
-        assert step.chooser is not None
-        statement = step.chooser.statement
-        skipping = (c for c in step.event.conditions if not c.encloses and "return" not in c.statement.text)
-        around = step.event.conditions[: step.event.conditions.index(step.chooser)]
-        diverged = thread_axes(condition.value for condition in around if condition.encloses)
-        if diverged or statement.kind != "if_statement" or any(c.statement.kind == "if_statement" for c in skipping):
-            raise NoFix("it needs a barrier first, and not every thread of the block would reach one")
+    edits = [_widened(sources, step, protocol)] if step.narrow else []
+    if step.chooser and Lack.BARRIER_BEFORE in step.lacks:
         barrier = "__syncwarp();" if step.in_warp else "__syncthreads();"
-        edits += spelling.add_statements(sources, statement, [barrier], [])
-    order = step.lacks - {"barrier"}
+        edits += spelling.add_statements(sources, step.chooser.statement, [barrier], [])
+    edits += [] if step.only_narrow else _ordered(sources, step, protocol)
+    if step.waiter:
+        edits += spelling.add_statements(sources, step.waiter.statement, [], ["__syncthreads();"])
+    return edits
+
+
+def _widened(sources: Sources, step: Step, protocol: Protocol) -> Edit:
+    span = span_of(step.event.syntax)
+    words = list(_NARROW.finditer(sources.file(span.path).bare, span.start, span.end))
+    if len(words) != 1:
+        raise NoFix("its scope has to be widened where it is declared")
+    return Edit(span.path, *words[0].span(), _WIDER[words[0][0]][protocol.system])
+
+
+def _ordered(sources: Sources, step: Step, protocol: Protocol) -> list[Edit]:
+    edits: list[Edit] = []
+    order = step.lacks & {Lack.RELEASE, Lack.ACQUIRE}
     if not order:
-        return edits
+        return []
     if stronger := _strengthened(sources, step, order, protocol.system):
-        return [*edits, stronger]
+        return [stronger]
     # A fence is the one spelling that every target of both CUDA and HIP accepts.
     fence = ["__threadfence_system();" if _may_reach_a_peer(protocol) else "__threadfence();"]
     statement = _statement(step.event.syntax)
     if not step.signals:
-        if statement.kind == "expression_statement" and _is_fallback(step):
+        blocks = step.event.order and step.event.order.blocks
+        if blocks and statement.kind != "expression_statement":
+            raise NoFix("there is no place for a fence after it")
+        if blocks or (statement.kind == "expression_statement" and _is_fallback(step)):
             return spelling.add_statements(sources, statement, [], fence)
         return _after_wait(sources, step, fence)
-    first, last = (fence * (word in order) for word in ("release", "acquire"))
+    first, last = (fence * (lack in order) for lack in (Lack.RELEASE, Lack.ACQUIRE))
     if last and statement.kind == "if_statement" and statement["consequence"].holds(step.guarded[0].syntax):
         body = statement["consequence"]
         edits += spelling.add_statements(
@@ -151,7 +200,7 @@ def _may_reach_a_peer(protocol: Protocol) -> bool:
     """A fence for the system on either side, or a flag from a table of pointers, is how GPUs signal one another."""
     fences = (e.order for step in protocol.steps for e in step.trace.events if e.effect is Effect.FENCE and e.order)
     flags = (root for step in protocol.steps if step.event.value for root in roots(step.event.value))
-    return protocol.system or any(o.scope == "system" for o in fences) or any(flag.op is Op.LOAD for flag in flags)
+    return protocol.system or any(o.scope is Scope.SYSTEM for o in fences) or any(flag.op is Op.LOAD for flag in flags)
 
 
 def _is_fallback(wait: Step) -> bool:
@@ -179,12 +228,14 @@ def _statement(syntax: Syntax) -> Syntax:
     return next(holder for holder in syntax.ancestors() if holder.kind.endswith(("_statement", "declaration", "_loop")))
 
 
-def _strengthened(sources: Sources, step: Step, lacks: set[str], system: bool) -> Edit | None:
+def _strengthened(sources: Sources, step: Step, lacks: set[Lack], system: bool) -> Edit | None:
     """The access itself with a stronger order, where it can say one."""
     order = step.event.order
-    if order is None or order.spelling is None or order.spelling.span is None or (system and order.scope != "system"):
+    if order is None or order.spelling is None or order.spelling.span is None:
         return None
-    acquires, releases = "acquire" in lacks or order.acquires, "release" in lacks or order.releases
+    if system and order.scope is not Scope.SYSTEM and not step.narrow:
+        return None
+    acquires, releases = Lack.ACQUIRE in lacks or order.acquires, Lack.RELEASE in lacks or order.releases
     wanted, span = "acq_rel" if acquires and releases else "acquire" if acquires else "release", span_of(order.spelling)
     text = sources.file(span.path).bare
     is_assembly = step.event.syntax.kind == "gnu_asm_expression"
@@ -192,7 +243,7 @@ def _strengthened(sources: Sources, step: Step, lacks: set[str], system: bool) -
         '"memory"' not in step.event.syntax.text or len(_OPCODE.findall(text, span.start, span.end)) != 1
     ):
         return None
-    if not is_assembly and not _ORDER.fullmatch(order.spelling.compact):
+    if not is_assembly and not intrinsics.ORDER.fullmatch(order.spelling.compact):
         return None
     if word := re.compile(r"(?i)(?<=[._:])(?:relaxed|acquire|release)\b").search(text, span.start, span.end):
         return Edit(span.path, *word.span(), wanted.upper() if word[0].isupper() else wanted)

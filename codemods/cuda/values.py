@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from codemods.core.ordering import Scope
 from codemods.cuda.declarations import Declared, Function
 from codemods.cuda.syntax import Syntax
 from codemods.cuda.types import UNKNOWN, Type
@@ -177,10 +178,11 @@ class Order:
 
     acquires: bool = False
     releases: bool = False
-    scope: str = "gpu"
-    """Or "block", or "system"."""
+    scope: Scope = Scope.DEVICE
     spelling: Syntax | None = None
     """The `memory_order_relaxed`, or the assembly, that says so."""
+    blocks: bool = False
+    """Whether the access itself waits for a change, as `atomic_ref::wait` does."""
 
 
 @dataclass(eq=False)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 
+from codemods.core.ordering import Lack
 from codemods.cuda.protocols import Protocol, Step, protocols_of
 from patcher.report.paths import shown
 from patcher.verify.cuda import orderings
@@ -157,13 +158,13 @@ class Compilation:
         self.notes.append("the PTX shows the order of each signal and wait")
 
 
-def _shows_order(ptx: str, protocol: Protocol, step: Step, lacked: set[str]) -> bool:
+def _shows_order(ptx: str, protocol: Protocol, step: Step, lacked: set[Lack]) -> bool:
     """False where the access lacked nothing, or this target does not compile it. Any signal needs its barrier."""
     line = step.event.syntax.place[:2]
     if not orderings.has_access(ptx, line):
         return False
     lack = step.signals and bool(lacked) and orderings.check_signal(ptx, line, protocol.system)
     lack = lack or (step.signals and orderings.check_barrier(ptx, line, step.in_warp))
-    if lack := lack or ("acquire" in lacked and orderings.check_wait(ptx, line, protocol.system)):
+    if lack := lack or (Lack.ACQUIRE in lacked and orderings.check_wait(ptx, line, protocol.system)):
         raise Settled(Verdict.REJECTED, f"in the PTX, the access at {shown(line[0])}:{line[1]} lacks {lack}")
     return bool(lacked)

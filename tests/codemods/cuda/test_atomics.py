@@ -341,5 +341,5 @@ def test_half_a_protocol_is_not_mended():
 
 
 def test_an_address_read_out_of_a_local_struct_is_not_taken_for_the_flag():
-    signal = "Peers peers{out};\natomicExch(reinterpret_cast<int**>(peers)[out[0]], 1);"
-    assert findings(flag_kernel(signal, WAIT, "struct Peers { int* flags[8]; };"), ATOMICS) == []
+    signal = "Table table{out};\natomicExch(reinterpret_cast<int**>(table)[out[0]], 1);"
+    assert findings(flag_kernel(signal, WAIT, "struct Table { int* flags[8]; };"), ATOMICS) == []
