@@ -51,6 +51,10 @@ def call(tracer: "Tracer", name: str, args: list[Value], keywords: dict[str, Val
             return _access(tracer, name, first, given.get("mask"), [given["other"]] if "other" in given else [])
         case _ if name.startswith(("buffer_load", "buffer_store")):
             return _buffer_access(tracer, name, args, keywords)
+        case "atomic_load":
+            return _access(tracer, name, first, named("pointer", "mask").get("mask"), [])
+        case "atomic_poll":
+            return _access(tracer, name, first, None, everything[1:2])
         case "atomic_cas":
             return _access(tracer, name, first, None, everything[1:3])
         case _ if (name == "store" or name.startswith("atomic_")) and len(everything) > 1:

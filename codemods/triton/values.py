@@ -103,7 +103,7 @@ class Access:
 
     @property
     def writes(self) -> bool:
-        return self.kind != "load"
+        return self.kind not in ("load", "atomic_load", "atomic_poll")
 
 
 @dataclass(eq=False, slots=True)

@@ -4,9 +4,11 @@ import ast
 from collections.abc import Sequence
 from dataclasses import replace
 
+from codemods.core.ordering import Lack, Scope
 from codemods.priors.model import Role
 from codemods.triton.analysis import Kernel
-from codemods.triton.protocols import Kind, Step, call_of, protocol_steps
+from codemods.triton.atomics import call_of
+from codemods.triton.protocols import Kind, Step, protocol_steps, widest_scopes
 from codemods.triton.release_atomics import faults
 from patcher.verify.jobs import TURN, Lifted, Ordering, Protocol, Trial
 from patcher.verify.plan.pairing import Pairing
@@ -34,19 +36,30 @@ def kpatch_serial({turn}, {declared}):
 def changed_steps(original: Kernel, patched: Kernel) -> list[Step]:
     """The patched kernel's protocol, if it has fewer faults than the original's."""
     # Any parameter may be a flag that another kernel waits on.
-    before, after = (faults(kernel, kernel.flow.parameters) for kernel in (original, patched))
-    if len(after) >= len(before):
+    anywhere = dict.fromkeys([*original.flow.parameters, *patched.flow.parameters], Scope.DEVICE)
+    before, after = (faults(kernel, anywhere) for kernel in (original, patched))
+    if len(after) >= len(before) and _system_wide(patched) <= _system_wide(original):
         return []
     faulty = {step.access for step in after}
     return [
         step
-        for step in protocol_steps(patched) or protocol_steps(patched, patched.flow.parameters)
+        for step in protocol_steps(patched) or protocol_steps(patched, anywhere)
         if not (step.remote and step.access in faulty)
     ]
 
 
+def _system_wide(kernel: Kernel) -> int:
+    """How many of its tensors have an atomic of system scope, which only another kernel may show to be needed."""
+    return list(widest_scopes(kernel).values()).count(Scope.SYSTEM)
+
+
+def _ordering(step: Step) -> Ordering:
+    needed = (lack in step.needs for lack in (Lack.ACQUIRE, Lack.RELEASE, Lack.BARRIER_BEFORE))
+    return Ordering(ast.unparse(call_of(step.access)), *needed)
+
+
 def plan_protocol(steps: Sequence[Step], pairing: Pairing, lifted: Lifted, sketches: Sequence[Sketch]) -> Protocol:
-    orderings = (Ordering(ast.unparse(call_of(s.access)), s.acquires, s.releases, s.covers_block) for s in steps)
+    orderings = map(_ordering, steps)
     runnable = not any(step.remote for step in steps)
     serial = _serial(pairing.patched, lifted) if all(step.kind is not Kind.FLAG for step in steps) else None
     stress = [
