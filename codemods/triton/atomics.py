@@ -18,7 +18,7 @@ ORDERS: dict[str, frozenset[Lack]] = {
 }
 SCOPES = {"cta": Scope.BLOCK, "gpu": Scope.DEVICE, "sys": Scope.SYSTEM}
 # These came with Triton 3.9, which also puts a barrier before each release and after each acquire.
-_ONE_WAY = {"atomic_load": "acquire", "atomic_poll": "acquire", "atomic_store": "release"}
+ONE_WAY = {"atomic_load": "acquire", "atomic_poll": "acquire", "atomic_store": "release"}
 _POSITIONS = {
     "load": ("mask",),
     "store": ("", "mask"),
@@ -49,7 +49,7 @@ def option(access: Access, name: str) -> ast.expr | None:
 
 def default_order(access: Access) -> str:
     """Which is also the strongest that the access can have."""
-    return "relaxed" if access.kind in PLAIN else _ONE_WAY.get(access.kind, "acq_rel")
+    return "relaxed" if access.kind in PLAIN else ONE_WAY.get(access.kind, "acq_rel")
 
 
 def shape(value: Value) -> object:
@@ -65,7 +65,7 @@ class Paths:
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.flow = kernel, kernel.flow
-        self.adds_barriers = any(access.kind in _ONE_WAY for access in self.flow.accesses)
+        self.adds_barriers = any(access.kind in ONE_WAY for access in self.flow.accesses)
 
     @cached_property
     def position(self) -> dict[Value | None, int]:
@@ -75,6 +75,12 @@ class Paths:
     def barriers(self) -> list[Value]:
         named = (v for v in self.flow.values if v.op in (Op.OPAQUE, Op.CONST) and isinstance(v.data, str))
         return [v for v in named if v.data.endswith("barrier") or "bar.sync" in v.data or "s_barrier" in v.data]
+
+    @cached_property
+    def manages_caches(self) -> bool:
+        """Whether it drains its writes in AMD's assembly and reads past the cache, in place of a wider scope."""
+        texts = {v.data for v in self.flow.values if v.op is Op.CONST and isinstance(v.data, str)}
+        return ".cv" in texts and any("s_waitcnt" in text for text in texts)
 
     def fences(self, order: Lack) -> list[Value]:
         """Inline assembly that gives this order among blocks."""

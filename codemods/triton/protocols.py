@@ -171,7 +171,7 @@ class _Reader:
             # A volatile access is seen by the whole system, and a partner elsewhere may be on another GPU.
             scope = Scope.SYSTEM
         reach = max(Scope.DEVICE, *others) if remote else Scope.DEVICE
-        too_narrow = access.kind not in PLAIN and min(own) < reach
+        too_narrow = access.kind not in PLAIN and min(own) < reach and not paths.manages_caches
         lacks = needs - has - paths.order(access)
         return Step(access, kind, frozenset(needs), frozenset(lacks), scope, too_narrow, remote)
 
@@ -202,7 +202,8 @@ class _Reader:
             return []
         for again in self.accesses:
             acquires = again.kind not in PLAIN and Lack.ACQUIRE in paths.order(again)
-            on_the_flag = acquires and self._place(again) == self._place(last)
+            # An acquire of a word beside the flag empties the same caches, and cannot be folded into the polls.
+            on_the_flag = acquires and self._tensors(again) == self._tensors(last)
             if on_the_flag and again.result and all(paths.passes(last, load, [again.result]) for load in loads):
                 # Triton shares a result that is used through a barrier. Otherwise the other threads run ahead.
                 held = self._is_used(again) or paths.adds_barriers

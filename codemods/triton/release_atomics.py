@@ -12,7 +12,7 @@ from codemods.findings import Confidence, Finding
 from codemods.patches import Candidate, Edit, NoFix, Patch
 from codemods.request import Request
 from codemods.triton.analysis import Kernel, sharing_code
-from codemods.triton.atomics import ORDERS, PLAIN, SCOPES, call_of, default_order, option
+from codemods.triton.atomics import ONE_WAY, ORDERS, PLAIN, SCOPES, call_of, default_order, option
 from codemods.triton.kernels import JitFunction
 from codemods.triton.modules import Project
 from codemods.triton.protocols import Step, passed_as, protocol_steps, spin_waits, widest_scopes
@@ -111,16 +111,18 @@ def _edits(kernel: Kernel, step: Step) -> Iterator[Edit]:
     yield from (_barrier(step, side) for side in (Lack.BARRIER_BEFORE, Lack.BARRIER_AFTER) if side in step.lacks)
     is_weak = bool(step.lacks & ORDERS["acq_rel"])
     if step.access.kind in PLAIN:
-        if not _takes_atomics(kernel, step.access):
+        tensors = kernel.addresses.bases(step.access.address)
+        one_way = any(a.kind in ONE_WAY and kernel.addresses.bases(a.address) == tensors for a in kernel.flow.accesses)
+        if not (one_way or _takes_atomics(kernel, step.access)):
             raise NoFix("its flag is not known to have 32 or 64 bits, and smaller types have no atomics")
-        yield Edit(source.path, *source.span(call), _as_atomic(step))
+        yield Edit(source.path, *source.span(call), _as_atomic(step, one_way))
         return
     if is_weak and (sem := option(step.access, "sem")):
         yield Edit(source.path, *source.span(sem), _quoted(step, _stronger(step, sem)))
     scope = option(step.access, "scope")
     widens = step.too_narrow or (is_weak and step.scope is Scope.SYSTEM)
     if widens and scope:
-        yield Edit(source.path, *source.span(scope), _quoted(step, _scope_name(step)))
+        yield Edit(source.path, *source.span(scope), _quoted(step, _wider(step, scope)))
     elif widens:
         last = max([*call.args, *(keyword.value for keyword in call.keywords)], key=lambda node: source.span(node)[1])
         end, closing = source.span(last)[1], source.span(call)[1] - 1
@@ -128,7 +130,7 @@ def _edits(kernel: Kernel, step: Step) -> Iterator[Edit]:
         end = closing if ")" in source.text[end:closing].partition(",")[0] else end
         if end == closing and source.text[:closing].rstrip().endswith(","):
             raise NoFix("there is no place for a scope among its arguments")
-        yield Edit(source.path, end, end, f", scope={_quoted(step, _scope_name(step))}")
+        yield Edit(source.path, end, end, f", scope={_quoted(step, _scope_name(step.scope))}")
 
 
 def _barrier(step: Step, side: Lack) -> Edit:
@@ -161,8 +163,15 @@ def _order_name(needs: frozenset[Lack]) -> str:
     return next(name for name, order in ORDERS.items() if order == needs & ORDERS["acq_rel"])
 
 
-def _scope_name(step: Step) -> str:
-    return next(name for name, scope in SCOPES.items() if scope is step.scope)
+def _wider(step: Step, scope: ast.expr) -> str:
+    """A scope that reaches the other side, and as far as `scope` did for any caller."""
+    choices = [scope.body, scope.orelse] if isinstance(scope, ast.IfExp) else [scope]
+    given = (SCOPES.get(str(c.value), Scope.DEVICE) if isinstance(c, ast.Constant) else Scope.SYSTEM for c in choices)
+    return _scope_name(max(step.scope, *given))
+
+
+def _scope_name(scope: Scope) -> str:
+    return next(name for name in SCOPES if SCOPES[name] is scope)
 
 
 def _quoted(step: Step, word: str) -> str:
@@ -182,17 +191,18 @@ def _takes_atomics(kernel: Kernel, access: Access) -> bool:
     return bool(dtypes) and all(dtype.endswith(("32", "64")) for dtype in dtypes)
 
 
-def _as_atomic(step: Step) -> str:
-    """Triton's plain loads and stores cannot be ordered, so a flag's become atomics."""
+def _as_atomic(step: Step, one_way: bool) -> str:
+    """Triton's plain loads and stores cannot be ordered, so a flag's become atomics: 3.9's, if it has those."""
     function, call = _function(step), call_of(step.access)
     source, operands = function.module.source, 2 if step.access.writes else 1
     named = [keyword.value for keyword in call.keywords if keyword.arg in ("pointer", "value")]
     if len(given := [*call.args, *named][:operands]) < operands or (step.access.mask and not step.access.writes):
         raise NoFix("an atomic cannot stand in for this masked access")
-    arguments = [*map(source.segment, given), *["0"] * (not step.access.writes)]
+    arguments = [*map(source.segment, given), *([] if one_way or step.access.writes else ["0"])]
     arguments += [
         f"mask={source.segment(mask)}" for mask in [option(step.access, "mask")] if isinstance(mask, ast.expr)
     ]
     options = {"sem": _order_name(step.needs)} | ({"scope": "sys"} if step.scope is Scope.SYSTEM else {})
     arguments += [f"{name}={_quoted(step, value)}" for name, value in options.items()]
-    return f"{function.language}.atomic_{'xchg' if step.access.writes else 'add'}({', '.join(arguments)})"
+    name = step.access.kind if one_way else "xchg" if step.access.writes else "add"
+    return f"{function.language}.atomic_{name}({', '.join(arguments)})"

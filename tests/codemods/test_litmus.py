@@ -73,6 +73,10 @@ RIGHT = {
         f"{FENCE.format('gpu')}\n{RELAXED_SIGNAL}", f"{RELAXED_WAIT}\n{FENCE.format('gpu')}"
     ),
     "one acquire after the polls": passing(wait=f"{RELAXED_WAIT}\n{WAIT}\n{BARRIER}"),
+    "one acquire beside the flag": passing(wait=f"{RELAXED_WAIT}\n{WAIT.replace('flag', 'flag + 1')}\n{BARRIER}"),
+    "caches managed by hand": passing(
+        SIGNAL.replace("gpu", "cta"), barrier=f"{FENCE.replace('fence.acq_rel.{}', 's_waitcnt vmcnt(0)')}\n{BARRIER}"
+    ).replace("tl.load(data + cols", 'tl.load(data + cols, cache_modifier=".cv"'),
     "another slot": passing(RELAXED_SIGNAL.replace("flag", "flag + 2 * n + 1"), spin("tl.atomic_add(flag + 2, 0)")),
     "the defaults of 3.9": passing("tl.atomic_store(flag, 1)", "tl.atomic_poll(flag, 1)", "pass"),
     "a load of 3.9": passing("tl.atomic_store(flag, 1)", spin("tl.atomic_load(flag)"), "pass"),
@@ -97,6 +101,8 @@ WRONG = {
     "a peer's scope": passing('tl.atomic_xchg(peer, 1, scope="sys")', spin("tl.atomic_add(flag, 0)")),
     "a relaxed store of 3.9": passing('tl.atomic_store(flag, 1, None, "relaxed")', "tl.atomic_poll(flag, 1)"),
     "a relaxed poll of 3.9": passing("tl.atomic_store(flag, 1)", 'tl.atomic_poll(flag, 1, "relaxed")'),
+    "a plain store to a poll of 3.9": passing("tl.store(flag, 1)", "tl.atomic_poll(flag, 1)"),
+    "a volatile load of a store of 3.9": passing("tl.atomic_store(flag, 1)", spin("tl.load(flag, volatile=True)")),
     "a tile of polls": passing("tl.atomic_store(flag, 1)", 'tl.atomic_poll(flag + cols, 1, sem="relaxed")'),
     "a relaxed load of 3.9": passing("tl.atomic_store(flag, 1)", spin('tl.atomic_load(flag, sem="relaxed")')),
 }
@@ -110,6 +116,11 @@ def test_every_path_counts(name):
 def test_a_patch_takes_system_scope_from_any_access_to_the_flag():
     text = passing('tl.atomic_xchg(flag, 1, sem="relaxed")', spin('tl.atomic_add(flag, 0, scope="sys")'))
     assert changed_lines(text, **RULES) == ['tl.atomic_xchg(flag, 1, sem="release", scope="sys")']
+
+
+def test_a_helpers_scope_is_not_narrowed_for_its_other_callers():
+    helper = "\n@triton.jit\ndef send(to, SCOPE: tl.constexpr):\n    tl.atomic_xchg(to, 1, scope=SCOPE)\n"
+    assert changed_lines(passing('send(flag, "cta")', rest=helper), **RULES) == ['tl.atomic_xchg(to, 1, scope="sys")']
 
 
 def test_two_kernels_are_paired_by_the_tensor_that_they_are_given():

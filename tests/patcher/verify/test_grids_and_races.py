@@ -140,6 +140,14 @@ def test_every_grid_fixture_is_proved_and_so_is_the_lock(kpatch, repo):
 
 
 @pytest.mark.gpu
+def test_a_default_apply_writes_every_race_fix(kpatch, repo):
+    for case in RACES:
+        shutil.copytree(FIXTURES / "release-atomics" / case / "before", repo / "cases" / case)
+    kpatch("apply", "cases", "--select", "release-atomics", gpu=True)
+    assert [case for case in RACES if (repo / "cases" / case / "kernel.py").read_text() != text(case, "after")] == []
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("old", "new"),
     [("65535)", "70000)"), ("grid_y=n_rows", "grid_y=n_rows - 1"), ("grid_y=n_rows", "grid_y=min(n_rows, 65000)")],
