@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from codemods.core.ordering import Lack, Scope
 from codemods.cuda import barriers
@@ -240,7 +241,7 @@ def _signals_to_a_peer(wait: Step, updates: Sequence[Event], polls: Sequence[Eve
     trace = wait.trace
     waits = [Step(trace, poll, signals=False, waits=True) for poll in polls]
     used = {argument for value in trace.values for argument in value.args}
-    return [
+    raised = [
         Step(trace, event, signals=True, waits=False)
         for event in updates
         if _can_signal(event, wait.event) and _raises_a_flag(event)
@@ -248,6 +249,18 @@ def _signals_to_a_peer(wait: Step, updates: Sequence[Event], polls: Sequence[Eve
         if event.effect is Effect.STORE or event.result not in used
         if not any(_same_place(other, trace, event) for other in waits)
     ]
+    flags = {root for step in (wait, *raised) for root in _location(step.event).roots}
+
+    def is_data(event: Event) -> bool:
+        return _is_payload(event) and flags.isdisjoint(_location(event).roots)
+
+    # In a barrier between GPUs, a wait goes with the signal just before it.
+    recent = set(takewhile(lambda event: not (is_data(event) and event.effect is Effect.STORE), _before(wait)))
+    signals = [signal for signal in raised if signal.event in recent] or raised
+    # A barrier that opens or closes a kernel passes no data.
+    if not any(is_data(event) and event.effect is Effect.LOAD for event in _after(wait)):
+        return []
+    return [s for s in signals if any(is_data(event) and event.effect is not Effect.LOAD for event in _before(s))]
 
 
 def _is_for_a_peer(event: Event) -> bool:

@@ -218,6 +218,12 @@ def test_a_sum_or_a_histogram_is_not_taken_for_a_peer_s_flag(update):
     assert findings(flag_kernel(update, WAIT), ATOMICS) == []
 
 
+def test_barriers_that_open_and_close_a_kernel_need_no_order():
+    meet = "*(volatile int*)peer_flag = 1; while (!*(volatile int*)flag) {}"
+    body = f"{meet}\nout[0] = data[0];\n{meet}"
+    assert findings(f"__global__ void sum(int* out, int* data, int* flag, int* peer_flag) {{ {body} }}", ATOMICS) == []
+
+
 def test_kernels_that_wait_for_each_other_are_paired():
     def stage(name, awaited, raised):
         wait = f"while (!atomicAdd({awaited}, 0)) {{}} {FENCE}"
