@@ -56,7 +56,7 @@ def outcome(name: str, folders: dict[str, str], past: int) -> None:
 
     workload = LARGE[name]
     sys.path.insert(0, folders[workload.library])
-    fix_config(0.5)
+    fix_config(0)
     (batch, length), in_length = workload.large, workload.grows_in_length
     batch, length = (batch, length + past) if in_length else (batch + past, length)
 
@@ -91,8 +91,11 @@ def main() -> None:
     for library in ("mamba", "fla", "liger"):
         parser.add_argument(f"--{library}", required=True)
     parser.add_argument("--past", type=int, nargs="+", default=[1])
+    parser.add_argument("--only", default="", help="the calls whose names start so")
     arguments = parser.parse_args()
-    jobs = [(name, vars(arguments), past) for name in LARGE for past in arguments.past]
+    jobs = [
+        (name, vars(arguments), past) for name in LARGE if name.startswith(arguments.only) for past in arguments.past
+    ]
     processes = [multiprocessing.get_context("spawn").Process(target=outcome, args=job) for job in jobs]
     for process in processes:
         process.start()

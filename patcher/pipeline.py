@@ -133,7 +133,8 @@ class _Stage:
             # Only a rejection is about the candidate. Whatever else stopped one stops the next of its form too.
             if any(o.candidate.is_gated == candidate.is_gated and _is_undecided(o.evidence) for o in tried):
                 continue
-            has_budget = not candidate.is_gated and len(candidates) > 1
+            # In C++ a 64-bit loop counter is in both arms of a gate, so that has to be shown to be free too.
+            has_budget = len(candidates) > 1 and (not candidate.is_gated or is_cpp(patch.kernels[0].path))
             tried.append(self._outcome(checker, patch, candidate, has_budget))
             if not tried[-1].held_back and not (has_budget and tried[-1].evidence.too_slow):
                 return tried[-1]

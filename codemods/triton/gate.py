@@ -2,6 +2,7 @@
 
 import ast
 import math
+import re
 from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from functools import reduce
 
@@ -14,7 +15,7 @@ from codemods.triton.casts import Cast, Planner
 from codemods.triton.gate_exits import GatedLaunch
 from codemods.triton.gate_site import spelled
 from codemods.triton.launches import Site
-from codemods.triton.passing import keeps_compiled_kernel
+from codemods.triton.passing import keeps_compiled_kernel, names_all_its_kernels
 from codemods.triton.signatures import add_arguments, add_parameters
 from codemods.triton.spelling import spell
 from codemods.triton.tensors import symbol_of
@@ -23,7 +24,7 @@ from codemods.triton.widths import is_declared
 
 FLAG = "INT64_OFFSETS"
 STORAGE = "{0}.untyped_storage().size() // {0}.element_size()"
-_SHORT = 100
+_SHORT = 50
 
 
 def gated_edits(planner: Planner, casts: Sequence[Cast], request: Request) -> list[Edit] | None:
@@ -61,11 +62,17 @@ def _host_edits(kernel: Kernel, planner: Planner, changed: Collection[Value], re
 def _shortest_condition(launches: Sequence[GatedLaunch]) -> str:
     """A few products of sizes cost the host least. Many cost more than asking each tensor for its storage."""
     exact = _condition(launches, prefers_spans=False)
-    return exact if len(exact) <= _SHORT else min(exact, _condition(launches, prefers_spans=True), key=len)
+    return exact if _tokens(exact) <= _SHORT else min(exact, _condition(launches, prefers_spans=True), key=_tokens)
+
+
+def _tokens(text: str) -> int:
+    """No name's length counts."""
+    return len(re.findall(r"\w+|\S", text))
 
 
 def _takes_a_keyword(site: Site, request: Request) -> bool:
-    return not keeps_compiled_kernel(site) and len(site.kernels) == 1 and site.module.path in request.paths
+    is_its_own = len(site.kernels) == 1 and names_all_its_kernels(site)
+    return is_its_own and not keeps_compiled_kernel(site) and site.module.path in request.paths
 
 
 def _span(tensors: Mapping[str, bool], dense: Container[str]) -> str:

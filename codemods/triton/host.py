@@ -57,7 +57,7 @@ class Host:
         self._keys: dict[str, int] = {}
         self._known: dict[tuple[object, str], Value] = {}
         self._entered: set[ast.AST] = set()
-        self._calls = 0
+        self._calls = self._branches = 0
 
     @property
     def is_exhausted(self) -> bool:
@@ -112,7 +112,7 @@ class Host:
                 self._assign(target, self._binary(op, self.value(target, frame), self.value(node, frame)), frame)
             case ast.Assert(test=test) | ast.Expr(ast.Call(ast.Attribute(ast.Name("torch"), "_check"), [test, *_])):
                 frame.conditions.append((self.value(test, frame), True))
-                tensors.learn(frame.conditions[-1][0])
+                tensors.learn(frame.conditions[-1][0], not self._branches)
             case ast.Expr(value=node):
                 self.value(node, frame)
             case ast.Return(value=node):
@@ -151,8 +151,10 @@ class Host:
         before, known, outcomes = frame.names, list(frame.conditions), []
         for block, holds in ((statement.body, True), (statement.orelse, False)):
             frame.names, frame.conditions = dict(before), [*known, (test, holds)]
+            self._branches += 1
             if self.run(block, frame):
                 outcomes.append((frame.names, frame.conditions))
+            self._branches -= 1
         if len(outcomes) == 2:
             first, second = outcomes[0][0], outcomes[1][0]
             merged = {n: v if first.get(n, v) is v else merge(test, first[n], v) for n, v in second.items()}
@@ -160,7 +162,7 @@ class Host:
         else:
             frame.names, frame.conditions = outcomes[0] if outcomes else (before, known)
             if statement.body and isinstance(statement.body[-1], ast.Raise):
-                tensors.learn(negate(test))
+                tensors.learn(negate(test), not self._branches)
         return bool(outcomes)
 
     def _loop_item(self, node: ast.expr, frame: Frame) -> Value:

@@ -19,7 +19,8 @@ from codemods.triton.modules import Module, Project, once_per_module
 from codemods.triton.syntax import dotted
 from codemods.triton.values import Condition, Op, Value, const
 
-LAUNCH = re.compile(rb"\]\(|\.run\(")
+LAUNCH = re.compile(rb"\]\(|\.run\(|\[(?:\w*grid|\(|lambda)")
+_BOUND_TO_GRID = re.compile(r"(\w+) = [\w.]+\[(?:\w*grid|\(|lambda)")
 _IMPORTED = re.compile(rb" import\b[ \t]*(\((?:#[^\r\n]*|[^)#])*\)|(?:\\\s*|[^\r\n])*)")
 
 
@@ -142,14 +143,31 @@ def _calls(module: Module, *hints: str) -> Iterator[tuple[ast.Call, ast.AST]]:
 @once_per_module
 def _launch_calls(module: Module) -> list[tuple[ast.Call, ast.AST, ast.expr, ast.expr]]:
     """What looks like a launch, with its scope, its kernel and its grid."""
-    found = []
-    for call, scope in _calls(module, "](", ".run("):
+    found, launchers = [], {*_BOUND_TO_GRID.findall(module.source.text)}
+    for call, scope in _calls(module, "](", ".run(", *(f"{name}(" for name in launchers)):
         match call.func:
             case ast.Subscript(value=target, slice=grid):
                 found.append((call, scope, target, grid))
+            case ast.Name(id=name) if name in launchers and (bound := _bound_to_grid(module, scope, name)):
+                found.append((call, scope, bound.value, bound.slice))
             case ast.Attribute(value=target, attr="run"):
                 found += [(call, scope, target, keyword.value) for keyword in call.keywords if keyword.arg == "grid"]
     return found
+
+
+def _bound_to_grid(module: Module, scope: ast.AST, name: str) -> ast.Subscript | None:
+    """For `launcher = kernel[grid]`, if the launcher is only called, and its grid would come out the same then."""
+    bindings = module.bindings(scope)
+    match bindings.get(name):
+        case [ast.Assign(targets=[ast.Name()], value=ast.Subscript() as bound)]:
+            called = {node.func for node in ast.walk(scope) if isinstance(node, ast.Call)}
+            reads = (
+                n for n in ast.walk(scope) if isinstance(n, ast.Name) and n.id == name and isinstance(n.ctx, ast.Load)
+            )
+            inputs = (node.id for node in ast.walk(bound) if isinstance(node, ast.Name))
+            is_rebound = any(own.lineno > bound.lineno for word in inputs for own in bindings.get(word, ()))
+            return bound if called.issuperset(reads) and not is_rebound else None
+    return None
 
 
 def read_launches(project: Project, kernel: JitFunction, sites: Iterable[Site]) -> list[Launch]:

@@ -167,14 +167,16 @@ def made_by(
     return True
 
 
-def learn(fact: Value) -> None:
-    """Take in what an assert says about a tensor or a size."""
+def learn(fact: Value, on_every_path: bool) -> None:
+    """Take in what an assert says about a tensor or a size. A number that holds in one branch is only a condition."""
     fact = fact.origin
     if fact.op is Op.AND:
         for part in fact.args:
-            learn(part)
+            learn(part, on_every_path)
     elif fact.op is Op.COMPARE and fact.data is operator.eq:
-        _equate(*fact.args)
+        left, right = fact.args
+        if on_every_path or left.op is not Op.SYMBOL or right.number is None:
+            _equate(left, right)
 
 
 def _equate(left: Value, right: Value) -> None:

@@ -52,6 +52,7 @@ def pr(
     label: Annotated[list[str] | None, typer.Option(metavar="NAME", help="May be repeated.")] = None,
     draft: Annotated[bool, typer.Option("--draft", help="Open them as drafts.")] = False,
     call: options.Call = None,
+    form: options.FormOption = None,
 ) -> None:
     """Open, update and close pull requests with patches and their evidence. The token comes from KPATCH_TOKEN."""
     # httpx takes as long to import as the rest of kpatch.
@@ -87,8 +88,11 @@ def pr(
             settings = nearest([inside])
             bar = require or (options.Bar.NONE if dry_run and not (run or ray) else options.Bar.VERIFIED)
             policy = options.policy(settings, bar, max_slowdown, run, no_cache, dry_run, ray)
-            traced = stack.enter_context(called(scripts, [inside], select, True, checkout)) if scripts else None
-            found, bot = traced.found if traced else survey([inside], select, possible, fixes=True), None
+            traced = stack.enter_context(called(scripts, [inside], select, True, checkout, form)) if scripts else None
+            found, bot = (
+                traced.found if traced else survey([inside], select, possible, fixes=True, whole=True, form=form),
+                None,
+            )
             if base and not dry_run:
                 branches, manners = Branches(tree, source, token, commit, author), Manners(max_open, label or (), draft)
                 scope = Scope(tree.root, inside, selected_rules(select, settings.select))
