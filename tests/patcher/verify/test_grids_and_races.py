@@ -135,7 +135,7 @@ def test_every_grid_fixture_is_proved_and_so_is_the_lock(kpatch, repo):
         shutil.copytree(next(FIXTURES.glob(f"*/{case}/before")), repo / "cases" / case)
     kpatch("apply", "cases", "--report", "report.json", "--max-slowdown", "1000", gpu=True)
     patches = json.loads((repo / "report.json").read_text())["patches"]
-    assert len(patches) == len(GRIDS) + 1
+    assert sum(patch["rule"] != "int64-offsets" for patch in patches) == len(GRIDS) + 1
     assert [patch for patch in patches if patch["verdict"] != "proved"] == []
 
 

@@ -136,21 +136,21 @@ def command(cluster, fleets, repo, tmp_path, monkeypatch):
     return run
 
 
-def test_the_worst_model_decides(command, repo):
+def test_the_worst_model_decides_the_form_and_fails_verify(command, repo):
     subprocess.run(["git", "add", "."], check=True)
     subprocess.run(["git", "-c", "user.name=a", "-c", "user.email=a@example.com", "commit", "-qm", "a"], check=True)
     source = (repo / "ops/scale_rows.py").read_text()
     status, output, [patch] = command("apply")
-    assert (status, (repo / "ops/scale_rows.py").read_text()) == (1, source)
-    assert "  verified on Fast, time ×1.010\n  rejected on Slow, time ×1.300\n" in output
-    assert "held back: Slow: it is 30% slower; --max-slowdown 32 would accept it" in output
-    assert (patch["verdict"], patch["device"], patch["time_ratio"]) == ("rejected", "Slow", 1.3)
-    assert [(m["device"], m["verdict"]) for m in patch["models"]] == [("Fast", "verified"), ("Slow", "rejected")]
+    assert status == 0 and "if INT64_OFFSETS:" in (repo / "ops/scale_rows.py").read_text()
+    assert "  verified on Fast, time ×1.010\n  verified on Slow, time ×1.300\n" in output
+    assert (patch["verdict"], patch["time_ratio"]) == ("verified", 1.3)
 
     body = command("pr", "--dry-run", "--max-slowdown", "32")[1]
     assert "- GPU: Fast and Slow." in body
     assert "  - On Fast: verified, ×1.010.\n  - On Slow: verified, ×1.300.\n" in body
+    (repo / "ops/scale_rows.py").write_text(source)
     assert command("apply", "--max-slowdown", "32")[0] == 0
+    assert "INT64_OFFSETS" not in (repo / "ops/scale_rows.py").read_text()
     status, _, [change] = command("verify", "--against", "HEAD")
     assert (status, [model["verdict"] for model in change["models"]]) == (1, ["verified", "rejected"])
 
