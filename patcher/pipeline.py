@@ -127,7 +127,8 @@ class _Stage:
     def first_that_passes(self, checker: Checker, patch: Patch) -> Outcome:
         """A plain candidate has to be shown to be free. Failing that the gated one is taken, or else the least slow."""
         with checker.analysis:
-            candidates = sorted(self._planned(patch).candidates, key=lambda own: own.is_gated != self._is_tuned(patch))
+            gated_first = self._is_tuned(patch)
+            candidates = sorted(self._planned(patch).candidates, key=lambda own: own.is_gated != gated_first)
         tried: list[Outcome] = []
         for candidate in candidates:
             # Only a rejection is about the candidate. Whatever else stopped one stops the next of its form too.

@@ -8,6 +8,7 @@ from codemods.tags import Tag, auto
 
 INT32_LIMIT = 2**31
 GRID_YZ_LIMIT = 65_535
+GRID_LIMITS = (INT32_LIMIT - 1, GRID_YZ_LIMIT, GRID_YZ_LIMIT)
 
 
 class Integer(NamedTuple):

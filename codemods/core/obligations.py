@@ -11,7 +11,7 @@ from codemods.core.integers import GRID_YZ_LIMIT, INT32_LIMIT, TESTS, Operator
 from codemods.core.ranges import Bounds, Range, Ranges, Unbounded
 from codemods.core.sizes import is_at_most
 
-_GROWING = frozenset({Operator.ADD, Operator.SUBTRACT, Operator.MULTIPLY, Operator.SHIFT_LEFT})
+GROWING = frozenset({Operator.ADD, Operator.SUBTRACT, Operator.MULTIPLY, Operator.SHIFT_LEFT})
 _UNDIMINISHED = frozenset({Operator.ADD, Operator.MULTIPLY, Operator.SHIFT_LEFT})
 
 
@@ -135,7 +135,7 @@ def can_wrap(node: Node) -> bool:
     if node.type is None or node.type.bits != 32 or node.source is None:
         return False
     if isinstance(node, Arithmetic):
-        return node.operator in _GROWING
+        return node.operator in GROWING
     return isinstance(node, form.Convert | form.Carried | form.Total)
 
 

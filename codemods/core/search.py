@@ -9,13 +9,12 @@ from typing import NamedTuple, Protocol
 from codemods.core import form
 from codemods.core.execution import FALSE, Execution, Number, Place, Wrap, axis_of, lane_inputs, parts_of
 from codemods.core.form import Access, Arithmetic, GridAxis, Index, LaneAxis, Load, Loop, Node, ancestors
-from codemods.core.integers import BOOL, Operator
-from codemods.core.obligations import ValueFits, exact_inputs, value_obligations
+from codemods.core.integers import BOOL
+from codemods.core.obligations import GROWING, ValueFits, exact_inputs, value_obligations
 from codemods.core.ranges import Bounds, Range, Ranges, Unbounded
 from codemods.core.sizes import Amount, lower_bound
 
 _EXHAUSTIVE = 256
-_GROWING = frozenset({Operator.ADD, Operator.SUBTRACT, Operator.MULTIPLY, Operator.SHIFT_LEFT})
 _Coordinates = tuple[int, ...]
 
 
@@ -191,7 +190,7 @@ def _deciding_inputs(node: Node) -> Sequence[Node]:
 
 
 def _may_outgrow(node: Node) -> bool:
-    grows = node.operator in _GROWING if isinstance(node, Arithmetic) else isinstance(node, form.Convert)
+    grows = node.operator in GROWING if isinstance(node, Arithmetic) else isinstance(node, form.Convert)
     return grows and node.source is not None and node.type is not None and 1 < node.type.bits < 64
 
 

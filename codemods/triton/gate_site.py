@@ -14,10 +14,8 @@ from codemods.triton.folding import is_spread
 from codemods.triton.launches import Launch
 from codemods.triton.passing import argument_nodes, function_axes, grid_definitions, is_current
 from codemods.triton.syntax import dotted
-from codemods.triton.values import BINARY, Op, Value, ancestors, without_conditions
+from codemods.triton.values import BINARY, LARGEST_TILE, Op, Value, ancestors, without_conditions
 
-_LARGEST_TILE = 2**20
-"""Triton's own limit."""
 _MEASURES = frozenset({"stride", "size", "numel", "len"})
 _PURE_CALLS = _MEASURES | {"cdiv", "next_power_of_2", "min", "max", "int"}
 _IMPURE = ast.NamedExpr | ast.Lambda | ast.Await | ast.Yield | ast.YieldFrom | ast.Starred | ast.JoinedStr
@@ -105,7 +103,7 @@ class SiteBinding(HostBinding):
             return None
         choices = _choices(tuners[0], name) if len(tuners) == 1 else []
         if not choices and name in self._tiles:
-            choices = [1, _LARGEST_TILE]
+            choices = [1, LARGEST_TILE]
         return Input(Size(name, [], Origin(choices=choices), min(choices))) if choices else _unknown()
 
     def _spread_entry(self, name: str) -> ast.expr | None:

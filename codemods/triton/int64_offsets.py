@@ -74,13 +74,13 @@ def unfixed_once_lifted(kernel: Kernel, request: Request) -> str | None:
 def casts_once_lifted(kernel: Kernel, shared: Container[KernelId], request: Request, gated: bool) -> Candidate:
     """For the grid's patch, which exposes offsets. It has no edits if one would lie in a `shared` helper."""
     found = heeded(lifted_overflows(kernel, request), request)
-    planner = Planner([found], request.paths.__contains__) if found.risks else None
-    casts = planner.plan(shared=True).casts if planner else []
-    if not planner or any(cast.function is not kernel.function and cast.function.id in shared for cast in casts):
+    if not found.risks:
         return Candidate("", ())
-    return (gated and _gated(planner, planner.plan(shared=True), request)) or Candidate(
-        "", tuple(spell(planner, casts))
-    )
+    planner = Planner([found], request.paths.__contains__)
+    plan = planner.plan(shared=True)
+    if any(cast.function is not kernel.function and cast.function.id in shared for cast in plan.casts):
+        return Candidate("", ())
+    return (gated and _gated(planner, plan, request)) or Candidate("", tuple(spell(planner, plan.casts)))
 
 
 def _gated(planner: Planner, plan: Plan, request: Request) -> Candidate | None:

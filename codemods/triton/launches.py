@@ -53,15 +53,6 @@ class Launch:
     variables: dict[str, Value] = field(default_factory=dict)
     """The names in scope at the site."""
 
-    def size_under(self, axis: int, guard: Iterable[Condition]) -> Value | None:
-        """An axis of the grid. A flag that chooses between two grids often tells the kernel which it got."""
-        size = self.grid[axis] if self.grid else None
-        for test, holds in guard:
-            flag = self.arguments[test.origin.data].origin if test.origin.op is Op.PARAM else None
-            if size and size.op is Op.MERGE and size.args[0].origin is flag:
-                size = size.args[1 if holds else 2]
-        return size
-
 
 def mentioning(
     project: Project,

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from codemods.core import form
 from codemods.core.form import Arithmetic, Node
-from codemods.core.integers import EXACT, GRID_YZ_LIMIT, INT32_LIMIT, Operator
+from codemods.core.integers import EXACT, GRID_LIMITS, Operator
 from codemods.core.obligations import ValueFits, exact_inputs
 from codemods.core.ranges import Range
 from codemods.core.search import Fails, Undecided
@@ -16,10 +16,8 @@ from codemods.core.wraps import Risk, Wraps
 from codemods.findings import Confidence, Oversize, Reached, Threshold
 from codemods.triton.concrete import Arguments, ConcreteLaunch
 from codemods.triton.flow import Flow
-from codemods.triton.values import Op, Value
+from codemods.triton.values import LARGEST_TILE, Op, Value
 
-_GRID_LIMITS = (INT32_LIMIT - 1, GRID_YZ_LIMIT, GRID_YZ_LIMIT)
-_LARGEST_TILE = 2**20
 _MODULAR = (Operator.ADD, Operator.SUBTRACT, Operator.MULTIPLY)
 
 
@@ -34,7 +32,7 @@ class Observed:
     def oversized(self) -> list[Oversize]:
         return [
             Oversize(axis, Confidence.LIKELY, Threshold(limit + 1, (), size, 0, Reached((size,), "", size)))
-            for axis, (size, limit) in enumerate(zip(self.arguments.extents, _GRID_LIMITS, strict=True))
+            for axis, (size, limit) in enumerate(zip(self.arguments.extents, GRID_LIMITS, strict=True))
             if size > limit and min(self.arguments.extents) > 0
         ]
 
@@ -95,7 +93,7 @@ def _bad_tiles(launch: ConcreteLaunch) -> Iterator[str]:
         if value.op is Op.ARANGE and value.syntax and launch.may_hold(value.guard):
             start, stop = (_number(launch, launch.node(end)) for end in value.args[:2])
             length = stop - start if start is not None and stop is not None else 1
-            if length & (length - 1) or length > _LARGEST_TILE:
+            if length & (length - 1) or length > LARGEST_TILE:
                 yield f"Triton takes no tile of {length:,} in {ast.unparse(value.syntax)}"
 
 

@@ -13,6 +13,9 @@ from codemods.source import Located
 from codemods.tags import Tag, auto
 from codemods.triton.kernels import JitFunction
 
+LARGEST_TILE = 2**20
+"""Triton's own limit."""
+
 
 class Op(Tag):
     CONST = auto()  # data: the Python value

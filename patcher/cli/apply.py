@@ -70,7 +70,8 @@ def apply(
         report.write_text(schema.document(found.findings, found.all_skipped, entries, found.unused))
     console = Console(stderr=dry_run)
     _show(console, found, outcomes, dry_run)
-    diff = _print_diff(found, outcomes) if dry_run else b""
+    patched = final_files(found.project, outcomes) if dry_run or traced else {}
+    diff = _print_diff(found, patched) if dry_run else b""
     show_remaining(console, found, outcomes)
     verb = "Would write" if dry_run else "Wrote"
     if found.findings or not traced:
@@ -80,12 +81,12 @@ def apply(
         text.say(console, f"The diff is {size_of(diff)} lines.{unchecked}")
     is_left = any(outcome.held_back for outcome in outcomes) or not all(f.fixable for f in found.findings)
     if traced:
-        is_left = not _try_again(console, traced, final_files(found.project, outcomes), dry_run)
+        is_left = not _try_again(console, traced, patched, dry_run)
     raise typer.Exit(int(bool(diff or found.unread or (is_left and (traced or not dry_run)))))
 
 
-def _print_diff(found: Survey, outcomes: Sequence[Outcome]) -> bytes:
-    diff = unified_diff(found.project.files, final_files(found.project, outcomes))
+def _print_diff(found: Survey, patched: Mapping[Path, bytes]) -> bytes:
+    diff = unified_diff(found.project.files, patched)
     if sys.stdout.isatty():
         show_diff(Console(), diff)
     else:
@@ -97,8 +98,7 @@ def _print_diff(found: Survey, outcomes: Sequence[Outcome]) -> bytes:
 def _try_again(console: Console, traced: Calls, patched: Mapping[Path, bytes], dry_run: bool) -> bool:
     """Whether every call is right on the patched files."""
     if not patched:
-        for result in (result for result in traced.results if result.launches):
-            text.say(console, calls.verdict(result))
+        calls.show_verdicts(console, traced.results)
         return all(result.is_right for result in traced.results)
     aftermaths = list(traced.on(patched))
     for after in aftermaths:

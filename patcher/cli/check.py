@@ -60,8 +60,7 @@ def check(
         console = Console()
         calls.show_calls(console, found.project, results, found.findings)
         text.show_skipped(console, found.skipped)
-        for result in (result for result in results if result.launches):
-            text.say(console, calls.verdict(result))
+        calls.show_verdicts(console, results)
         if fixable := sum(finding.fixable for finding in found.findings):
             text.say(
                 console,

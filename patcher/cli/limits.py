@@ -51,6 +51,5 @@ def limits(
         for line in (*calls.limits_table(found), "") if found else ():
             text.say(console, line)
         text.show_skipped(console, result.skipped)
-        if result.launches:
-            text.say(console, calls.verdict(result))
+        calls.show_verdicts(console, [result])
     raise typer.Exit(0 if result.is_right else 1)

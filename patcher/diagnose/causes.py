@@ -3,15 +3,14 @@
 import ast
 import contextlib
 import re
-import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from codemods.core.execution import Wrap
-from codemods.core.integers import GRID_YZ_LIMIT
+from codemods.core.integers import GRID_LIMITS
 from codemods.findings import Finding
 from codemods.limits import TooLarge
-from codemods.messages import AXES
+from codemods.messages import AXES, shortened
 from codemods.patches import Patch
 from codemods.project import Project
 from codemods.triton.flow import Flow, trace
@@ -26,7 +25,6 @@ from patcher.report.paths import shown
 from patcher.survey import Survey
 
 _MAX_VALUES = 50_000
-_GRID_LIMITS = (2**31 - 1, GRID_YZ_LIMIT, GRID_YZ_LIMIT)
 _REFUSED = re.compile(r"invalid (?:argument|configuration)|greater than maximum")
 _BAD_DATA = Remedy(no_fix="no patch applies, since the data is at fault")
 
@@ -42,7 +40,7 @@ class Verdict:
 def oversized_axis(launch: Launch) -> int | None:
     """Some AMD GPUs take a longer grid, so one that ran on a device is no fault. The interpreter takes any."""
     refused = launch.interpreted or _REFUSED.search(launch.error or "")
-    return next((axis for axis, size in enumerate(launch.grid) if refused and size > _GRID_LIMITS[axis]), None)
+    return next((axis for axis, size in enumerate(launch.grid) if refused and size > GRID_LIMITS[axis]), None)
 
 
 class Examiner:
@@ -98,7 +96,7 @@ class Examiner:
         evidence |= {"access": kind, "access_line": access[1], "tensor": name, "offset": offset}
         if wrap := witness.wrap:
             value = _wrapped(wrap)
-            place, text = _place(value), textwrap.shorten(ast.unparse(_located(value)), 70, placeholder=" …")
+            place, text = _place(value), shortened(ast.unparse(_located(value)))
             others = sorted({_place(_wrapped(w.wrap)) for w in every if w.wrap} - {place})
             effect = f"{touches}, not {address.exact:,}"
             if witness.skipped or address.actual == address.exact:
@@ -120,7 +118,7 @@ class Examiner:
         return Cause(reason, launch.kernel, message, access, evidence, advice, launch)
 
     def _grid(self, launch: Launch, flow: Flow | None, axis: int) -> Cause:
-        name, size, limit = "xyz"[axis], launch.grid[axis], _GRID_LIMITS[axis]
+        name, size, limit = "xyz"[axis], launch.grid[axis], GRID_LIMITS[axis]
         message = f"grid {name} is {size:,}, and CUDA refuses more than {limit:,}"
         if (key := (launch.kernel, launch.site, axis)) not in self._remedies:
             self._remedies[key] = _loop_remedy(launch, flow, axis)

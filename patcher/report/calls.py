@@ -67,6 +67,12 @@ def verdict(result: Result, right: str | None = None) -> str:
     return start + said
 
 
+def show_verdicts(console: Console, results: Sequence[Result]) -> None:
+    """A script that launched nothing is listed as skipped."""
+    for result in (result for result in results if result.launches):
+        say(console, verdict(result))
+
+
 def show_aftermath(console: Console, after: Aftermath, dry_run: bool) -> None:
     result = after.result
     for fault in {(fault.rule, fault.kernel): fault for launch in result.failing for fault in launch.faults}.values():
