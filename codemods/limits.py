@@ -8,6 +8,8 @@ HOST_CALLS = 2000
 """Calls that the Python helpers around one launch make in turn."""
 TABLE_CHARACTERS = 65_536
 """A longer table of plain numbers is not parsed. Its tree would take 300 times its size."""
+LOOP_DEPTH = 32
+"""Nested loops that change one variable. Following it takes time by the cube."""
 OVERFLOWS = 1000
 """Operations at risk in one kernel. Planning their casts takes time by the square."""
 

@@ -15,8 +15,8 @@ from patcher.changes import has_changed, host_code
 from patcher.discovery import Workspace
 from patcher.git import commit_of, project_at, repository_of
 from patcher.runs.recordings import record
-from patcher.verify.checker import open_checker
 from patcher.verify.cuda import changes as cuda
+from patcher.verify.opening import open_checker
 from patcher.verify.plan.planner import Change
 from patcher.verify.policy import NOT_CHECKED, Policy, shortfall
 from patcher.verify.verdicts import Evidence, Verdict

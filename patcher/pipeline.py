@@ -20,9 +20,10 @@ from patcher.rereading import reread
 from patcher.runs.gate import hold_back_failures, tested_copy
 from patcher.runs.recordings import record, record_if_it_runs
 from patcher.survey import Survey
-from patcher.verify.checker import Checker, open_checker
+from patcher.verify.checker import Checker
 from patcher.verify.cuda import changes as cuda
 from patcher.verify.jobs import Trial
+from patcher.verify.opening import open_checker
 from patcher.verify.plan.planner import Change
 from patcher.verify.policy import NOT_CHECKED, Policy, shortfall
 from patcher.verify.verdicts import Evidence, Verdict, weakest

@@ -3,7 +3,7 @@
 A node means what it would compute if nothing wrapped. Its type says what it is computed in.
 """
 
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -238,6 +238,8 @@ class Program:
     """Of all parameters and host variables."""
     aliases: Callable[[str], Sequence[str]] = lambda tensor: (tensor,)
     """What the host calls a tensor."""
+    dense_strides: Mapping[Size, Node] = field(default_factory=dict)
+    """What each stride is if its tensor is dense."""
     is_unused: bool = False
     """Its launcher is private, and nothing calls that."""
 

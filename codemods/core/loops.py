@@ -6,6 +6,7 @@ from typing import NamedTuple
 from codemods.core.facts import orderings
 from codemods.core.form import Arithmetic, Carried, Condition, Loop, Node, Select, ancestors, number, plain
 from codemods.core.integers import Operator
+from codemods.limits import LOOP_DEPTH, TooLarge
 
 
 class Step(NamedTuple):
@@ -37,6 +38,8 @@ def changes(carried: Carried) -> Changes | None:
         node = plain(node)
         if node is carried or node in seen:
             return True
+        if len(loops) >= LOOP_DEPTH:
+            raise TooLarge
         seen.add(node)
         if node not in dependents:
             found.resets.append(node)

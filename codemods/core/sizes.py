@@ -8,14 +8,11 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
 from codemods.limits import TooLarge
 from codemods.tags import Tag, auto
-
-if TYPE_CHECKING:
-    from codemods.core.form import Node
 
 _MAX_FACTORS = 256
 """Of one product. Each squaring doubles them."""
@@ -67,8 +64,6 @@ class Origin:
     is_attribute: bool = False
     """The object that launches the kernel holds it."""
     bits: int | None = None
-    dense: "Node | None" = None
-    """What a stride is if its tensor is dense."""
     is_sliced: bool = False
     """Its tensor was cut from another, whose rows may be far wider."""
     place: int = 0

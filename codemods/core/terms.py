@@ -63,6 +63,7 @@ class Ceilings:
     def __init__(self) -> None:
         self._known: dict[Amount, Terms] = {}
         self._places: dict[tuple[Atom, bool], Terms] = {}
+        self._whole: dict[tuple[Atom, bool], Terms] = {}
 
     def of(self, amount: Amount) -> Terms:
         """Its products hold sizes only."""
@@ -101,17 +102,24 @@ class Ceilings:
 
     def _expanded(self, terms: Terms) -> Terms:
         """The newest atom goes first, so that all uses of an older one have met and cancelled before its turn."""
-        while compound := [atom for product in terms for atom, _ in product if not isinstance(atom, Size)]:
+        while compound := {atom for product in terms for atom, _ in product if not isinstance(atom, Size)}:
             newest, expanded = max(compound, key=lambda atom: atom.serial), Terms()
+            replacement = self._in_place_of if len(compound) > 1 else self._in_sizes
             for product, factor in terms.items():
                 power = dict(product).get(newest, 0)
                 part: Terms = {product - {(newest, power)} if power else product: factor}
                 for _ in range(abs(power)):
-                    part = times(part, self._in_place_of(newest, power > 0))
+                    part = times(part, replacement(newest, power > 0))
                 for own, scale in part.items():
                     expanded[own] = expanded.get(own, 0) + scale
             terms = self.kept(expanded)
         return self.kept(terms)
+
+    def _in_sizes(self, atom: Atom, is_above: bool) -> Terms:
+        """For the last atom, which has no other to cancel against. A long chain is then expanded once."""
+        if (atom, is_above) not in self._whole:
+            self._whole[atom, is_above] = self._expanded(self._in_place_of(atom, is_above))
+        return self._whole[atom, is_above]
 
     def _in_place_of(self, atom: Atom, is_above: bool) -> Terms:
         if (atom, is_above) not in self._places:

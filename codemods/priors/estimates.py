@@ -112,6 +112,17 @@ class Estimates(Ceilings):
                 powers[divisor] += common
         return frozenset(item for item in powers.items() if item[1])
 
+    def simplified(self, terms: Terms) -> Terms:
+        total: Terms = {}
+        for product, factor in terms.items():
+            simple = self.cancelled(product)
+            total[simple] = total.get(simple, 0) + factor
+        return total
+
+    def favourable(self, product: Product) -> Values:
+        """The sizes at which it is smallest."""
+        return {size: self.least(size) if power > 0 else self.most(size) for size, power in sizes_in(product)}
+
     def divisors(self, product: Product) -> Values:
         """At their least. A tile may be thin along one axis, but not along two."""
         below = {size: power for size, power in sizes_in(product) if power < 0}

@@ -54,7 +54,8 @@ class Layout:
 
     def _from_shape(self, stride: Size, needs_names: bool = True) -> Terms | None:
         """Dimensions that the host never names say less than the kernel's addresses do."""
-        found = self._ranges.of(stride.origin.dense) if stride.origin.dense else None
+        dense = self._program.dense_strides.get(stride)
+        found = self._ranges.of(dense) if dense else None
         if not isinstance(found, Range):
             return None
         is_named = all(atom.names for atom in atoms_in([found.high]) if isinstance(atom, Size))

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from codemods.core.integers import INT32_LIMIT
 
 GPU_BYTES = 192 * 10**9
+ELEMENT_BYTES = 2
+"""Of a tensor whose dtype is not known."""
 
 
 class Role(Enum):

@@ -1,34 +1,38 @@
 """The smallest launch that breaks an obligation, and whether anyone would run it."""
 
+import copy
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 from codemods.core import form
 from codemods.core.facts import conjuncts, stated_limits
-from codemods.core.form import Access, Condition, Node, Program, plain
+from codemods.core.form import Condition, Node, Program, plain
 from codemods.core.integers import GRID_YZ_LIMIT, INT32_LIMIT, Operator
 from codemods.core.obligations import AxisFits, ValueFits, rising_inputs
 from codemods.core.ranges import Range
 from codemods.core.sizes import Amount, Size, Tensor, atoms_in, evaluated
-from codemods.core.terms import Product, Terms
+from codemods.core.terms import Terms
 from codemods.core.wraps import Risk
 from codemods.findings import Confidence, Factor, Threshold
 from codemods.limits import OVERFLOWS, TooLarge
 from codemods.priors import names
 from codemods.priors.estimates import Cap, Estimates, Values, sizes_in, value_of
+from codemods.priors.footprints import Footprints
 from codemods.priors.layout import Layout
-from codemods.priors.model import GPU_BYTES, Role, SizeModel
+from codemods.priors.model import ELEMENT_BYTES, GPU_BYTES, Role, SizeModel
 from codemods.priors.roles import DATA, Roles
 from codemods.priors.supposed import Supposed
 
-_ELEMENT_BYTES = 2
+_MAX_ATOMS = 64
+"""Of a bound whose threshold is worked out exactly."""
 _BATCHES = (Role.BATCH, Role.REQUESTS)
 _OUTWARDS = {role: place for place, role in enumerate((*_BATCHES, Role.EXPERTS, *DATA, Role.OTHER, Role.HEADS))}
 _MODEL_DIMENSIONS = frozenset(Role) - {*DATA, *_BATCHES, Role.OTHER}
-_WELL_KNOWN = frozenset(Role) - {Role.ELEMENTS, Role.OTHER, Role.SMALL, Role.STRIDE, Role.PAGES}
 
 
 class Rank(NamedTuple):
@@ -45,20 +49,20 @@ class _Break:
     grown: Size | None
 
 
-def risks_in(ranking: Callable[[], "Ranking"], obligations: Sequence[ValueFits], possible: bool) -> dict[Node, Risk]:
-    """Most kernels have no obligation at all, and need no ranking."""
-    ranks = {own: ranking().of_value(own, possible) for own in obligations}
+def risks_in(ranking: "Ranking", obligations: Sequence[ValueFits], possible: bool) -> dict[Node, Risk]:
+    ranked = ((own, rank) for own in obligations if (rank := ranking.of_value(own, possible)))
+    ranks = dict(islice(ranked, OVERFLOWS + 1))
+    if len(ranks) > OVERFLOWS:
+        raise TooLarge
     # What a wrapping value is computed from is no side table, and has to be widened with it.
-    likely = (own.node for own, rank in ranks.items() if rank and rank.confidence is Confidence.LIKELY)
+    likely = (own.node for own, rank in ranks.items() if rank.confidence is Confidence.LIKELY)
     feeding = set(form.ancestors(likely, rising_inputs))
     risks = {}
-    for own, rank in ranks.items():
-        if rank:
+    for own in obligations:
+        if rank := ranks.get(own):
             risks[own.node] = Risk(*rank, own)
-        elif own.node in feeding and (alone := ranking().of_value(own, possible, beside_others=False)):
+        elif own.node in feeding and (alone := ranking.of_value(own, possible, beside_others=False)):
             risks[own.node] = Risk(*alone, own, only_feeds=True)
-    if len(risks) > OVERFLOWS:
-        raise TooLarge
     return risks
 
 
@@ -69,8 +73,17 @@ class Ranking:
         self._note_stated_sizes()
         self.ranges = Supposed(program, self.estimates)
         self.layout = Layout(program, self.ranges, self.estimates)
+        self._footprints = Footprints(program, self.ranges, self.estimates, self.layout)
+        self._lifts_grid = model.lifts_grid
+        self._grids: dict[bool, list[Cap]] = {}
         self._breaks: dict[object, _Break | None] = {}
         self._thresholds: dict[object, Threshold] = {}
+
+    def with_grid(self, lifted: bool) -> "Ranking":
+        """It shares all that has been worked out, which the grid's limit does not bear on."""
+        other = copy.copy(self)
+        other._lifts_grid = lifted
+        return other
 
     def largest(self, node: Node) -> float:
         return self.estimates.total(self.layout.dense(self.estimates.of(self._reach(self.ranges.of(node)))))
@@ -96,18 +109,14 @@ class Ranking:
 
     def of_axis(self, obligation: AxisFits, possible: bool = True) -> Rank | None:
         reach = self._reach(self.ranges.of(obligation.node))
-        terms = (
-            self.estimates.of(reach)
-            if isinstance(reach, int)
-            else self._cancelled(self.layout.dense(self.estimates.of(reach)))
-        )
+        terms = self.estimates.simplified(self.layout.dense(self.estimates.of(reach)))
         if self.estimates.total(terms) <= GRID_YZ_LIMIT:
             return None
         is_ordinary = self._grows_with_data(terms) and not self._program.is_unused
         found = self._search(self.estimates, terms, GRID_YZ_LIMIT, self._guards) if is_ordinary or possible else None
         if found is None:
             return None
-        fits = self._search(self.estimates, terms, GRID_YZ_LIMIT, [*self._guards, *self._tensors(terms)])
+        fits = self._search(self.estimates, terms, GRID_YZ_LIMIT, [*self._guards, *self._footprints.caps(terms)])
         is_likely = fits is not None and is_ordinary
         threshold = self._threshold(fits or found, reach, obligation.limit, None)
         return Rank(Confidence.LIKELY if is_likely else Confidence.POSSIBLE, threshold)
@@ -153,32 +162,26 @@ class Ranking:
         tensors = (tensor for load in obligation.guessed_loads for tensor in load.tensors)
         return any(names.usually_int64(alias) for tensor in tensors for alias in program.aliases(tensor))
 
-    def _cancelled(self, terms: Terms) -> Terms:
-        total: Terms = {}
-        for product, factor in terms.items():
-            simple = self.estimates.cancelled(product)
-            total[simple] = total.get(simple, 0) + factor
-        return total
-
     # What holds it back
 
     def _ordinary_break(self, reach: Amount, obligation: ValueFits, beside_others: bool) -> _Break | None:
         if self._is_checked(reach):
             return None
-        terms = self._cancelled(self.layout.dense(self.estimates.of(reach)))
+        terms = self.estimates.simplified(self.layout.dense(self.estimates.of(reach)))
         arguments = self._argument_caps(obligation, dense=True)
-        key = (frozenset(terms.items()), obligation.limit, frozenset(arguments), beside_others)
+        key = (frozenset(terms.items()), obligation.limit, frozenset(arguments), beside_others, self._lifts_grid)
         if key not in self._breaks:
-            caps = [*self._guards, *self._grid, *arguments, *(self._tensors(terms) if beside_others else ())]
+            caps = [*self._guards, *self._grid, *arguments, *(self._footprints.caps(terms) if beside_others else ())]
             found = self._search(self.estimates, terms, obligation.limit, caps)
-            self._breaks[key] = None if found and beside_others and self._bytes(found) > GPU_BYTES else found
+            is_too_large = found and beside_others and self._footprints.bytes_at(found.terms, found.values) > GPU_BYTES
+            self._breaks[key] = None if is_too_large else found
         return self._breaks[key]
 
     def _stretched_break(self, reach: Amount, obligation: ValueFits) -> _Break | None:
         terms = self.estimates.of(reach)
         caps = [*self._guards, *self._grid, *self._argument_caps(obligation, dense=False)]
         for shown in (self.layout.dense(terms), terms) if any(map(self.estimates.strides_in, terms)) else (terms,):
-            if found := self._search(self._stretched, self._cancelled(shown), obligation.limit, caps):
+            if found := self._search(self._stretched, self.estimates.simplified(shown), obligation.limit, caps):
                 return found
         return None
 
@@ -212,15 +215,14 @@ class Ranking:
     def _guards(self) -> list[Cap]:
         return [cap for node, limit in self._stated for cap in self._caps_on(node, limit)]
 
-    @cached_property
+    @property
     def _grid(self) -> list[Cap]:
         """No launch gets past the hardware's limits."""
-        limits = (INT32_LIMIT - 1, *(() if self.estimates.model.lifts_grid else (GRID_YZ_LIMIT, GRID_YZ_LIMIT)))
-        return [
-            cap
-            for extent, limit in zip(self._program.grid, limits, strict=False)
-            for cap in self._caps_on(extent, limit)
-        ]
+        if self._lifts_grid not in self._grids:
+            limits = (INT32_LIMIT - 1, *(() if self._lifts_grid else (GRID_YZ_LIMIT, GRID_YZ_LIMIT)))
+            axes = zip(self._program.grid, limits, strict=False)
+            self._grids[self._lifts_grid] = [cap for extent, limit in axes for cap in self._caps_on(extent, limit)]
+        return self._grids[self._lifts_grid]
 
     @cached_property
     def _checked(self) -> set[Tensor | None]:
@@ -233,48 +235,6 @@ class Ranking:
         sizes = (atom for atom in atoms_in([reach]) if isinstance(atom, Size)) if self._checked else ()
         tensors = {size.origin.tensor for size in sizes} - {None}
         return bool(tensors) and tensors <= self._checked
-
-    @cached_property
-    def _footprints(self) -> list[tuple[Access, Product, float]]:
-        """In elements, for the accesses that no flag turns off."""
-        found = []
-        for access in self._program.accesses:
-            if any(test.is_uniform and self.ranges.truth(test) is None for test, _ in access.conditions):
-                continue
-            terms = self._cancelled(self.layout.footprint(access))
-            # A pointer to bytes mostly points to floats.
-            unit = (
-                {None: _ELEMENT_BYTES, 1: 4}.get(access.element_bytes, access.element_bytes or 1)
-                if access.in_bytes
-                else 1
-            )
-            found += [(access, product, factor / unit) for product, factor in terms.items()]
-        return found
-
-    def _siblings(self, terms: Terms) -> Iterator[tuple[Access, Product, float]]:
-        """Estimates run high, so beyond the sizes of `terms` only well-known dimensions are believed, each once."""
-        own, role = {size: power for product in terms for size, power in sizes_in(product)}, self.estimates.roles.of
-        for access, product, factor in self._footprints:
-            further = [(s, power - max(own.get(s, 0), 0)) for s, power in sizes_in(product) if power > 0]
-            roles = [role(size) for size, power in further for _ in range(power)]
-            is_tiled = all(role(size) is Role.TILE or size in own for size, power in sizes_in(product) if power < 0)
-            is_plain = _WELL_KNOWN.issuperset(roles) and len(set(roles)) == len(roles)
-            if is_tiled and is_plain and any(size in own for size, _ in further):
-                yield access, product, factor
-
-    def _tensors(self, terms: Terms) -> list[Cap]:
-        """A side table stays small because a far larger tensor has to fit beside it."""
-        most = self.estimates.model.limits[Role.ELEMENTS]
-        return list({Cap(product, most / factor) for _, product, factor in self._siblings(terms)})
-
-    def _bytes(self, found: _Break) -> float:
-        """Of all the launch's tensors."""
-        by_tensor: dict[object, float] = {}
-        for access, product, factor in self._siblings(found.terms):
-            sizes = _favourable(self.estimates, product) | found.values
-            size = factor * value_of(product, sizes) * (access.element_bytes or _ELEMENT_BYTES)
-            by_tensor[tuple(access.tensors)] = max(size, by_tensor.get(tuple(access.tensors), 0))
-        return sum(by_tensor.values())
 
     # The smallest launch
 
@@ -292,9 +252,8 @@ class Ranking:
                 iter({size for product in some for size, power in sizes_in(product) if power > 0})
             )
             limits = [cap for cap in limits if any(power > 0 and size in sizes for size, power in cap.product)]
-            freest = sorted(sizes, key=lambda size: sum(size in dict(cap.product) for cap in limits), reverse=True)[
-                ::-1
-            ]
+            bound = Counter(size for cap in limits for size, _ in cap.product)
+            freest = sorted(sizes, key=lambda size: (bound[size], -sizes.index(size)))
             for order, start in (
                 (sizes, {size: estimates.usual(size) for size in sizes}),
                 (freest, dict.fromkeys(sizes, 1.0)),
@@ -304,7 +263,7 @@ class Ranking:
         return None
 
     def _threshold(self, found: _Break, reach: Amount, limit: int, step_bytes: int | None) -> Threshold:
-        key = (reach, limit, step_bytes, found.grown)
+        key = (reach, limit, step_bytes, found.grown, self._lifts_grid)
         if key not in self._thresholds:
             values = {size: max(round(value), 1) for size, value in found.values.items()}
             if found.grown:
@@ -315,7 +274,7 @@ class Ranking:
                 powers, key=lambda size: (_OUTWARDS.get(self.estimates.roles.of(size), 9), size.serial)
             )
             factors = tuple(Factor(size.label, values[size], powers[size]) for size in outermost_first)
-            self._thresholds[key] = Threshold(limit, factors, float(scale), limit * (step_bytes or _ELEMENT_BYTES))
+            self._thresholds[key] = Threshold(limit, factors, float(scale), limit * (step_bytes or ELEMENT_BYTES))
         return self._thresholds[key]
 
     def _first_failing(self, reach: Amount, limit: int, values: dict[Size, int], grown: Size) -> int:
@@ -332,6 +291,8 @@ class Ranking:
 
             return evaluated(reach, value) >= limit
 
+        if next(islice(atoms_in([reach]), _MAX_ATOMS, None), None):
+            return values[grown]
         low, high = values[grown] - 1, values[grown] + 1
         if fails(low) or not fails(high):
             low, high = values[grown] // 2, values[grown] * 2 + 1
@@ -343,10 +304,6 @@ class Ranking:
         return high
 
 
-def _favourable(estimates: Estimates, product: Product) -> Values:
-    return {size: estimates.least(size) if power > 0 else estimates.most(size) for size, power in sizes_in(product)}
-
-
 def _grown(
     estimates: Estimates, terms: Terms, limit: int, caps: list[Cap], order: Sequence[Size], start: Values
 ) -> _Break | None:
@@ -355,7 +312,7 @@ def _grown(
 
     values: Values = {}
     for cap in caps:
-        values |= _favourable(estimates, cap.product)
+        values |= estimates.favourable(cap.product)
     for product in terms:
         values |= estimates.divisors(product)
     values |= start

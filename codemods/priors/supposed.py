@@ -7,12 +7,11 @@ from codemods.core.ranges import Bounds, Range, Ranges, Unbounded, point
 from codemods.core.sizes import Amount, Measure, Origin, Size, amount_of, atoms_in
 from codemods.priors import names
 from codemods.priors.estimates import Estimates, sizes_in
-from codemods.priors.model import Role
+from codemods.priors.model import ELEMENT_BYTES, Role
 from codemods.priors.roles import DATA, described
 
 _SENTINEL = INT32_LIMIT - 1
 """A constant this large marks "none" or masks bits. It is no size."""
-_ELEMENT_BYTES = 2
 _BELIEVED = frozenset({*DATA, Role.HIDDEN, Role.HEADS, Role.HEAD_SIZE, Role.BATCH, Role.EXPERTS, Role.TOP_K})
 
 
@@ -61,7 +60,7 @@ class Supposed(Ranges):
         if isinstance(node, form.Input) and (choices := node.size.origin.choices):
             return Range(min(choices), max(choices))
         if isinstance(node, form.Input) and node.size.origin.measure is Measure.ELEMENT_BYTES:
-            return point(_ELEMENT_BYTES)
+            return point(ELEMENT_BYTES)
         return super().leaf(node)
 
     def power_of_two(self, found: Range) -> Range:

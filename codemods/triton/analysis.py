@@ -12,11 +12,12 @@ from codemods.groups import grouped
 from codemods.limits import TRITON_VALUES
 from codemods.patches import KernelId
 from codemods.triton.addresses import Addresses
-from codemods.triton.flow import Flow, trace
+from codemods.triton.flow import Flow
 from codemods.triton.kernels import JitFunction, find_function, functions_named, is_language, jit_functions
 from codemods.triton.launches import LAUNCH, Launch, Site, find_sites, mentioning, read_launches
 from codemods.triton.modules import Project
 from codemods.triton.syntax import dotted
+from codemods.triton.tracer import trace
 
 _Reading = TypeVar("_Reading")
 _JIT = re.compile(rb"jit\b")

@@ -74,6 +74,7 @@ class HostBinding:
         self.launch = launch
         self._nodes: dict[Value, Node] = {}
         self._inputs: dict[object, Input] = {}
+        self.dense_strides: dict[Size, Node] = {}
         self._tensors: dict[Shape, Tensor] = {}
         self._places: dict[Value | None, int] = {
             launch.arguments[name]: place for place, name in enumerate(launch.kernel.parameters)
@@ -195,9 +196,12 @@ class HostBinding:
             origin = Origin(
                 Measure.STRIDE, self._tensor(owner), axis, place=place, is_sliced=owner.key.startswith("item#")
             )
-            origin.dense = self.node(dense) if dense else None
+            extent = self.node(dense) if dense else None
             label = f"{owner.names[0] if owner.names else _spelled(owner)}.stride({axis})"
-            self._inputs[owner, axis] = Input(Size(label, list(self.launch.kernel.parameters)[place:][:1], origin))
+            size = Size(label, list(self.launch.kernel.parameters)[place:][:1], origin)
+            self._inputs[owner, axis] = Input(size)
+            if extent:
+                self.dense_strides[size] = extent
         return self._inputs[owner, axis]
 
     def _is_none(self, value: Value) -> Node:

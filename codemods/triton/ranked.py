@@ -1,7 +1,7 @@
 """A Triton kernel's obligations that launches within the size model break."""
 
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from weakref import WeakKeyDictionary
 
 from codemods.core import form
@@ -24,7 +24,7 @@ class Lowered:
     def __init__(self, kernel: Kernel, launch: Launch) -> None:
         self.launch, self.binding, self._is_unused = launch, HostBinding(launch), kernel.is_unused
         self.lowering = Lowering(kernel.addresses, self.binding)
-        self._ranking: Ranking | None = None
+        self._rankings: list[Ranking] = []
         self._risks: list[tuple[tuple[SizeModel, bool], dict[form.Node, Risk]]] = []
 
     @cached_property
@@ -32,6 +32,7 @@ class Lowered:
         program = self.lowering.program(self.binding.guards)
         program.names = frozenset((*self.launch.arguments, *self.launch.variables))
         program.aliases, program.is_unused = self.binding.tensor_names, self._is_unused
+        program.dense_strides = self.binding.dense_strides
         return program
 
     @cached_property
@@ -39,15 +40,16 @@ class Lowered:
         return value_obligations(self.program)
 
     def ranking(self, model: SizeModel) -> Ranking:
-        model = replace(model, lifts_grid=True) if self.binding.folded else model
-        if self._ranking is None or self._ranking.estimates.model != model:
-            self._ranking = Ranking(self.program, model)
-        return self._ranking
+        limited = replace(model, lifts_grid=False)
+        ranking = next((own for own in self._rankings if own.estimates.model == limited), None)
+        if ranking is None:
+            self._rankings.append(ranking := Ranking(self.program, limited))
+        return ranking.with_grid(lifted=model.lifts_grid or bool(self.binding.folded))
 
     def risks(self, model: SizeModel, possible: bool) -> dict[form.Node, Risk]:
         known = next((risks for key, risks in self._risks if key == (model, possible)), None)
         if known is None:
-            known = risks_in(partial(self.ranking, model), self.obligations, possible)
+            known = risks_in(self.ranking(model), self.obligations, possible) if self.obligations else {}
             self._risks.append(((model, possible), known))
         return known
 

@@ -7,9 +7,10 @@ from pathlib import Path
 from codemods.limits import TOO_LARGE, TRITON_VALUES
 from codemods.project import Project
 from codemods.triton.concrete import Arguments, written_tensors
-from codemods.triton.flow import Flow, trace
+from codemods.triton.flow import Flow
 from codemods.triton.kernels import JitFunction, function_at
 from codemods.triton.observed import Observed
+from codemods.triton.tracer import trace
 from patcher.diagnose.journal import Launch
 from patcher.discovery import open_workspace
 

@@ -13,8 +13,9 @@ from codemods.limits import TooLarge
 from codemods.messages import AXES, shortened
 from codemods.patches import Patch
 from codemods.project import Project
-from codemods.triton.flow import Flow, trace
+from codemods.triton.flow import Flow
 from codemods.triton.kernels import JitFunction, find_function, function_at
+from codemods.triton.tracer import trace
 from codemods.triton.values import Op, Value
 from patcher.diagnose.journal import Launch
 from patcher.diagnose.remedies import remedy

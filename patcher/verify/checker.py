@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
@@ -20,7 +19,7 @@ from patcher.verify.messages import AnyJob, Result
 from patcher.verify.plan.pairing import Unplannable
 from patcher.verify.plan.planner import Change, Line, Plan, Planner
 from patcher.verify.policy import RACE_SLOWDOWN, Policy
-from patcher.verify.pool import Pool, Workers
+from patcher.verify.pool import Workers
 from patcher.verify.verdicts import Evidence, Verdict
 
 Item = TypeVar("Item")
@@ -130,21 +129,6 @@ class Checker:
         if entry and not result.broken and result.evidence.verdict is not Verdict.UNCHECKED:
             cache.store(entry, result)
         return result
-
-
-@contextmanager
-def open_checker(policy: Policy, wanted: int) -> Iterator[Checker]:
-    """With at most `wanted` workers, or as many for each GPU model of a cluster."""
-    if policy.ray:
-        from patcher.verify.cluster.checker import ClusterChecker
-        from patcher.verify.cluster.connection import connected
-        from patcher.verify.cluster.reservation import reserved
-
-        with connected(policy.ray), reserved(wanted) as fleets, closing(ClusterChecker(fleets, policy)) as spread:
-            yield spread
-        return
-    with Pool(wanted) as pool, closing(Checker(pool, policy)) as checker:
-        yield checker
 
 
 def _better(first: Evidence, second: Evidence) -> Evidence:

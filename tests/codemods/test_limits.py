@@ -36,6 +36,7 @@ CASES = {
     "many overflows": (".py", f"{STORE}; " * 1001, ""),
     "long grid": (".py", "pass", " + 1" * 6000),
     "squaring in C++": (".cu", "o = o * o; " * 40 + "x[o] = 0;", ""),
+    "nested loops in C++": (".cu", "for (int i = 0; i < hidden_size; i++) " * 40 + "o += i; x[o] = 0;", ""),
     "brackets in C++": (".cu", f"x[{'(' * 5000}o{')' * 5000}] = 0;", ""),
 }
 

@@ -11,9 +11,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from codemods.triton.flow import trace
 from codemods.triton.kernels import jit_functions
 from codemods.triton.modules import Project
+from codemods.triton.tracer import trace
 from patcher.diagnose.journal import Element, Launch, Tensor
 from patcher.diagnose.search import examine
 

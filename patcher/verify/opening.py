@@ -1,0 +1,23 @@
+"""Opening a checker on this machine, or on a cluster."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+from patcher.verify.checker import Checker
+from patcher.verify.policy import Policy
+from patcher.verify.pool import Pool
+
+
+@contextmanager
+def open_checker(policy: Policy, wanted: int) -> Iterator[Checker]:
+    """With at most `wanted` workers, or as many for each GPU model of a cluster."""
+    if policy.ray:
+        from patcher.verify.cluster.checker import ClusterChecker
+        from patcher.verify.cluster.connection import connected
+        from patcher.verify.cluster.reservation import reserved
+
+        with connected(policy.ray), reserved(wanted) as fleets, closing(ClusterChecker(fleets, policy)) as spread:
+            yield spread
+        return
+    with Pool(wanted) as pool, closing(Checker(pool, policy)) as checker:
+        yield checker
