@@ -8,16 +8,16 @@ from functools import cache, lru_cache, partial
 from pathlib import Path
 
 from codemods.cuda.declarations import Function
-from codemods.cuda.files import words_in
+from codemods.cuda.files import UNITS, words_in
 from codemods.cuda.flow import Flow
-from codemods.cuda.instances import Instance, as_arguments, called_as, instantiated, widths_in
-from codemods.cuda.launches import Launch, launches_in
+from codemods.cuda.instances import Instance, as_arguments, called_as, instantiated, open_indices, widths_in
+from codemods.cuda.launches import Launch, launches_in, launches_shaped
 from codemods.cuda.layouts import layout_at
 from codemods.cuda.macros import Span
 from codemods.cuda.sources import Sources
 from codemods.cuda.state import orderings
 from codemods.cuda.syntax import Syntax, Unreadable
-from codemods.cuda.types import Kind
+from codemods.cuda.types import INT, UNKNOWN, Kind
 from codemods.cuda.values import Call, Op, Trace, Value
 from codemods.findings import Skipped
 from codemods.patches import KernelId, NoFix
@@ -58,6 +58,7 @@ class Analysis:
         self.kernel = cache(self._kernel)
         self._launches = cache(lambda trace: list(launches_in(trace)))
         self._named_launches = cache(self._launches_of)
+        self._shaped_launches = cache(self._launches_shaped)
         self._spelled = cache(self._spelling)
         self._code = cache(self._code_in)
         self.code_of = cache(self._code_of)
@@ -75,7 +76,8 @@ class Analysis:
         reached = {function for kernel in kernels for view in kernel.views for function in view.trace.functions}
         for function in reversed(defined):
             unreached = function.on_device and not function.is_kernel and function not in reached
-            if unreached and re.search(r"\bblockIdx\b", function.syntax.text) and (kernel := self.kernel(function)):
+            is_entry = unreached and (re.search(r"\bblockIdx\b", function.syntax.text) or self.launches_of(function))
+            if is_entry and (kernel := self.kernel(function)):
                 kernels.append(kernel)
                 reached |= kernel.views[0].trace.functions.keys()
         return kernels
@@ -193,9 +195,44 @@ class Analysis:
         flow = Flow(self.sources, function, extents)
         return View(flow.read_function(launch.callee.template_arguments, launch.arguments), launch)
 
+    def narrowed(self, kernel: Kernel) -> tuple[list[str], View] | None:
+        """A library's template that leaves its index types to its users: their names, and the kernel with `int`."""
+        function = kernel.function
+        names = open_indices(kernel.views[0].trace) if function.is_kernel else []
+        is_public = function.syntax.file.path.suffix not in UNITS
+        hosts = (launch.trace.function for launch in kernel.launches)
+        if not (names and is_public) or any(map(self._may_be_bound, (function, *self._callers_above(hosts)))):
+            return None
+        instance = [INT if parameter.name in names else UNKNOWN for parameter in function.template_parameters]
+        return names, View(Flow(self.sources, function, {}).read_function(as_arguments(instance), ()), None)
+
+    def _callers_above(self, functions: Iterable[Function]) -> list[Function]:
+        """`functions`, and those that lead to them up to the first that may choose a type."""
+        found = list(dict.fromkeys(functions))
+        for function in found:
+            if self._may_be_bound(function):
+                break
+            found += [trace.function for trace in self._calling(function) if trace.function not in found]
+        return found
+
+    def _may_be_bound(self, function: Function) -> bool:
+        is_generic = any(parameter.is_type for parameter in function.template_parameters)
+        is_common = len(self.sources.mentioning(function.name)) > _MAX_CALLING_FILES
+        return not is_generic or is_common or bool(instantiated(self.sources, function))
+
     def launches_of(self, function: Function) -> list[Launch]:
         """Of a kernel and of its overloads."""
-        return self._named_launches(function.name, tuple(self.sources.reach(function))) if function.is_kernel else []
+        if function.is_kernel:
+            return self._named_launches(function.name, tuple(self.sources.reach(function)))
+        return self._shaped_launches(function)
+
+    def _launches_shaped(self, function: Function) -> list[Launch]:
+        """CUTLASS's launchers run a struct's `operator()` on the grid that its `get_grid_shape` gives."""
+        if function.name != "operator()":
+            return []
+        shapes = self._namesakes(function.syntax.file.path, "get_grid_shape")
+        traces = (self.host(shape) for shape in shapes if shape.owner == function.owner)
+        return [launch for trace in filter(None, traces) for launch in launches_shaped(trace, function)]
 
     def _launches_of(self, name: str, paths: tuple[Path, ...]) -> list[Launch]:
         traces = self.traces_naming(name, paths)

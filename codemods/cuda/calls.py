@@ -146,15 +146,17 @@ class Calls(KnownCalls):
         methods = [f for f in found if f.owner in lineage] if lineage else guessed
         return self.new(Op.FUNCTION, (), UNKNOWN, function, Callee(name, methods, self.template_values(function)))
 
-    def _fitting(self, functions: Sequence[Function], values: Sequence[Value]) -> list[Function]:
-        """The overloads that a call may mean."""
+    def _fitting(self, functions: Sequence[Function], values: Sequence[Value], more: bool = False) -> list[Function]:
+        """The overloads that a call may mean. `more` arguments may follow, from a pack that no caller has filled."""
 
         def misfits(function: Function) -> int:
             wanted = (self.types.of(parameter, {}) for parameter in function.parameters)
             pairs = zip(wanted, (value.type for value in values), strict=False)
             return sum(a.kind != b.kind for a, b in pairs if Kind.UNKNOWN not in (a.kind, b.kind))
 
-        fitting = [f for f in functions if f.body and not f.is_kernel and f.accepts(len(values))]
+        defined = [f for f in functions if f.body and not f.is_kernel]
+        fitting = [f for f in defined if f.accepts(len(values))]
+        fitting = fitting or [f for f in defined if more and len(f.parameters) > len(values)]
         here = set(self.frame.function.namespaces)
         fitting = [f for f in fitting if here.issuperset(f.namespaces)] or fitting
         fitting = [f for f in fitting if f.on_device] or fitting if self.on_device else fitting
@@ -171,7 +173,8 @@ class Calls(KnownCalls):
         callee: Callee = origin.data
         if callee.closure:
             return self._enter_lambda(origin, arguments, call.syntax)
-        fitting = self._fitting(callee.functions, call.arguments)
+        ends_in_pack = self.on_device and call.syntax.compact.endswith("...)")
+        fitting = self._fitting(callee.functions, call.arguments, ends_in_pack)
         if not self.on_device:
             handed = [*call.arguments, *callee.template_arguments]
             fitting = [f for f in fitting if self._matters_on_host(f, handed)][:1]

@@ -107,10 +107,7 @@ class Expressions(State, ABC):
             case "field_expression":
                 return self._field(syntax)
             case "subscript_expression":
-                owner, indices = self.operand(syntax["argument"]), syntax["indices"].children
-                index = self.value(indices[-1]) if indices else None
-                overloaded = self.subscript(owner, index, syntax) if index and self.on_device else None
-                return overloaded or self._element(owner[1], index, syntax)
+                return self._subscripted(syntax, is_target=False)
             case "pointer_expression" if syntax["operator"].text == "*":
                 if syntax["argument"].kind == "this":
                     return self.place(syntax["argument"])
@@ -121,6 +118,18 @@ class Expressions(State, ABC):
                 return self.value(syntax)
         return self.opaque(syntax, "", [])
 
+    def _subscripted(self, syntax: Syntax, is_target: bool) -> Place | Value:
+        owner, indices = self.operand(syntax["argument"]), syntax["indices"].children
+        index = self.value(indices[-1]) if indices else None
+        if index and isinstance(array := owner[0], Place) and array.is_integer_array_field:
+            held = self.element(array, index.number, syntax)
+            if is_target and (held or not self.on_device):
+                return array.element(index.number)
+            if held:
+                return held
+        overloaded = self.subscript(owner, index, syntax) if index and self.on_device else None
+        return overloaded or self._element(owner[1], index, syntax)
+
     def operand(self, syntax: Syntax) -> tuple[Place | Value, Value]:
         """What a reference would bind to, and the value."""
         found = self.place(syntax)
@@ -128,7 +137,9 @@ class Expressions(State, ABC):
 
     def _target(self, syntax: Syntax) -> Place | Value:
         """What is assigned to, or has its address taken. A call can only be that if it returns a reference."""
-        found = self.place(syntax)
+        found = (
+            self._subscripted(syntax, is_target=True) if syntax.kind == "subscript_expression" else self.place(syntax)
+        )
         if isinstance(found, Place) or syntax.kind not in ("call_expression", "subscript_expression"):
             return found
         load = (found.args[0] if found.op is Op.MERGE else found).origin
@@ -182,6 +193,8 @@ class Expressions(State, ABC):
             if symbol := value.symbol:
                 symbol.names.append(name)
             return self.new(Op.READ, [value], type_ if type_.kind is Kind.INTEGER else value.type, syntax, CONSTANT)
+        # Inside a constant's initializer, a name that is not found is a template's parameter.
+        fixed |= not found and self._constant_depth > 0
         constant = fixed or syntax.kind != "identifier" or bool(re.match(r"k[A-Z]|[A-Z][A-Z_\d]+$", name))
         if found and not fixed and not type_.is_pointer and self.on_device:
             address = self.symbol(name, name, pointer_to(type_), syntax)
@@ -222,7 +235,11 @@ class Expressions(State, ABC):
     def _member(self, owner: Place, name: str, syntax: Syntax) -> Place:
         type_ = self.types.field(owner.type.pointee, name, syntax)
         if owner.address is None:
-            return replace(owner, fields=(*owner.fields, name), type=type_)
+            member = replace(owner, fields=(*owner.fields, name), type=type_)
+            is_indexed = syntax.parent is not None and syntax.parent.kind == "subscript_expression"
+            if member.is_integer_array_field and not is_indexed and not self.on_device:
+                self.write(member.lent, self.number(1), syntax)
+            return member
         address = self.new(Op.MEMBER, [owner.address], type_ if type_.array else pointer_to(type_), syntax, name)
         return Place(address=address, type=replace(type_, volatile=type_.volatile or owner.type.volatile))
 

@@ -10,7 +10,8 @@ from pathlib import Path
 from codemods.limits import TABLE_CHARACTERS
 from codemods.source import Source
 
-SUFFIXES = frozenset({".cu", ".cuh", ".hip", ".h", ".hh", ".hpp", ".hxx", ".inl", ".inc", ".cc", ".cpp", ".cxx"})
+UNITS = frozenset({".cu", ".hip", ".cc", ".cpp", ".cxx"})
+SUFFIXES = UNITS | {".cuh", ".h", ".hh", ".hpp", ".hxx", ".inl", ".inc"}
 LITERAL = (
     r'R"(?P<fence>[^\s()\\]*)\((?s:.*?)\)(?P=fence)"|"(?:\\(?s:.)|[^"\\\n])*"'
     r"|(?<![0-9a-fA-F])'(?:\\.[^'\n]*|[^'\\\n])'"
@@ -96,7 +97,7 @@ class File:
             elif directive[1] == "define":
                 parameters = None if head[2] is None else tuple(re.findall(r"\w+(?:\.\.\.)?|\.\.\.", head[2]))
                 found.setdefault(head[1], []).append(Macro(self, head[1], parameters, head.end(), directive.end()))
-        return found
+        return {name: _for_gpus(definitions) for name, definitions in found.items()}
 
     @cached_property
     def macros_naming(self) -> dict[str, list[Macro]]:
@@ -207,6 +208,12 @@ class File:
         """The way to end a line at `offset`, which inside a `#define` takes a backslash."""
         inside = any(match.start() <= offset <= match.end() for match in self._directives)
         return " \\" * inside + self.source.newline(self.line(offset))
+
+
+def _for_gpus(definitions: list[Macro]) -> list[Macro]:
+    """A macro that marks kernels often has a last arm for compilers that know none."""
+    marking = [macro for macro in definitions if "__global__" in macro.file.bare[macro.start : macro.end]]
+    return marking if marking and all(macro.until is None for macro in definitions) else definitions
 
 
 def _without(text: str, start: int, end: int, branches: list[Branch]) -> str:

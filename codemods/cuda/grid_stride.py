@@ -220,7 +220,7 @@ def _with_casts(
     """A longer grid can make offsets wrap that did not before."""
     code = frozenset().union(*map(analysis.code_of, group))
     others = [kernel for kernel in kernels if not code.isdisjoint(analysis.code_of(kernel)) and kernel not in group]
-    if not request.fixes and _has_casts_once_lifted(analysis, group, others, request):
+    if _needs_no_rereading(analysis, group, others, request):
         return edits
     after, between = read_again(analysis, edits)
     looped = _found_in(after, group)
@@ -235,8 +235,8 @@ def _with_casts(
     return compose(edits, checked(casts, request), between)
 
 
-def _has_casts_once_lifted(analysis: Analysis, group: list[Kernel], others: list[Kernel], request: Request) -> bool:
+def _needs_no_rereading(analysis: Analysis, group: list[Kernel], others: list[Kernel], request: Request) -> bool:
     """Asked of the text as it stands, since parsing a file again for each of its kernels takes time by the square."""
-    lifted = replace(request, model=replace(request.model, lifts_grid=True), whole=False)
-    _, left = casts_for(analysis, group, others, lifted)
-    return not left
+    lifted = replace(request, model=replace(request.model, lifts_grid=True), whole=request.whole and request.fixes)
+    casts, left = casts_for(analysis, group, others, lifted)
+    return not left and not (casts and request.fixes)

@@ -6,7 +6,7 @@ from codemods.cuda.declarations import Function
 from codemods.cuda.flow import Flow
 from codemods.cuda.sources import Sources
 from codemods.cuda.types import UNKNOWN, Kind, Resolver, Type
-from codemods.cuda.values import Op, Value
+from codemods.cuda.values import Op, Trace, Value, ancestors
 
 Instance = tuple[Type, ...]
 """A type for each template parameter, which is UNKNOWN where it does not matter."""
@@ -29,6 +29,16 @@ def instantiated(sources: Sources, function: Function) -> list[Instance]:
                 passed = [resolver.of(parameter, {}) for parameter in other.parameters]
                 found.append(called_as(sources, function, as_arguments(given), passed))
     return found
+
+
+def open_indices(trace: Trace) -> list[str]:
+    """The template's parameters that are not bound, and are the type of a variable that an offset is computed from."""
+    offsets = (value.args[1] for value in trace.values if value.op is Op.OFFSET)
+    parts = ancestors(offsets, lambda value: () if value.op in (Op.LOAD, Op.CALL) else value.args)
+    variables = (part.data for part in parts if part.op is Op.ASSIGN and part.type.kind is Kind.UNKNOWN)
+    items = (variable.declared for variable in variables if variable.declared)
+    spelled = {type_.text for item in items if (type_ := item.declaration.get("type"))}
+    return [parameter.name for parameter in trace.function.template_parameters if parameter.name in spelled]
 
 
 def as_arguments(types: Sequence[Type]) -> list[Value]:

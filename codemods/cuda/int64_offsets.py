@@ -44,7 +44,12 @@ class _Fix:
 
 def run(analysis: Analysis, kernels: Sequence[Kernel], request: Request) -> Iterator[Patch]:
     subjects = (kernel for kernel in kernels if kernel.id not in request.context)
-    fixes = [fix for kernel in subjects if (fix := _fix(analysis, kernel, kernels, request)).findings]
+    fixes = []
+    for kernel in subjects:
+        fix = _fix(analysis, kernel, kernels, request)
+        lines = {finding.place[:2] for finding in fix.findings}
+        fix.findings += [finding for finding in _if_narrow(analysis, kernel, request) if finding.place[:2] not in lines]
+        fixes += [fix] if fix.findings else []
     for group in grouped(fixes, lambda fix: [fix.kernel, *fix.affected, *fix.plan.spans]):
         findings = {f.place: f for fix in group for f in sorted(fix.findings, key=lambda f: not f.fixable)}
         affected = dict.fromkeys(kernel.id for fix in group for kernel in (fix.kernel, *fix.affected))
@@ -130,6 +135,19 @@ def _fix(analysis: Analysis, kernel: Kernel, kernels: Sequence[Kernel], request:
             Repairs(widener, fix.cured[0].view.trace, fix.cured[0].bounds).run()
             fix.plan = widener.plan
     return fix
+
+
+def _if_narrow(analysis: Analysis, kernel: Kernel, request: Request) -> Iterator[Finding]:
+    """What wraps once a library's user picks a 32-bit index. No patch answers for these, so patched text has none."""
+    if analysis.sources.is_edited or not (narrowed := analysis.narrowed(kernel)):
+        return
+    names, view = narrowed
+    reason = f"it wraps where {' or '.join(names)} has 32 bits, and no code in sight chooses that type"
+    for overflow in find_overflows(view, request.model, request.possible):
+        for start in overflow.starts:
+            syntax = syntax_of(start)
+            if syntax.file.path in request.paths and not is_ignored(RULE, analysis, kernel, syntax, request):
+                yield _finding(analysis, kernel, overflow, start, reason)
 
 
 def _further(kernel: Kernel, found: list[Overflow], request: Request) -> list[Overflow]:

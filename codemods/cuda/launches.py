@@ -9,7 +9,7 @@ from codemods.cuda.macros import Span
 from codemods.cuda.state import field_of
 from codemods.cuda.syntax import Syntax
 from codemods.cuda.types import INT
-from codemods.cuda.values import Call, Callee, Op, Trace, Value, ancestors
+from codemods.cuda.values import Call, Callee, Effect, Op, Trace, Value, ancestors
 
 _WITH_ARRAY = ("cudaLaunchKernel", "hipLaunchKernel", "cudaLaunchCooperativeKernel", "hipLaunchCooperativeKernel")
 _ONE = Value(Op.NUMBER, type=INT, data=1)
@@ -21,7 +21,7 @@ class Passing(Enum):
     ARRAY = auto()
     """Through `void* args[]`, which the compiler does not check."""
     UNSEEN = auto()
-    """Through a function that is not read, but is handed a kernel and then a grid."""
+    """Through a function that is not read: one that is handed a kernel and then a grid, or asks a functor for it."""
 
 
 @dataclass(eq=False)
@@ -64,7 +64,8 @@ class Launch:
 
     @property
     def is_cooperative(self) -> bool:
-        return "Cooperative" in self.call.syntax["function"].text
+        function = self.call.syntax.get("function")
+        return function is not None and "Cooperative" in function.text
 
     def extents(self, which: str) -> list[Value]:
         whole = self.grid if which == "grid" else self.block
@@ -98,6 +99,17 @@ def launches_in(trace: Trace) -> Iterator[Launch]:
                 count = len(launch.callee.functions[0].parameters)
                 last = given[len(given) - count :] if count <= len(given) - place - 3 else []
                 yield replace(launch, arguments=last, passing=Passing.UNSEEN)
+
+
+def launches_shaped(trace: Trace, functor: Function) -> Iterator[Launch]:
+    """One for each grid that a functor's own method returns, made where that grid is built."""
+    named = Value(Op.FUNCTION, data=Callee(functor.name, [functor]))
+    for event in trace.events:
+        if event.effect is Effect.RETURN and event.value and not event.calls:
+            built = event.value.origin.syntax
+            site = built if built and trace.function.syntax.holds(built) else event.syntax
+            call = Call(named, (), site, trace.function, event.conditions)
+            yield Launch(trace, call, named, named, event.value, Value(Op.LIST), None, (), Passing.UNSEEN)
 
 
 def _kernel_before_grid(given: Sequence[Value]) -> int | None:

@@ -39,7 +39,8 @@ class Ranked:
 
 def find_overflows(view: View, model: SizeModel, possible: bool) -> list[Overflow]:
     ranked = Ranked(view, model)
-    risks = risks_in(lambda: ranked.ranking, value_obligations(ranked.program), possible)
+    obligations = value_obligations(ranked.program)
+    risks = risks_in(ranked.ranking, obligations, possible) if obligations else {}
     wraps = Wraps[Value]()
     wraps.add(risks)
     # An index that wraps is a fault of its own, whatever the host has cut down before.

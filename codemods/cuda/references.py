@@ -19,7 +19,7 @@ def namesakes(analysis: Analysis, function: Function) -> list[Function]:
     is_operator = not function.name.isidentifier()
     paths = [p for p in sources.mentioning("operator") if sources.are_joined(home, p)] if is_operator else []
     files = map(sources.declarations, paths or sources.reach(function))
-    found = (other for file in files for other in file.functions if other.name == function.name)
+    found = (other for file in files for other in file.names.get(function.name, ()) if isinstance(other, Function))
     return [other for other in found if (other.owner, other.is_kernel) == (function.owner, function.is_kernel)]
 
 

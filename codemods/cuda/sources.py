@@ -64,6 +64,10 @@ class Sources:
         return [path for path in self._data if path.suffix in SUFFIXES]
 
     @property
+    def is_edited(self) -> bool:
+        return bool(self._edited)
+
+    @property
     def changed(self) -> dict[Path, bytes]:
         return {path: file.source.encode() for path, file in self._edited.items()}
 

@@ -4,7 +4,7 @@ import re
 from collections import ChainMap, Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from codemods.cuda.declarations import Function
@@ -23,12 +23,15 @@ from codemods.cuda.values import (
     Trace,
     Value,
     Variable,
+    ancestors,
     field_variable,
 )
 from codemods.limits import CUDA_VALUES
 
 LISTS: dict[object, str] = {("sizes", None): "size", ("strides", None): "stride"}
 """The queries that give a list, each with the query for one element of it."""
+_ELEMENTS = 8
+"""So many elements of an array field are told apart."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,23 @@ class Place:
     partial: bool = False
     """One element of an array, so the variable may still hold what it held."""
     type: Type = UNKNOWN
+
+    @property
+    def is_integer_array_field(self) -> bool:
+        """Of a struct that is held by value. What a pointer leads to may be changed by any code."""
+        is_held = self.variable is not None and not self.variable.type.is_pointer
+        return is_held and bool(self.fields and self.type.array) and self.type.pointee.kind is Kind.INTEGER
+
+    def element(self, index: int | None) -> "Place":
+        """Of an array field, as a field of its own: `a[1]`, or `a[]` for all that is put at an unknown index."""
+        name = f"{self.fields[-1]}[{index if index in range(_ELEMENTS) else ''}]"
+        type_ = replace(self.type.pointee, declared=self.type.declared)
+        return replace(self, fields=(*self.fields[:-1], name), type=type_)
+
+    @property
+    def lent(self) -> "Place":
+        """Set once an array field is used as a pointer, through which any element may change."""
+        return replace(self, fields=(*self.fields[:-1], f"&{self.fields[-1]}"), type=UNKNOWN)
 
 
 @dataclass(eq=False)
@@ -172,7 +192,9 @@ class State:
             self.emit(Effect.STORE, syntax, place.address, Order() if place.type.volatile else None).result = value
             return value
         self.written.append(place)
-        assigned = self.assign(place.variable, self.holding(place, value, syntax), syntax, place.partial)
+        earlier = self._stored(place) if place.fields and place.fields[-1].endswith("[]") else None
+        kept = self.new(Op.MERGE, [value, earlier], place.type, None) if earlier else value
+        assigned = self.assign(place.variable, self.holding(place, kept, syntax), syntax, place.partial)
         return value if place.fields else assigned
 
     def into_field(self, type_: Type, value: Value, syntax: Syntax) -> Value:
@@ -197,8 +219,34 @@ class State:
             value = value and field_of(value, name)
         return value
 
+    def element(self, array: Place, index: int | None, syntax: Syntax) -> Value | None:
+        """None unless code in sight has set it."""
+        indices = [index] if index in range(_ELEMENTS) else range(_ELEMENTS)
+        options = [held for own in (*indices, None) if (held := self._stored(array.element(own)))]
+        if not options or self._stored(array.lent):
+            return None
+        place = array.element(index)
+        if self._stored(array.element(None)):
+            # One value stands for many elements, which must not pass for equal.
+            options.append(self.number(0))
+        held = self.new(Op.MERGE, options, place.type, None) if options[1:] else options[0]
+        return self.new(Op.READ, [held], place.type, syntax, place.fields[-1])
+
+    def _stored(self, element: Place) -> Value | None:
+        """A launcher's callers are asked only by its kernel, since they may still be being read before that."""
+
+        def is_unset(value: Value) -> bool:
+            return isinstance(value.data, Symbol) and value.data.names[0] == element.fields[-1]
+
+        def passed(value: Value) -> Sequence[Value]:
+            return value.data.sources() if self.on_device and is_unset(value) else ()
+
+        held = self.held(element)
+        return held if held and not all(map(is_unset, ancestors([held], passed))) else None
+
     def struct(self, type_: Type, fields: dict[str, Value], syntax: Syntax, rest: Value | None = None) -> Value:
-        for name, value in fields.items():
+        for key, value in fields.items():
+            name = key.partition("[")[0]
             if (symbol := value.symbol) and len(name) > 1 and name not in symbol.names:
                 symbol.names.append(name)
         return self.new(Op.STRUCT, [*filter(None, [rest]), *fields.values()], type_, syntax, fields)

@@ -28,6 +28,7 @@ _NOISE = re.compile(
     r"|(?<=__builtin_bit_cast\()[^,]*,|\\\r?\n"
     # A macro from a header that is not there, in front of a statement or a declaration.
     rf"|\b(?:{_MACRO}\s+){{1,4}}(?=(?:for|while|void|static|inline|constexpr|auto|explicit|int|float|bool)\b)"
+    r"|\b[A-Z]{2,}\s+(?=void\s+\w+\s*\()"
     r"|\b[A-Z0-9_]+_(?:DEVICE|INLINE|RESTRICT)(?=\s+[A-Za-z_]))"
 )
 

@@ -182,10 +182,9 @@ class Resolver:
         if struct := next((item for item in found if isinstance(item, Struct)), None):
             given = syntax.template_arguments
             types = [self.spelled(argument, bound) for argument in given.children] if given else []
-            defaults = [
-                self.spelled(p.syntax.get("default_type"), {}) for p in struct.template_parameters[len(types) :]
-            ]
-            arguments = dict(zip((p.name for p in struct.template_parameters), types + defaults, strict=False))
+            arguments = dict(zip((p.name for p in struct.template_parameters), types, strict=False))
+            for parameter in struct.template_parameters[len(types) :]:
+                arguments[parameter.name] = self.spelled(parameter.syntax.get("default_type"), arguments)
             return Type(Kind.STRUCT, name=name, struct=struct, arguments=arguments)
         if accessor := self.accessor(syntax, bound):
             return accessor

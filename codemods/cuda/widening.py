@@ -276,6 +276,8 @@ class Widener:
 
     def _retype_field(self, item: Declared, signed: bool) -> None:
         analysis, spelled = self.analysis, item.declaration["type"]
+        if item.layer("array"):
+            raise NoFix(f"the field {item.name} is an array, which may be read through a pointer")
         layout = layout_at(analysis.sources, span_of(spelled))
         if layout is None:
             raise NoFix(f"a macro declares the field {item.name}")
