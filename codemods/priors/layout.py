@@ -1,8 +1,9 @@
 """How a launch's tensors lie in memory if they are dense: what each stride comes to, and how much each tensor holds."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
-from codemods.core.form import Access, Program
+from codemods.core.form import Access, Condition, Program
 from codemods.core.ranges import Range, Ranges
 from codemods.core.sizes import Measure, Origin, Size, atoms_in
 from codemods.core.terms import UNIT, Product, Terms, added, times
@@ -22,15 +23,16 @@ class Layout:
     def _addresses(self) -> dict[Access, Terms]:
         return {access: self._address(access) for access in self._program.accesses}
 
-    def _address(self, access: Access) -> Terms:
+    def _address(self, access: Access, given: Sequence[Condition] = ()) -> Terms:
         """The largest offset that the launch can reach."""
-        if not self._ranges.allows(access.conditions):
+        conditions = [*given, *access.conditions]
+        if not self._ranges.allows(conditions):
             return {}
-        reach = self._ranges.under(access.conditions).of(access.address)
+        reach = self._ranges.under(conditions).of(access.address)
         return self._estimates.of(reach.high) if isinstance(reach, Range) else {}
 
-    def footprint(self, access: Access) -> Terms:
-        return self.dense(self._address(access))
+    def footprint(self, access: Access, given: Sequence[Condition]) -> Terms:
+        return self.dense(self._address(access, given))
 
     def dense(self, terms: Terms) -> Terms:
         """With each stride as the product of the dimensions inside it."""

@@ -171,9 +171,12 @@ class Ranking:
         arguments = self._argument_caps(obligation, dense=True)
         key = (frozenset(terms.items()), obligation.limit, frozenset(arguments), beside_others, self._lifts_grid)
         if key not in self._breaks:
-            caps = [*self._guards, *self._grid, *arguments, *(self._footprints.caps(terms) if beside_others else ())]
-            found = self._search(self.estimates, terms, obligation.limit, caps)
-            is_too_large = found and beside_others and self._footprints.bytes_at(found.terms, found.values) > GPU_BYTES
+            given = obligation.narrow_if
+            tensors = self._footprints.caps(terms, given) if beside_others else []
+            found = self._search(
+                self.estimates, terms, obligation.limit, [*self._guards, *self._grid, *arguments, *tensors]
+            )
+            is_too_large = found and tensors and self._footprints.bytes_at(found.terms, found.values, given) > GPU_BYTES
             self._breaks[key] = None if is_too_large else found
         return self._breaks[key]
 
