@@ -39,6 +39,8 @@ class Candidate:
     edits: tuple[Edit, ...]
     is_gated: bool = False
     """Launches that worked before compile to the original's machine code."""
+    is_in_loop: bool = False
+    """It adds work to each trip of a loop, so what it costs depends on the launch."""
 
     @property
     def paths(self) -> tuple[Path, ...]:

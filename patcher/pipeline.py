@@ -128,8 +128,10 @@ class _Stage:
     def first_that_passes(self, checker: Checker, patch: Patch) -> Outcome:
         """A plain candidate has to be shown to be free. Failing that the gated one is taken, or else the least slow."""
         with checker.analysis:
-            gated_first = self._is_tuned(patch)
-            candidates = sorted(self._planned(patch).candidates, key=lambda own: own.is_gated != gated_first)
+            planned = self._planned(patch).candidates
+            is_tuned = self._is_tuned(patch)
+        # One launch shows nothing of another config, or of another number of trips.
+        candidates = sorted(planned, key=lambda own: 1 if own.is_gated else 2 * (is_tuned or own.is_in_loop))
         tried: list[Outcome] = []
         for candidate in candidates:
             # Only a rejection is about the candidate. Whatever else stopped one stops the next of its form too.
@@ -147,7 +149,6 @@ class _Stage:
         return best or _without_candidate(patch)
 
     def _is_tuned(self, patch: Patch) -> bool:
-        """Any config may win on the user's GPU, and timing one shows nothing of the others."""
         functions = (find_function(self.project, kernel) for kernel in patch.kernels if not is_cpp(kernel.path))
         return any(function and function.is_tuned for function in functions)
 

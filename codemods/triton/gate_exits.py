@@ -14,6 +14,7 @@ from codemods.triton.effects import Effects
 from codemods.triton.gate_site import SiteBinding
 from codemods.triton.launches import Launch
 from codemods.triton.lowering import Lowering, View
+from codemods.triton.twins import Twins
 from codemods.triton.values import Access, Condition, Op, Value, ancestors, before_loads
 
 _GROWING = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.SHL, Op.SUM})
@@ -35,6 +36,7 @@ class GatedLaunch(Lowering):
         super().__init__(addresses, self.site)
         grown = [value for value in self.flow.values if value in changed and self._can_wrap(value)]
         self._wrapping = set(ancestors(grown, lambda v: [u for u in effects.users[v] if self._carries(v, u)]))
+        self._twins = Twins(addresses, self._wrapping)
         self._offsets: set[form.Node] = set()
 
     def gate(self, prefers_spans: bool) -> Gate:
@@ -53,8 +55,10 @@ class GatedLaunch(Lowering):
         return node
 
     def access(self, access: Access, view: View = View()) -> form.Access:  # noqa: B008
-        """A pointer that was cast or loaded does not count in its tensor's elements."""
+        """One tensor's size speaks for its twins. A pointer that was cast or loaded does not count in elements."""
         lowered, behind = super().access(access, view), ancestors([access.address], before_loads)
+        if (twin := self._twins.first(access)) is not access:
+            lowered.tensors = self.addresses.bases(twin.address)
         if any(value.op in (Op.CAST, Op.OPAQUE, Op.LOAD) and value in self.addresses.pointers for value in behind):
             lowered.tensors = ()
         return lowered

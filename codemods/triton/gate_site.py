@@ -84,7 +84,7 @@ class SiteBinding(HostBinding):
         if given is None:
             if value.number is not None and name in self.launch.kernel.defaults:
                 return Constant(value.number)
-            return Input(unspelled()) if _is_natural(value) else _unknown()
+            return Input(unspelled()) if is_natural(value) else _unknown()
         behind = ancestors([value], without_conditions)
         is_no_number = any(part.op is Op.CONST and not isinstance(part.data, int) for part in behind)
         # What the launching function only passes on may be None in the variants of the kernel that do not read it.
@@ -92,7 +92,7 @@ class SiteBinding(HostBinding):
         if is_no_number or may_be_none:
             return _unknown()
         node = self._expression(given)
-        if isinstance(node, Input) and _is_natural(value):
+        if isinstance(node, Input) and is_natural(value):
             self.natural.add(node.size)
         return node
 
@@ -150,7 +150,7 @@ class SiteBinding(HostBinding):
     def _is_measure(self, node: ast.expr) -> bool:
         match node:
             case ast.Name(id=name):
-                return name in self.launch.variables and _is_natural(self.launch.variables[name])
+                return name in self.launch.variables and is_natural(self.launch.variables[name])
             case ast.Call():
                 return _called(node) in _MEASURES
             case ast.IfExp():
@@ -198,10 +198,10 @@ def _unknown() -> Node:
     return Unknown(EXACT, _UNSPELLED, form.FIXED)
 
 
-def _is_natural(value: Value) -> bool:
+def is_natural(value: Value) -> bool:
     """Whether it is made of dimensions, strides and literals, with no subtraction."""
     if value.op in _KEEPS_SIGN:
-        return all(map(_is_natural, without_conditions(value)))
+        return all(map(is_natural, without_conditions(value)))
     if value.op is Op.SYMBOL:
         return value.data.axis_of is not None
     return value.op is Op.STRIDE or (value.number is not None and value.number >= 0)

@@ -2,16 +2,19 @@
 
 import ast
 import copy
+import itertools
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from codemods.core.integers import GRID_YZ_LIMIT
 from codemods.patches import Edit, NoFix
+from codemods.triton.folding import is_spread
 from codemods.triton.gate_site import spelled
 from codemods.triton.launches import Launch, Site
 from codemods.triton.passing import argument_nodes, arguments_at, function_axes, grid_definitions, is_current
 from codemods.triton.syntax import dotted
-from codemods.triton.values import Op, ancestors, without_conditions
+from codemods.triton.values import Op, Value, ancestors, without_conditions
 
 HOLE = "_count_"
 
@@ -43,23 +46,74 @@ class Grid:
         )
         is_function = any(isinstance(own, ast.Lambda | ast.FunctionDef) for own in definitions)
         self._meta, self._made, self._rest = found[0] if found else None, None, list[str]()
-        if found and max(axes) < len(found[1]) and (is_function or (is_own and is_current(definitions[0], self.site))):
+        self._whole = self._source.segment(grid)
+        self._preparing: list[Edit] = []
+        """The edits that the launch's new grid rests on."""
+        is_in_sight = found is not None and max(axes) < len(found[1])
+        if found and is_in_sight and not is_function:
+            is_repeatable = all(spelled(found[1][axis]) for axis in axes)
+            is_in_sight = is_own and is_current(definitions[0], self.site) and is_repeatable
+        if found and is_in_sight:
             self._nodes, self._made = found[1], _tuple_in(definitions[0]) if is_own else None
             self._texts = [self._source.segment(node) for node in self._nodes]
-        elif not is_function and (isinstance(grid, ast.Name) or _is_shape(grid)):
-            shortest, varies = _lengths(launch, definitions, max(axes))
+        elif not is_function:
+            shortest, varies = self._length(launch, definitions, alike)
+            if not isinstance(grid, ast.Name) and not _is_shape(grid):
+                grid = self._named()
             self._nodes = [ast.Subscript(grid, ast.Constant(axis)) for axis in range(shortest)]
             self._texts, self._rest = [*map(ast.unparse, self._nodes)], [f"*{ast.unparse(grid)}[{shortest}:]"] * varies
         else:
-            raise NoFix("its grid is not a tuple, a variable, or a function that returns one tuple")
+            raise NoFix("its grid is a function that does more than return one tuple")
         self.counts = {axis: _as_int(_count(self._nodes[axis], self._meta, launch), launch, axis) for axis in axes}
+
+    def _length(self, launch: Launch, definitions: list[ast.AST], alike: Collection[Site]) -> tuple[int, bool]:
+        """The fewest axes that the grid has, and whether it may have more. A tuple that lacks an axis is given it."""
+        needed, grid = max(self._axes) + 1, self.site.grid
+        if _is_shape(grid):
+            return needed, True
+        arms = [arm for own in definitions for arm in _arms(own)]
+        written = [arm for arm in arms if isinstance(arm, ast.Tuple | ast.List) and function_axes(arm)]
+        if not arms or len(written) < len(arms):
+            lengths = _held_lengths(launch.held)
+        else:
+            lengths = {len(arm.elts) for arm in written}
+            short = [arm for arm in written if len(arm.elts) < needed]
+            named = definitions if short and isinstance(grid, ast.Name) else ()
+            readers = {read for own in named for read in _readers(self.site, dotted(grid), own)}
+            if short and readers <= {other.grid for other in alike} and all(arm.elts for arm in short):
+                self._preparing += map(partial(self._padding, needed), short)
+                lengths = {max(length, needed) for length in lengths}
+        if min(lengths) < needed:
+            raise NoFix("its grid is not a tuple with that axis on every path")
+        # A list may have been appended to.
+        return min(lengths), len(lengths) > 1 or any(isinstance(arm, ast.List) for arm in arms)
+
+    def _padding(self, length: int, short: ast.Tuple | ast.List) -> Edit:
+        ones, end = ", 1" * (length - len(short.elts)), self._source.span(short)[1]
+        inside = self._source.text[: end - 1] if _is_enclosed(self._source.segment(short)) else self._source.text[:end]
+        if "#" in inside[self._source.span(short.elts[-1])[1] :]:
+            raise NoFix("its grid lacks that axis on some path")
+        return self._insertion(len(inside.rstrip().removesuffix(",")), ones)
+
+    def _named(self) -> ast.Name:
+        """A grid that must not be computed twice gets a variable, on the line above the launch."""
+        call, source = self.site.call, self._source
+        if source.prefix(call).strip() or self.site.grid not in ast.walk(call):
+            raise NoFix("its grid would have to be computed twice")
+        names = (f"grid{number or ''}" for number in itertools.count())
+        taken = {node.id for node in ast.walk(self.site.scope) if isinstance(node, ast.Name)}
+        name = next(name for name in names if name not in taken)
+        line = f"{source.prefix(call)}{name} = {self._whole}{source.newline(call.lineno)}"
+        self._preparing.append(self._insertion(source.line_start(call.lineno), line))
+        self._whole = name
+        return ast.Name(name)
 
     def capped(self) -> tuple[list[Edit], dict[int, str]]:
         """The edits, and what to pass for each axis."""
         passed = {axis: count.argument for axis, count in self.counts.items()}
         if not self._made:
             parts = [f"min({text}, {GRID_YZ_LIMIT})" if n in self._axes else text for n, text in enumerate(self._texts)]
-            return [self._at_site(self._tuple(parts))], passed
+            return [*self._preparing, self._at_site(self._tuple(parts))], passed
         spans = [self._source.span(self._nodes[axis]) for axis in self._axes]
         opens = [self._insertion(start, "min(") for start, _ in spans]
         return [*opens, *(self._insertion(end, f", {GRID_YZ_LIMIT})") for _, end in spans)], passed
@@ -74,8 +128,8 @@ class Grid:
             parts.pop()
         choice = f"{self._tuple(parts)} if {too_long} else "
         if not self._made:
-            original = self._tuple(self._texts) if self._meta else self._source.segment(self.site.grid)
-            return [self._at_site(choice + original)], passed
+            original = self._tuple(self._texts) if self._meta else self._whole
+            return [*self._preparing, self._at_site(choice + original)], passed
         (start, end), text = self._source.span(self._made), self._source.segment(self._made)
         if start < self._source.span(self._nodes[0])[0] and text.endswith((")", "]")) and _is_enclosed(text):
             return [self._insertion(start, choice)], passed
@@ -121,20 +175,17 @@ def _factor(text: str) -> str:
     return f"({text})" if isinstance(node, ast.BinOp) else _operand(text)
 
 
-def _lengths(launch: Launch, definitions: list[ast.AST], axis: int) -> tuple[int, bool]:
-    """The fewest axes that a grid variable has, and whether it may have more."""
-    assert launch.site is not None
-    arms = [arm for d in definitions for arm in ((d.body, d.orelse) if isinstance(d, ast.IfExp) else (d,))]
-    lengths = {len(arm.elts) if isinstance(arm, ast.Tuple | ast.List) else 0 for arm in arms}
-    held = launch.variables.get(dotted(launch.site.grid))
-    if lengths <= {0} and held and held.op is Op.TUPLE:
-        lengths = {len(held.args)}
-    if _is_shape(launch.site.grid):
-        return axis + 1, True
-    if min(lengths, default=0) <= axis:
-        raise NoFix("its grid does not have that axis on every path")
-    # A list may have been appended to.
-    return min(lengths), len(lengths) > 1 or any(isinstance(arm, ast.List) for arm in arms)
+def _arms(definition: ast.AST) -> list[ast.AST]:
+    if isinstance(definition, ast.IfExp):
+        return [*_arms(definition.body), *_arms(definition.orelse)]
+    return [definition]
+
+
+def _held_lengths(held: Value | None) -> set[int]:
+    """0 for what is not known to be a tuple."""
+    arms = ancestors([held], lambda v: v.args[1:] if v.op is Op.MERGE else ()) if held else ()
+    known = (arm for arm in arms if arm.op is not Op.MERGE)
+    return {len(arm.args) * (arm.op is Op.TUPLE and not any(map(is_spread, arm.args))) for arm in known} or {0}
 
 
 def _as_int(count: Count, launch: Launch, axis: int) -> Count:

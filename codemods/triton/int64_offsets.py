@@ -12,17 +12,18 @@ from pathlib import Path
 from codemods.core.wraps import Risk
 from codemods.findings import Confidence, Finding
 from codemods.messages import shortened, wrap_finding
-from codemods.patches import Candidate, KernelId, Patch
+from codemods.patches import Candidate, KernelId, Patch, compose
 from codemods.request import Request
-from codemods.triton.analysis import Kernel, sharing_code
+from codemods.triton.analysis import Kernel, kernel_named, sharing_code
 from codemods.triton.casts import Cast, Plan, Planner
 from codemods.triton.gate import gated_edits
 from codemods.triton.kernels import JitFunction
 from codemods.triton.modules import Project
 from codemods.triton.overflows import Overflows
 from codemods.triton.ranked import find_overflows
+from codemods.triton.rebasing import rebasing
 from codemods.triton.spelling import spell
-from codemods.triton.values import Value, written
+from codemods.triton.values import Op, Value, written
 from codemods.triton.wanted import OFFSET_RULE, heeded, lifted_overflows, wanted_overflows
 from codemods.triton.widths import is_declared
 
@@ -37,9 +38,13 @@ def run(project: Project, kernels: Sequence[Kernel], request: Request) -> Iterat
     for sharing in sharing_code(kernels, edited):
         group = [overflows[kernel] for kernel in sharing]
         planned = alone[sharing[0]] if len(sharing) == 1 else _Planned(group, request)
+        changed = {function for kernel in sharing for function in edited.get(kernel, ())}
+        offered = _candidates(planned, changed, request)
+        if len(sharing) == 1 and (rebased := _rebased(project, planned, request)):
+            planned, offered = rebased
+            changed.add(sharing[0].function)
         if findings := _findings(group, planned.plan, request):
-            changed = {function for kernel in sharing for function in edited.get(kernel, ())}
-            candidates = request.wanted(_candidates(planned, changed, request))
+            candidates = request.wanted(offered)
             partial = bool(planned.plan.unfixed) or any(overflows[k] is not everything[k] for k in sharing)
             names, changes = tuple(k.function.id for k in sharing), frozenset(function.id for function in changed)
             yield Patch(RULE, findings, names, candidates, partial=partial, changes=changes)
@@ -49,6 +54,27 @@ class _Planned:
     def __init__(self, group: Sequence[Overflows], request: Request) -> None:
         self.group, self.planner = group, Planner(group, request.paths.__contains__)
         self.plan = self.planner.plan(shared=True)
+
+
+def _rebased(project: Project, planned: _Planned, request: Request) -> tuple[_Planned, Iterator[Candidate]] | None:
+    """Where moving offsets into their block pointers' bases lets casts in the kernel itself cure all of it."""
+    [overflows] = planned.group
+    function = overflows.kernel.function
+    stuck = {value for value in planned.plan.unfixed if overflows.risks[value].confidence is Confidence.LIKELY}
+    if not stuck or not (moves := rebasing(overflows.kernel, stuck)):
+        return None
+    moved = project.replaced(project.edited_sources(moves))
+    if (kernel := kernel_named(moved, function.id)) is None:
+        return None
+    request = replace(request, touched=request.touched | {function.id})
+    again = _Planned([heeded(wanted_overflows(kernel, request), request)], request)
+    if again.plan.unfixed or _edited(again) != {kernel.function}:
+        return None
+    texts = {function.module.path: kernel.function.module.source.text}
+    casts = _candidates(again, {kernel.function}, request)
+    # Even the narrow arm of a gate has its offsets moved, and so is not the original's code.
+    plain = (own for own in casts if not own.is_gated)
+    return again, (Candidate(f"{own.summary} and a moved base", compose(moves, own.edits, texts)) for own in plain)
 
 
 def _edited(alone: _Planned) -> set[JitFunction]:
@@ -100,12 +126,19 @@ def _candidates(planned: _Planned, changed: set[JitFunction], request: Request) 
     planner, plan = planned.planner, planned.plan
     if not plan.casts:
         return
-    yield Candidate(_count(plan.casts), tuple(spell(planner, plan.casts)))
+    yield _plain(_count(plan.casts), planner, plan.casts)
     local, allowed = planner.plan(shared=False), changed.union(cast.function for cast in plan.casts)
     differs = local.unfixed.keys() == plan.unfixed.keys() and set(local.casts) != set(plan.casts)
     if differs and all(cast.function in allowed for cast in local.casts):
-        yield Candidate(f"{_count(local.casts)} at the multiply", tuple(spell(planner, local.casts)))
+        yield _plain(f"{_count(local.casts)} at the multiply", planner, local.casts)
     yield from filter(None, [_gated(planner, plan, request)])
+
+
+def _plain(summary: str, planner: Planner, casts: Sequence[Cast]) -> Candidate:
+    guards = (test for value in planner.effect(casts).changed for test, _ in value.guard)
+    while_tests = {test for member in planner.kernels for test in member.kernel.flow.while_tests}
+    is_in_loop = any(test.op is Op.COUNTER or test in while_tests for test in guards)
+    return Candidate(summary, tuple(spell(planner, casts)), is_in_loop=is_in_loop)
 
 
 def _count(casts: Sequence[Cast]) -> str:

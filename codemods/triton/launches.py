@@ -52,6 +52,8 @@ class Launch:
     conditions: list[Condition] = field(default_factory=list)
     variables: dict[str, Value] = field(default_factory=dict)
     """The names in scope at the site."""
+    held: Value | None = None
+    """What the site's grid comes to, before a function is called or missing axes are filled in."""
 
 
 def mentioning(
@@ -247,11 +249,12 @@ def _bind(host: Host, kernel: JitFunction, site: Site | None, given: Arguments, 
             (arguments if name in kernel.parameters else options)[name] = value
     for name, value in arguments.items():
         give_name(value, name)
-    grid = _grid(host, host.value(site.grid, frame), arguments, frame) if site else None
+    held = host.value(site.grid, frame) if site else None
+    grid = _grid(host, held, arguments, frame) if held else None
     if host.is_exhausted:
         reason = f"{kernel.name} is read in part: the helpers of a launch make over {HOST_CALLS:,} calls"
         host.project.skipped[kernel.id] = Skipped(kernel.module.path, kernel.node.lineno, reason, kernel=kernel.name)
-    return Launch(kernel, site, arguments, grid, options, configs, list(frame.conditions), dict(frame.names))
+    return Launch(kernel, site, arguments, grid, options, configs, list(frame.conditions), dict(frame.names), held)
 
 
 def _match_positions(names: list[str], values: list[Value], kernel: JitFunction) -> dict[str, Value]:

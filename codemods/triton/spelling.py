@@ -9,10 +9,13 @@ from pathlib import Path
 from codemods.patches import Edit
 from codemods.source import Source
 from codemods.triton.casts import Cast, Planner, is_tensor
+from codemods.triton.kernels import JitFunction
 from codemods.triton.syntax import scope_statements
-from codemods.triton.values import Op, Value
-from codemods.triton.widths import cast_target, is_declared
+from codemods.triton.values import Op, Value, ancestors
+from codemods.triton.widths import cast_target, is_declared, width_inputs
 
+_INDEX = "INDEX"
+"""The dtype that a gate chooses."""
 _ATOMS = (ast.Name, ast.Call, ast.Subscript, ast.Attribute)
 _OPENS = re.compile(r"(?<![\w\])])\(\s*$")
 _LINE_END = re.compile(r"[ \t]*(?:#[^\r\n]*)?[\r\n]")
@@ -22,12 +25,41 @@ _CLOSES = re.compile(r"\s*\)")
 def spell(planner: Planner, casts: Sequence[Cast], gated: Collection[Cast] = (), flag: str = "") -> list[Edit]:
     """The edits for `casts`. Those in `gated` only act when the constexpr `flag` is true."""
     edits: list[tuple[int, Edit]] = []
+    indexed: dict[JitFunction, _Speller] = {}
     for cast in casts:
         source, values = cast.function.module.source, planner.values_at(cast)
         speller = _Speller(source, cast.function.language or "", cast.narrows, all(map(is_tensor, values)))
-        edits += speller.edits(cast, values[0], flag if cast in gated else "")
+        if cast in gated and speller.is_inline(cast, values[0]) and _may_take_index(planner, cast):
+            speller.dtype = _INDEX
+            edits += speller.edits(cast, values[0], "")
+            indexed[cast.function] = speller
+        else:
+            edits += speller.edits(cast, values[0], flag if cast in gated else "")
+    edits += [(-(2**64), speller.declaration(function, flag)) for function, speller in indexed.items()]
     edits += [(0, edit) for edit in _late_casts(planner, [cast for cast in casts if cast not in gated])]
     return _under_one_test([edit for _, edit in sorted(edits, key=lambda item: item[0])], flag)
+
+
+def _may_take_index(planner: Planner, cast: Cast) -> bool:
+    """A cast to the narrow `INDEX` must not cut down a load, or what its author made wide.
+
+    An argument from 2^31 on is cut down, but only as a factor of a product that the gate has found to fit.
+    """
+
+    def is_narrow(source: Value) -> bool:
+        if source.op is Op.CAST:
+            return cast_target(source) == {"int32"}
+        if source.op is Op.PARAM:
+            return source not in planner.already_wide and "64" not in cast.function.annotation(source.data)
+        return source.op in (Op.PID, Op.PROGRAMS, Op.ARANGE, Op.CONST)
+
+    values = planner.values_at(cast)
+    sources = [value for value in ancestors(values, width_inputs) if not width_inputs(value)]
+    is_factor = all(user.op is Op.MUL for value in values for user in planner.users[value])
+    has_argument = any(source.op is Op.PARAM and not source.constexpr for source in sources)
+    is_free = not re.search(rf"\b{_INDEX}\b", cast.function.module.source.segment(cast.function.node))
+    has_line = not cast.function.module.source.prefix(_first_statement(cast.function)).strip()
+    return is_free and has_line and all(map(is_narrow, sources)) and (is_factor or not has_argument)
 
 
 def _under_one_test(edits: list[Edit], flag: str) -> list[Edit]:
@@ -50,12 +82,21 @@ class _Speller:
     def around(self, text: str) -> str:
         return f"{text}.to({self.dtype})" if self.method else f"{self.language}.cast({text}, {self.dtype})"
 
+    def is_inline(self, cast: Cast, value: Value) -> bool:
+        """Whether no line of its own, and no cast that is there already, can hold it."""
+        return not (isinstance(cast.sites[0], ast.arg) or cast.before or retyped(value) or self._assignment(cast))
+
+    def declaration(self, function: JitFunction, flag: str) -> Edit:
+        first, tl = _first_statement(function), self.language
+        text = f"{_INDEX}: {tl}.constexpr = {tl}.int64 if {flag} else {tl}.int32"
+        start, newline = self.source.line_start(self._with_comments(first)), self.source.newline(first.lineno)
+        return Edit(self.source.path, start, start, self.source.prefix(first) + text + newline)
+
     def edits(self, cast: Cast, value: Value, flag: str) -> list[tuple[int, Edit]]:
         """Each edit with a rank that orders those at one offset: outer casts open first and close last."""
         site = cast.sites[0]
         if isinstance(site, ast.arg):
-            body = cast.function.node.body
-            return [(-(2**62), self._line(body[1 if ast.get_docstring(cast.function.node) else 0], site.arg, flag))]
+            return [(-(2**62), self._line(_first_statement(cast.function), site.arg, flag))]
         if cast.before:
             return [(-(2**62), self._line(cast.before, self.source.segment(site), flag))]
         if not self.narrows and (dtype := retyped(value)):
@@ -93,11 +134,15 @@ class _Speller:
                     return (statement, name) if alone and ends_line else None
         return None
 
-    def _line(self, statement: ast.stmt, name: str, flag: str) -> Edit:
+    def _with_comments(self, statement: ast.stmt) -> int:
+        """Its first line. A comment stays with the statement that it describes."""
         line = statement.lineno
         while self.source.lines[line - 2].lstrip().startswith("#"):
-            line -= 1  # A comment stays with the statement that it describes.
-        return self._rebinding(line, statement, name, flag)
+            line -= 1
+        return line
+
+    def _line(self, statement: ast.stmt, name: str, flag: str) -> Edit:
+        return self._rebinding(self._with_comments(statement), statement, name, flag)
 
     def _line_after(self, statement: ast.stmt, name: str, flag: str) -> Edit:
         return self._rebinding((statement.end_lineno or 0) + 1, statement, name, flag)
@@ -107,6 +152,10 @@ class _Speller:
         text, start = f"{indent}{name} = {self.around(name)}{newline}", self.source.line_start(line)
         level = "\t" if "\t" in indent else indent[:4]
         return Edit(self.source.path, start, start, f"{indent}if {flag}:{newline}{level}{text}" if flag else text)
+
+
+def _first_statement(function: JitFunction) -> ast.stmt:
+    return function.node.body[1 if ast.get_docstring(function.node) else 0]
 
 
 def retyped(value: Value) -> ast.expr | None:

@@ -137,7 +137,7 @@ HELPER = module("""
 CALL = "tl.store(x_ptr + times(tl.program_id(0), stride), 0)"
 NO_FIX = {
     "it is a block pointer's or descriptor's offset, which Triton keeps to 32 bits": row_kernel(
-        "tl.store(tl.make_block_ptr(x_ptr, (numel,), (1,), (tl.program_id(0) * n_cols,), (BLOCK,), (0,)), 0)",
+        "tl.store(tl.make_block_ptr(x_ptr, (numel,), (1,), (tl.program_id(0) * n_cols - 1,), (BLOCK,), (0,)), 0)",
         extra="numel",
     ),
     "the value also feeds rand(), whose result may depend on its width": row_kernel(

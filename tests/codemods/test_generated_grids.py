@@ -104,6 +104,7 @@ def stores(text, n_rows, cap):
 
     tl = SimpleNamespace(
         constexpr=None,
+        int32=None,
         int64=None,
         cast=lambda value, dtype: value,
         program_id=lambda axis: at.ids[axis],
@@ -112,7 +113,7 @@ def stores(text, n_rows, cap):
     )
     names, x = {"tl": tl, "triton": SimpleNamespace(jit=Kernel)}, Tensor(0)
     x.shape = (n_rows, 7)
-    uncast = text.replace(".to(tl.int64)", "")
+    uncast = text.replace(".to(tl.int64)", "").replace(".to(INDEX)", "")
     exec(uncast.removeprefix(IMPORTS).replace("65535", str(cap)), names)
     names["launch"](x)
     return sorted(made)

@@ -121,7 +121,7 @@ def launching(body="tl.store(x_ptr + tl.program_id(1), 0)", launch="kernel[(1, n
         (launching(BLOCK_OFFSET), "a longer grid would make an offset wrap"),
         (launching(launch="picked = kernel if batch else x.other\n    picked[(1, n_rows)](x)"), "not all that it may"),
         (launching(launch="return kernel[(1, n_rows)](x)"), "compiled kernel is kept"),
-        (launching(launch="kernel[(1, x.shape[0] * len(x.split(2)))](x)"), "run twice"),
+        (launching(launch="y = x; kernel[(1, x.shape[0] * len(x.split(2)))](x)"), "computed twice"),
         (launching(before="min = max\n"), "`min`"),
     ],
 )

@@ -73,8 +73,9 @@ class _Checks:
         reference = Reference(memory, self.original, trial.original)
         for call in trial.patched_calls:
             self.progress.stage("running the patch", RUN_SECONDS, blames_patch=True)
-            if wrong := reference.differences(memory.run(self.patched, call, reference.initial)):
-                raise Rejected(f"it changes the results in {', '.join(wrong)}")
+            got = memory.run(self.patched, call, reference.initial)
+            if wrong := reference.differences(got):
+                raise Rejected(f"it changes the results in {reference.described(got, wrong)}")
         for remark in reference.remarks():
             self.progress.remark(remark)
         if trial.recording:

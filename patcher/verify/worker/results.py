@@ -47,6 +47,13 @@ class Reference:
                 found.append(name)
         return found
 
+    def described(self, got: Contents, names: Iterable[str]) -> str:
+        """Each buffer, with how many of its elements differ."""
+        counts = {name: int((_bits(got[name]) != _bits(self.expected[name])).sum()) for name in names}
+        distance = max(_distance(got[name], self.expected[name]) for name in counts)
+        listed = ", ".join(f"{name} ({count:,} elements)" for name, count in counts.items())
+        return f"{listed}, by up to {distance:.2g} of the largest value"
+
     def remarks(self) -> list[str]:
         return [
             f"{name} was compared within a tolerance, since the original differs from itself there"
