@@ -10,7 +10,7 @@ from codemods.cuda.sources import Sources
 from codemods.cuda.state import field_of
 from codemods.cuda.syntax import Syntax
 from codemods.cuda.types import UNKNOWN, Kind, Resolver, Type, builtin
-from codemods.cuda.values import Effect, Op, Symbol, Value, ancestors, roots
+from codemods.cuda.values import Effect, Op, Symbol, Value, ancestors, is_global, roots
 from patcher.verify.cuda.jobs import Data, Fill, Slot
 from patcher.verify.cuda.ptx import Entry
 
@@ -66,6 +66,16 @@ def arguments_of(sources: Sources, view: View, entry: Entry) -> list[Argument]:
             slot = Slot(".".join((name, *member.path)), index, member.offset, _format(member.type, member.size))
             found.append(Argument(slot, member.type, held))
     return found
+
+
+def picks_an_element(view: View, argument: Argument) -> bool:
+    """As `axis` does in `shape[axis]`. A size may be a subscript too: `row[width]` is just past a row."""
+    name = argument.slot.name
+    if not re.search(rf"\b\w+\[{re.escape(name)}\]", view.trace.function.syntax.compact):
+        return False
+    users = [v for v in view.trace.values if any(part.syntax and part.syntax.compact == name for part in v.args)]
+    indexes_memory = any(user.op is Op.OFFSET and is_global(user) for user in users)
+    return not (indexes_memory and any(user.op in (Op.MUL, Op.DIV, Op.MOD) for user in users))
 
 
 def _compiled_type(spelled: str, read: Type) -> Type:

@@ -103,6 +103,8 @@ class Sizer:
             return self._contiguous(value, outward, sizes)
         if any(map(seeds.may_be_zero, symbol.names)) and role in (Role.OTHER, Role.HEAD_SIZE, Role.SMALL):
             return 0
+        if role is Role.OTHER and symbol.key in self._paddings:
+            return sizes.variant % 2
         if any(map(seeds.may_be_one, symbol.names)) and not symbol.query:
             return 1 + sizes.variant % 2
         if role is Role.ELEMENTS:
@@ -114,6 +116,17 @@ class Sizer:
         place = peers.index(symbol.key) if sizes.variant and symbol.key in peers else None
         halved = place is not None and (place >> (sizes.variant // 2 - 1)) % 2 == sizes.variant % 2
         return size // 2 if halved else size
+
+    @cached_property
+    def _paddings(self) -> set[str]:
+        """The symbols that are only ever taken from an index. A large one would move every window out of its tensor."""
+        subtracted, others = list[Value](), [*self.launch.extents("grid"), *self.launch.extents("block")]
+        for value in (v for v in self.view.trace.values if v.on_device and v.op not in PASSING):
+            shifts = value.op is Op.SUB and is_index(value.args[0])
+            for place, operand in enumerate(value.args):
+                if not operand.origin.on_device:
+                    (subtracted if shifts and place == 1 else others).append(operand)
+        return _keys(subtracted) - _keys(others)
 
     def _contiguous(self, stride: Value, outward: int, sizes: Sizes) -> int:
         shape = [sizes.columns, sizes.rows, _FIXED[Role.BATCH]]
@@ -147,7 +160,7 @@ class Sizer:
         for offset in self._offsets if uses else ():
             products = (v for v in ancestors(offset.args[1:], _terms) if v.op is Op.MUL and v.on_device)
             for factor in (part for product in products for part in product.args if not is_index(part)):
-                for key in uses.keys() & {v.data.key for v in ancestors([factor], host_inputs) if v.op is Op.SYMBOL}:
+                for key in uses.keys() & _keys([factor]):
                     uses[key].append((offset, factor))
         return {key: found for key, found in uses.items() if found}
 
@@ -187,6 +200,10 @@ def host_inputs(value: Value) -> list[Value]:
     if value.op in (Op.SYMBOL, Op.CALL):
         return list(filter(None, [_derived(value)]))
     return list(value.args[:1] if value.op is Op.GUARD else value.args)
+
+
+def _keys(values: list[Value]) -> set[str]:
+    return {value.data.key for value in ancestors(values, host_inputs) if value.op is Op.SYMBOL}
 
 
 def _device(value: Value) -> tuple[Value, ...]:

@@ -11,7 +11,7 @@ from codemods.cuda.analysis import Analysis, Kernel, View
 from codemods.cuda.launches import Launch as Site
 from codemods.cuda.types import Kind, builtin
 from codemods.cuda.values import Op, Value, ancestors
-from patcher.verify.cuda.arguments import Argument, NoLaunch, arguments_of
+from patcher.verify.cuda.arguments import Argument, NoLaunch, arguments_of, picks_an_element
 from patcher.verify.cuda.building import Built
 from patcher.verify.cuda.changes import instantiations
 from patcher.verify.cuda.evaluation import Evaluation, OpenLaunch
@@ -80,9 +80,8 @@ class Version:
         scalars: dict[str, float] = {}
         for argument in (argument for argument in self.arguments if argument.slot.format != "P"):
             is_enum = argument.type.kind is Kind.UNKNOWN or argument.type.name == "enum"
-            picks = re.search(rf"\b\w+\[{re.escape(argument.slot.name)}\]", self.kernel.function.syntax.compact)
             value = argument.value
-            if is_enum or picks:
+            if is_enum or picks_an_element(self.view, argument):
                 scalars[argument.slot.name] = 0
             elif argument.type.kind is Kind.FLOAT:
                 scalars[argument.slot.name] = float_of(value, evaluation) if value else 1.0

@@ -164,6 +164,25 @@ def test_trials_fit_the_original_and_give_both_versions_the_same(plan):
     assert blocks[-1] > 10_000
 
 
+def first_scalars(plan, body, extra):
+    _, (job,) = plan(row_kernel(f"int i = blockIdx.x * hidden_size + threadIdx.x;\n{body}", extra=extra), OFFSETS)
+    return job.trials[0].original.scalars
+
+
+def test_a_size_that_is_also_a_subscript_is_not_zero(plan):
+    body = "const int own[2] = {1, num_tokens};\nx[dim] = 0;\nif (threadIdx.x < dim / 2) x[i] = own[axis];"
+    scalars = first_scalars(plan, body, "int dim, int axis")
+    assert scalars["dim"] > 1
+    assert scalars["axis"] == 0
+
+
+def test_a_padding_leaves_its_window_inside_the_tensor(plan):
+    body = "int from = (int)threadIdx.x - p;\nif (from >= 0 && from < q) x[i] = (int)blockIdx.x - q;"
+    scalars = first_scalars(plan, body, "int p, int q")
+    assert scalars["p"] == 0
+    assert scalars["q"] > 1
+
+
 def test_a_witness_wraps_by_whole_periods_and_its_control_does_not_wrap(plan):
     def last_offset(window):
         return (window.first[0] + window.count[0] - 1) * window.launch.scalars["hidden_size"]
