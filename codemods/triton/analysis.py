@@ -101,10 +101,20 @@ def kernel_named(project: Project, kernel: KernelId) -> Kernel | None:
     return _each(project, [function], read).get(function) if function else None
 
 
-def sharing_code(kernels: Sequence[Kernel], edited: Mapping[Kernel, set[JitFunction]]) -> list[list[Kernel]]:
-    """The keys of `edited`, each grouped with every kernel that calls a function whose text its fix changes."""
+def sharing_code(
+    kernels: Sequence[Kernel], edited: Mapping[Kernel, set[JitFunction]], or_launches: bool = False
+) -> list[list[Kernel]]:
+    """The keys of `edited`, each grouped with every kernel that calls a function whose text its fix changes.
+
+    With `or_launches`, those that one launch picks from are grouped too.
+    """
     changed = set[JitFunction]().union(*edited.values())
-    groups = grouped(kernels, lambda kernel: changed.intersection(kernel.flow.functions))
+
+    def ties(kernel: Kernel) -> set[object]:
+        launches = kernel.launches if or_launches and kernel in edited else ()
+        return {*changed.intersection(kernel.flow.functions), *(own.site.call for own in launches if own.site)}
+
+    groups = grouped(kernels, ties)
     return [group for group in groups if any(kernel in edited for kernel in group)]
 
 

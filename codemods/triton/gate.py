@@ -38,23 +38,29 @@ def gated_edits(planner: Planner, casts: Sequence[Cast], request: Request) -> li
         return None
     changed = planner.effect(casts).changed - planner.effect(cast for cast in casts if cast not in gated).wide
     try:
-        launches = [edit for member in kernels for edit in _host_edits(member.kernel, planner, changed, request)]
+        launches = list(_host_edits([member.kernel for member in kernels], planner, changed, request))
     except NoGate:
         return None
     return [*launches, *spell(planner, casts, gated, FLAG)]
 
 
-def _host_edits(kernel: Kernel, planner: Planner, changed: Collection[Value], request: Request) -> Iterator[Edit]:
-    function = kernel.function
-    if FLAG in function.module.source.segment(function.node):
-        raise NoGate("it has a gate already")
-    # The default is wide, so a launch that kpatch cannot see stays right.
-    yield add_parameters(function, {FLAG: "True"}, f"{function.language}.constexpr")
+def _host_edits(
+    kernels: Sequence[Kernel], planner: Planner, changed: Collection[Value], request: Request
+) -> Iterator[Edit]:
+    """A launch that picks one of several kernels passes one flag, which serves them all."""
     by_site: dict[Site, list[GatedLaunch]] = {}
-    for launch in kernel.launches:
-        if launch.site is None or not _takes_a_keyword(launch.site, request):
-            raise NoGate("a launch cannot take a keyword")
-        by_site.setdefault(launch.site, []).append(GatedLaunch(kernel.addresses, launch, planner, changed))
+    sites: dict[ast.Call, Site] = {}
+    for kernel in kernels:
+        function = kernel.function
+        if FLAG in function.module.source.segment(function.node):
+            raise NoGate("it has a gate already")
+        # The default is wide, so a launch that kpatch cannot see stays right.
+        yield add_parameters(function, {FLAG: "True"}, f"{function.language}.constexpr")
+        for launch in kernel.launches:
+            if launch.site is None or not _takes_a_keyword(launch.site, kernels, request):
+                raise NoGate("a launch cannot take a keyword")
+            site = sites.setdefault(launch.site.call, launch.site)
+            by_site.setdefault(site, []).append(GatedLaunch(kernel.addresses, launch, planner, changed))
     for site, launches in by_site.items():
         yield add_arguments(site.module.source, site.call, {FLAG: _shortest_condition(launches)})
 
@@ -70,9 +76,9 @@ def _tokens(text: str) -> int:
     return len(re.findall(r"\w+|\S", text))
 
 
-def _takes_a_keyword(site: Site, request: Request) -> bool:
-    is_its_own = len(site.kernels) == 1 and names_all_its_kernels(site)
-    return is_its_own and not keeps_compiled_kernel(site) and site.module.path in request.paths
+def _takes_a_keyword(site: Site, gated: Sequence[Kernel], request: Request) -> bool:
+    are_all_gated = {kernel.function for kernel in gated}.issuperset(site.kernels) and names_all_its_kernels(site)
+    return are_all_gated and not keeps_compiled_kernel(site) and site.module.path in request.paths
 
 
 def _span(tensors: Mapping[str, bool], dense: Container[str]) -> str:

@@ -7,6 +7,7 @@ their product. The fix widens one operand before the multiply.
 import ast
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from codemods.core.wraps import Risk
@@ -35,7 +36,7 @@ def run(project: Project, kernels: Sequence[Kernel], request: Request) -> Iterat
     overflows = {kernel: heeded(found, request) for kernel, found in everything.items()}
     alone = {kernel: _Planned([found], request) for kernel, found in overflows.items() if found.risks}
     edited = {kernel: _edited(planned) for kernel, planned in alone.items()}
-    for sharing in sharing_code(kernels, edited):
+    for sharing in sharing_code(kernels, edited, or_launches=True):
         group = [overflows[kernel] for kernel in sharing]
         planned = alone[sharing[0]] if len(sharing) == 1 else _Planned(group, request)
         changed = {function for kernel in sharing for function in edited.get(kernel, ())}
@@ -115,7 +116,8 @@ def _gated(planner: Planner, plan: Plan, request: Request) -> Candidate | None:
     other, functions = generous.plan(shared=True), {cast.function for cast in plan.casts}
     is_neater = other.unfixed.keys() == plan.unfixed.keys() and len(other.casts) <= len(plan.casts)
     is_neater &= all(cast.function in functions and not cast.narrows for cast in other.casts)
-    for own, casts in [(generous, other.casts)] * is_neater + [(planner, plan.casts)]:
+    options = [(generous, other.casts)] * is_neater + [(planner, plan.casts)]
+    for own, casts in chain(options, ((planner, casts) for casts in _at_the_multiply(planner, plan, functions))):
         if edits := gated_edits(own, casts, request):
             return Candidate(f"{_count(casts)}, with the width chosen at launch", tuple(edits), is_gated=True)
     return None
@@ -127,11 +129,17 @@ def _candidates(planned: _Planned, changed: set[JitFunction], request: Request) 
     if not plan.casts:
         return
     yield _plain(_count(plan.casts), planner, plan.casts)
-    local, allowed = planner.plan(shared=False), changed.union(cast.function for cast in plan.casts)
+    for casts in _at_the_multiply(planner, plan, changed.union(cast.function for cast in plan.casts)):
+        yield _plain(f"{_count(casts)} at the multiply", planner, casts)
+    yield from filter(None, [_gated(planner, plan, request)])
+
+
+def _at_the_multiply(planner: Planner, plan: Plan, allowed: Container[JitFunction]) -> Iterator[list[Cast]]:
+    """Casts that cure as much as `plan` and keep more in 32 bits, if there are such."""
+    local = planner.plan(shared=False)
     differs = local.unfixed.keys() == plan.unfixed.keys() and set(local.casts) != set(plan.casts)
     if differs and all(cast.function in allowed for cast in local.casts):
-        yield _plain(f"{_count(local.casts)} at the multiply", planner, local.casts)
-    yield from filter(None, [_gated(planner, plan, request)])
+        yield local.casts
 
 
 def _plain(summary: str, planner: Planner, casts: Sequence[Cast]) -> Candidate:

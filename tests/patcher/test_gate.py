@@ -183,3 +183,44 @@ def test_renaming_changes_nothing_that_a_gate_tests(candidates, body, address, m
 
 # Each is as long as the name that it replaces, since the shorter of two conditions is written.
 NAMES = {"row": "seq", "pitch": "vocab", "n_rows": "tokens", "n_cols": "hidden"}
+
+
+def test_one_tensor_speaks_for_those_that_are_accessed_alike(candidates):
+    def condition(other):
+        body = f"at = tl.load(ids_ptr + row) * pitch\n    tl.store(x_ptr + at + lane, tl.load(y_ptr + {other}))"
+        text = TEMPLATE.format(body=body, launch=LAUNCH.replace("(x,", "(x, y,").replace("n_cols", "x.shape[1]"))
+        last = candidates(text.replace("kernel(x_ptr,", "kernel(x_ptr, y_ptr,").replace("launch(x,", "launch(x, y,"))[
+            -1
+        ]
+        return last.rpartition("INT64_OFFSETS=")[2]
+
+    assert condition("at + lane").startswith("y.untyped_storage()")
+    assert "for t in (y, x)" in condition("at + 2 * lane")
+    assert "for t in (y, x)" in condition("at + lane, mask=lane < 3")
+
+
+BLOCKS = """for tile in range(n_rows):
+        block = tl.make_block_ptr(x_ptr, (n_rows,), (1,), (tile,), (BLOCK,), (0,))
+        tl.store(x_ptr + {} * BLOCK * 4096 + lane, tl.load(block))"""
+
+
+def test_a_cast_inside_an_expression_goes_to_the_chosen_type(gated):
+    text = gated(BLOCKS.format("tile"))
+    assert "    INDEX: tl.constexpr = tl.int64 if INT64_OFFSETS else tl.int32\n    row, lane" in text
+    assert "INDEX) *" in text
+
+
+def test_a_load_of_unknown_width_is_never_cast_to_the_chosen_type(gated):
+    text = gated("tl.store(x_ptr + tl.load(ids_ptr + row) * tl.load(ids_ptr + 1 + row), 0)")
+    assert "INDEX" not in text and "if INT64_OFFSETS" in text
+
+
+def test_kernels_that_one_launch_picks_from_share_a_gate(candidates):
+    text = TEMPLATE.format(
+        body="tl.store(x_ptr + row * pitch, 0)",
+        launch="picked = kernel if x.dim() else other\n    " + LAUNCH.replace("kernel", "picked"),
+    )
+    other = text[text.index("@triton.jit") : text.index("def launch")].replace("kernel", "other")
+    last = candidates(text + other.replace("row * pitch", "row * pitch * 2"))[-1]
+    assert (last.count("INT64_OFFSETS: tl.constexpr = True"), last.count("INT64_OFFSETS=")) == (2, 1)
+    assert "2 * n_cols * n_rows" in last.rpartition("INT64_OFFSETS=")[2]
