@@ -50,6 +50,8 @@ class Oversize(NamedTuple):
     axis: int
     confidence: Confidence
     threshold: Threshold
+    counts_threads: bool = False
+    """The limit is HIP's, on the axis's blocks times its threads."""
 
 
 @dataclass(frozen=True)

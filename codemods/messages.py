@@ -28,8 +28,11 @@ def grid_finding(rule: str, place: tuple[Path, int, int], kernel: str, axes: Seq
         counts = " and ".join(f"{limit.axis} is {limit.threshold.scale:,}" for limit in limits)
         message = f"the launch is refused: grid {counts}, past {axes[0].threshold.limit - 1:,}"
     else:
-        counts = " or ".join(f"{own.axis} ({_product(own.threshold)}{_example(own.threshold)})" for own in limits)
-        message = f"the launch fails once grid {counts} passes {GRID_YZ_LIMIT:,}"
+        blocks = [f"{AXES[own.axis]} ({_sizes(own.threshold)})" for own in axes if not own.counts_threads]
+        causes = [f"once grid {' or '.join(blocks)} passes {GRID_YZ_LIMIT:,}"] if blocks else []
+        threads = (_sizes(own.threshold) for own in axes if own.counts_threads)
+        causes += [f"on HIP once grid x × block x ({sizes}) reaches 2^32" for sizes in threads]
+        message = f"the launch fails {', or '.join(causes)}"
     return Finding(
         rule, *place, kernel, Confidence.LIKELY if is_likely else Confidence.POSSIBLE, message, limits=limits
     )
@@ -46,6 +49,10 @@ def wrap_predicate(threshold: Threshold, confidence: Confidence) -> str:
     if not threshold.factors:
         return f"{verb} at the sizes of its launch, since it passes {limit} ({memory})"
     return f"{verb} from {_product(threshold)} = {limit}{_example(threshold)} ({memory})"
+
+
+def _sizes(threshold: Threshold) -> str:
+    return _product(threshold) + _example(threshold)
 
 
 def _example(threshold: Threshold) -> str:

@@ -8,6 +8,10 @@ from codemods.tags import Tag, auto
 
 INT32_LIMIT = 2**31
 GRID_YZ_LIMIT = 65_535
+HIP_THREADS_LIMIT = 2**32
+"""On HIP, an axis's blocks times its threads stay below this."""
+BLOCK_THREADS = 1024
+"""The most that a block has."""
 GRID_LIMITS = (INT32_LIMIT - 1, GRID_YZ_LIMIT, GRID_YZ_LIMIT)
 
 

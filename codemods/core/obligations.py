@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from codemods.core import form
 from codemods.core.facts import orderings
 from codemods.core.form import Access, Arithmetic, Condition, Node, Program, Select, ancestors, number
-from codemods.core.integers import GRID_YZ_LIMIT, INT32_LIMIT, TESTS, Operator
+from codemods.core.integers import BLOCK_THREADS, GRID_YZ_LIMIT, HIP_THREADS_LIMIT, INT32_LIMIT, TESTS, Operator
 from codemods.core.ranges import Bounds, Range, Ranges, Unbounded
 from codemods.core.sizes import is_at_most
 
@@ -36,6 +36,8 @@ class Obligation:
 @dataclass(eq=False)
 class AxisFits(Obligation):
     axis: int
+    held: Sequence[tuple[Node, int]] = ()
+    """Parts of it, each with the most that it can be."""
 
 
 @dataclass(eq=False)
@@ -201,3 +203,11 @@ def axis_obligations(grid: Sequence[Node]) -> list[AxisFits]:
     """For y and z, unless they are constants that fit."""
     unsure = (axis for axis in (1, 2) if (number(grid[axis]) or GRID_YZ_LIMIT + 1) > GRID_YZ_LIMIT)
     return [AxisFits(grid[axis], GRID_YZ_LIMIT + 1, axis) for axis in unsure]
+
+
+def threads_obligation(blocks: Node, threads: Node) -> AxisFits:
+    """For x on HIP. On y and z, 65,535 full blocks fit."""
+    parts = ancestors([blocks], exact_inputs)
+    narrow = [(node, node.type.limit - 1) for node in parts if node.type and node.type.bits == 32]
+    total = form.arithmetic(Operator.MULTIPLY, blocks, threads)
+    return AxisFits(total, HIP_THREADS_LIMIT, 0, [*narrow, (threads, BLOCK_THREADS)])

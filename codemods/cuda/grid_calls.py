@@ -10,23 +10,31 @@ from codemods.cuda.declarations import Declared, Function, Struct, declared, is_
 from codemods.cuda.syntax import Syntax
 from codemods.patches import NoFix
 
-ANY_READ = re.compile(r"\b(?:blockIdx|gridDim)\b(?!\s*\.\s*x)|hip(?:BlockIdx|GridDim)_[yz]|group_index")
-_PLAIN_READ = re.compile(r"\b(?:blockIdx|gridDim)\s*\.\s*[yz]\b|\bhip(?:BlockIdx|GridDim)_[yz]\b")
+PLAIN_READ = re.compile(r"\b(blockIdx|gridDim)\s*\.\s*([xyz])\b|\bhip(BlockIdx|GridDim)_([xyz])\b")
+_ANY_READ = re.compile(r"\b(?:blockIdx|gridDim)\b|hip(?:BlockIdx|GridDim)_|group_index")
+_ANY_READ_BUT_X = re.compile(r"\b(?:blockIdx|gridDim)\b(?!\s*\.\s*x)|hip(?:BlockIdx|GridDim)_[yz]|group_index")
 _UPSET = re.compile(r"%n?(?:ctaid|cluster)|this_grid|this_cluster|__cluster_dims__|mbarrier|setmaxnreg|tcgen05")
+_SIGNAL = re.compile(r"cudaTriggerProgrammaticLaunchCompletion|griddepcontrol\.launch_dependents")
 # AMD keeps the block's index in scalar registers.
 _IN_ASSEMBLY = re.compile(r"%?n?(?:ctaid|cluster)|\bcall\b|s_getreg|s_swappc|\bttmp|(?<![.%\w])s\[?\d")
 _CALLED = re.compile(r"\b(?!(?:if|for|while|switch|return|sizeof|constexpr)\b)[A-Za-z_]\w*(?=\s*(?:<[^;()]*>\s*)?\()")
 _DEVICE_LAMBDA = re.compile(r"\]\s*(?:__host__\s+)?__device__")
+_AGGREGATES = ("struct_specifier", "union_specifier")
 _DECLARATIONS = ("declaration", "parameter_declaration", "optional_parameter_declaration", "type_definition")
 
 
-def require_no_hidden_reads(analysis: Analysis, kernel: Kernel) -> None:
-    _Search(analysis, kernel).run()
+def any_read(loops_x: bool) -> re.Pattern[str]:
+    """What may read an axis that is looped."""
+    return _ANY_READ if loops_x else _ANY_READ_BUT_X
+
+
+def require_no_hidden_reads(analysis: Analysis, kernel: Kernel, loops_x: bool) -> None:
+    _Search(analysis, kernel, any_read(loops_x)).run()
 
 
 class _Search:
-    def __init__(self, analysis: Analysis, kernel: Kernel) -> None:
-        self.sources, self.kernel, self.trace = analysis.sources, kernel, kernel.views[0].trace
+    def __init__(self, analysis: Analysis, kernel: Kernel, read: re.Pattern[str]) -> None:
+        self.sources, self.kernel, self.trace, self.read = analysis.sources, kernel, kernel.views[0].trace, read
         self.home = kernel.function.syntax.file.path
         self.followed = {call.syntax: call.followed for call in self.trace.calls if call.followed}
         self.unread: list[Function] = []
@@ -37,13 +45,15 @@ class _Search:
         for function in self.trace.functions:
             self._search(function)
         for function in self.unread:
-            if ANY_READ.search(function.syntax.text):
+            if self.read.search(function.syntax.text):
                 raise NoFix(f"it may reach {function.name}, which reads the grid, through a call that is not read")
             self._search(function)
 
     def _search(self, function: Function) -> None:
         if hazard := _UPSET.search(function.header + function.syntax.text):
             raise NoFix(f"{function.name} uses {hazard[0]}, which a loop over blocks would upset")
+        if signal := _SIGNAL.search(function.syntax.text):
+            raise NoFix(f"{function.name} uses {signal[0]}, so a loop would signal before its work is done")
         if function.syntax.error:
             raise NoFix(f"{function.name} does not parse, and may read the grid")
         self._search_hidden_branches(function)
@@ -61,7 +71,7 @@ class _Search:
         span, file = function.syntax.span, function.syntax.file
         hidden = (b for b in file.branches if b.hidden and b.condition != "0")
         for branch in (b for b in hidden if span and span.start < b.start < span.end):
-            if not self._is_free_text(_PLAIN_READ.sub("", file.bare[branch.start : branch.end])):
+            if not self._is_free_text(PLAIN_READ.sub("", file.bare[branch.start : branch.end])):
                 raise NoFix(f"{function.name} may read the grid in an #if branch that is not read")
 
     def _search_other_definitions(self, function: Function) -> None:
@@ -69,7 +79,7 @@ class _Search:
         span = function.syntax.span
         words = re.findall(r"\w+", self.sources.file(span.path).bare[span.start : span.end]) if span else []
         for name in dict.fromkeys(words):
-            if len(bodies := self._macro_bodies(name)) > 1 and any(map(ANY_READ.search, bodies)):
+            if len(bodies := self._macro_bodies(name)) > 1 and any(map(self.read.search, bodies)):
                 raise NoFix(f"{function.name} reads the grid in a macro, {name}, that has several definitions")
 
     def _macro_bodies(self, name: str) -> set[str]:
@@ -79,7 +89,7 @@ class _Search:
 
     def _is_free_text(self, text: str, within: frozenset[str] = frozenset()) -> bool:
         """For code that has no tree. `within` are the macros that lead to it."""
-        if ANY_READ.search(text) or _UPSET.search(text):
+        if self.read.search(text) or _UPSET.search(text):
             return False
         called = set(_CALLED.findall(text))
         for name in set(re.findall(r"\w+", text)) - within:
@@ -181,6 +191,10 @@ class _Search:
         if (function, name) in self.seen_types:
             return
         self.seen_types.add((function, name))
+        if (members := _local_aggregate(function, name)) is not None:
+            for member in members:
+                self._search_type(function, member)
+            return
         local = _local(function, name)
         found = [local] if local else self.sources.lookup(self.home, name) if name.isidentifier() else []
         aliases = [item for item in found if isinstance(item, Declared) and is_alias(item)]
@@ -238,6 +252,16 @@ def _is_plain(spelled: Syntax) -> bool:
     is_keyword = spelled.kind in ("primitive_type", "sized_type_specifier", "decltype") or spelled.get("body")
     is_known = types.builtin(spelled.last_name.text) or intrinsics.GRID_FREE_TYPES.fullmatch(spelled.compact)
     return bool(is_keyword or is_known)
+
+
+def _local_aggregate(function: Function, name: str) -> list[Syntax] | None:
+    """The types of the fields, if the function defines a struct or a union of that name with nothing but fields."""
+    defined = (part for part in function.syntax.walk() if part.kind in _AGGREGATES and part.get("body"))
+    structs = [struct for struct in defined if (own := struct.get("name")) and own.text == name]
+    if not structs or any(re.search(r"[(=]|\{.*\{|^[^{]*:", struct.compact) for struct in structs):
+        return None
+    fields = [field for struct in structs for field in struct["body"].children]
+    return [field["type"] for field in fields] if all(field.kind == "field_declaration" for field in fields) else None
 
 
 def _is_free(name: str) -> bool:

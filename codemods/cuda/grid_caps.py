@@ -4,9 +4,8 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from codemods.core.integers import GRID_YZ_LIMIT
 from codemods.cuda import spelling
-from codemods.cuda.launches import Launch, Passing
+from codemods.cuda.launches import Launch, Passing, most_blocks
 from codemods.cuda.macros import Span
 from codemods.cuda.sources import Sources
 from codemods.cuda.spelling import span_of
@@ -27,6 +26,8 @@ class Cap:
     """The true size of each looped axis, as it is spelled at the launch."""
     cut: Collection[int]
     """The axes whose size is passed as the 32 bits that a `dim3` keeps of it."""
+    limits: tuple[int, ...]
+    """What each looped axis is capped at."""
 
 
 def is_wide(size: Value) -> bool:
@@ -40,16 +41,17 @@ def cap_grid(
     """The counts of the `passed` axes become arguments. `together` are the launches that one patch caps."""
     if launch.is_cooperative or any(_TOGETHER.search(function.syntax.text) for function in launch.trace.functions):
         raise NoFix("its blocks run together, in a cluster or a cooperative launch")
-    capper = _Capper(sources, launch, axes, [other for other in together if other.trace is launch.trace])
+    capper = _Capper(sources, launch, axes, together)
     edits, counts = capper.at_definition() or capper.at_use()
+    limits = tuple(capper.most.values())
     added = [count for axis, count in zip(axes, counts, strict=True) if axis in passed]
     if launch.passing is Passing.ARRAY:
-        return Cap((*edits, capper.extend_array(counts)), counts, capper.cut)
+        return Cap((*edits, capper.extend_array(counts)), counts, capper.cut, limits)
     listing, last = launch.site["arguments"], [argument.syntax for argument in launch.arguments[-1:]]
     if last and not (last[0] and listing.children[-1].holds(last[0])):
         raise NoFix("the kernel's arguments are put together in another function")
     appended = [spelling.append_to(sources, listing, added)] if added else []
-    return Cap((*_named(sources, launch, edits, appended, capper.launches), *appended), counts, capper.cut)
+    return Cap((*_named(sources, launch, edits, appended, capper.launches), *appended), counts, capper.cut, limits)
 
 
 def _named(
@@ -86,7 +88,9 @@ def _named(
 
 
 class _Capper:
-    def __init__(self, sources: Sources, launch: Launch, axes: Sequence[int], all_launches: Sequence[Launch]) -> None:
+    def __init__(self, sources: Sources, launch: Launch, axes: Sequence[int], together: Sequence[Launch]) -> None:
+        all_launches = [other for other in together if other.trace is launch.trace]
+        self.most = {axis: most_blocks(axis, together) for axis in axes}
         self.sources, self.launch, self.axes, self.launches = sources, launch, axes, all_launches
         self.function = launch.trace.function.syntax
         self.cut: set[int] = set()
@@ -94,22 +98,20 @@ class _Capper:
         paths = [(*other.call.calls, other.call.syntax) for other in all_launches]
         self.own_calls = {path[: depth + 1] for path in paths for depth in range(len(path))}
 
-    def _capped(self, text: str, is_unsigned: bool) -> str:
+    def _capped(self, text: str, is_unsigned: bool, most: int) -> str:
         if spelling.uses(self.sources, self.function.file, r"<algorithm>|std::min\b"):
-            return (
-                f"std::min({text}, {GRID_YZ_LIMIT}u)" if is_unsigned else f"std::min<unsigned>({text}, {GRID_YZ_LIMIT})"
-            )
-        return f"min({text if is_unsigned else f'unsigned({text})'}, {GRID_YZ_LIMIT}u)"
+            return f"std::min({text}, {most}u)" if is_unsigned else f"std::min<unsigned>({text}, {most})"
+        return f"min({text if is_unsigned else f'unsigned({text})'}, {most}u)"
 
-    def _capped_size(self, size: Value) -> str:
+    def _capped_size(self, size: Value, most: int) -> str:
         text = spelling.text_of(self.sources, size.syntax)
         if not is_wide(size):
-            return self._capped(text, False)
+            return self._capped(text, False, most)
         if spelling.uses(self.sources, self.function.file, r"<algorithm>|std::min\b"):
-            return f"std::min<{spelling.wide_name(self.sources, self.function.file, True)}>({text}, {GRID_YZ_LIMIT})"
+            return f"std::min<{spelling.wide_name(self.sources, self.function.file, True)}>({text}, {most})"
         # In host code, HIP's `min` takes only `int`.
         operand = comparable(text)
-        return f"{operand} < {GRID_YZ_LIMIT} ? {operand} : {GRID_YZ_LIMIT}"
+        return f"{operand} < {most} ? {operand} : {most}"
 
     def _only_launches_this(self, value: Value) -> bool:
         constructors = {call.syntax for call in self.launch.trace.calls if call.callee.op is Op.STRUCT}
@@ -147,7 +149,8 @@ class _Capper:
         """Whether anything but the patch's launches could see a cap in the `dim3` variable."""
         reads = {v.syntax for other in self.launches for v in _chain(other) if v.op is Op.READ and v.syntax}
         for name in {v.data.name for v in _chain(self.launch) if isinstance(v.data, Variable) and v.type.lanes}:
-            found = re.findall(rf"(?<![.>\w]){name}\b(?!\s*\.\s*(?:x\b|[yz]\s*=[^=]))", self.function.text)
+            harmless = r"[xyz]\s*=[^=]" if 0 in self.axes else r"x\b|[yz]\s*=[^=]"
+            found = re.findall(rf"(?<![.>\w]){name}\b(?!\s*\.\s*(?:{harmless}))", self.function.text)
             if len(found) > 1 + sum(read.text == name for read in reads):
                 return True
         return False
@@ -156,19 +159,21 @@ class _Capper:
         """Where the `dim3` is built, if it serves nothing else."""
         launch, edits, counts = self.launch, list[Edit](), list[str]()
         sizes = launch.extents("grid")
-        looped = [sizes[axis] for axis in self.axes if (sizes[axis].number or GRID_YZ_LIMIT + 1) > GRID_YZ_LIMIT]
+        looped = [sizes[axis] for axis, most in self.most.items() if (sizes[axis].number or most + 1) > most]
         in_variable = any(isinstance(value.data, Variable) for value in _chain(launch))
         # A launch that took its count from the dim3 would get the capped one.
         sharing = [other for other in self.launches if not set(other.extents("grid")).isdisjoint(looped)]
         movable = all(o.passing is Passing.LISTED and not (in_variable and o.site.is_from_macro) for o in sharing)
         movable = movable and all(self._is_current(size.syntax, other.site) for size in looped for other in sharing)
         movable = movable and not self._is_read_elsewhere()
-        for size in (sizes[axis] for axis in self.axes):
-            if size.number is not None and size.number <= GRID_YZ_LIMIT and launch.passing is Passing.LISTED:
+        for axis, most in self.most.items():
+            size = sizes[axis]
+            is_inline = size is launch.grid and size.syntax is not None and launch.site.holds(size.syntax)
+            if size.number is not None and size.number <= most and launch.passing is Passing.LISTED:
                 counts.append(str(size.number))
-            elif movable and size in looped and self._only_launches_this(launch.grid.origin):
+            elif movable and size in looped and (is_inline or self._only_launches_this(launch.grid.origin)):
                 counts.append(spelling.text_of(self.sources, size.syntax))
-                edits.append(spelling.replacing(span_of(size.syntax), self._capped_size(size)))
+                edits.append(spelling.replacing(span_of(size.syntax), self._capped_size(size, most)))
             else:
                 return None
         return edits, tuple(counts)
@@ -181,13 +186,16 @@ class _Capper:
                 name = spelling.text_of(self.sources, read.syntax)
                 parts = [f"{name}.{axis}" for axis in "xyz"]
                 capped = parts.copy()
-                for axis in self.axes:
+                for axis, most in self.most.items():
                     size = self.launch.extents("grid")[axis]
                     is_listed = self.launch.passing is Passing.LISTED and not self.launch.site.is_from_macro
                     if is_wide(size) and is_listed and self._is_current(size.syntax, self.launch.site):
-                        parts[axis], capped[axis] = spelling.text_of(self.sources, size.syntax), self._capped_size(size)
+                        parts[axis], capped[axis] = (
+                            spelling.text_of(self.sources, size.syntax),
+                            self._capped_size(size, most),
+                        )
                     else:
-                        capped[axis] = self._capped(parts[axis], True)
+                        capped[axis] = self._capped(parts[axis], True, most)
                         self.cut.add(axis)
                 self._variable = read.data
                 edit = spelling.replacing(span_of(read.syntax), f"dim3({', '.join(capped)})")

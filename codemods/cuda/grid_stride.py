@@ -1,4 +1,4 @@
-"""grid-stride: a launch fails once its grid passes 65,535 on y or z.
+"""grid-stride: a launch fails once its grid passes 65,535 on y or z, or on HIP once x has 2^32 threads.
 
 The fix caps the grid and loops inside the kernel, so that it stays one launch, as a CUDA graph needs.
 """
@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 
-from codemods.core.integers import GRID_YZ_LIMIT
+from codemods.core.integers import INT32_LIMIT
 from codemods.cuda import spelling
 from codemods.cuda.analysis import Analysis, Kernel
 from codemods.cuda.declarations import Function
@@ -24,11 +24,12 @@ from codemods.cuda.protocols import spin_waits
 from codemods.cuda.ranked import of_launch, oversized
 from codemods.cuda.references import namesakes, require_known_launches
 from codemods.cuda.touched import GRIDS, is_cured_whole, long_axes
+from codemods.cuda.types import Kind
 from codemods.cuda.values import Op
 from codemods.cuda.variants import with_variants
 from codemods.findings import Finding
 from codemods.groups import grouped
-from codemods.messages import AXES, grid_finding
+from codemods.messages import grid_finding
 from codemods.patches import Candidate, Edit, NoFix, Patch, compose
 from codemods.priors.model import SizeModel
 from codemods.request import Request
@@ -75,7 +76,7 @@ def _planned(
     axes = sorted({o.axis for k in group for launch in k.launches for o in oversized(launch, request.model)})
     try:
         group = _with_overloads(analysis, group)
-        summary = f"a loop over grid {' and '.join(AXES[axis] for axis in axes)}"
+        summary = f"a loop over grid {' and '.join('xyz'[axis] for axis in axes)}"
         plain = Candidate(summary, _patch(analysis, group, kernels, axes, None, request))
         candidates = request.wanted(chain([plain], _gated(analysis, group, kernels, axes, summary, request)))
     except NoFix as reason:
@@ -102,6 +103,16 @@ def _require_fitting(launch: Launch, axes: Collection[int], model: SizeModel) ->
     sizes = [size for axis, size in enumerate(launch.extents("grid")) if axis in axes and is_wide(size)]
     if any(of_launch(launch, model).largest(size) >= 2**32 for size in sizes):
         raise NoFix("its grid's size can pass 2^32, and cannot be handed to the kernel in 64 bits")
+
+
+def _require_short_x(launch: Launch, model: SizeModel) -> None:
+    """A kernel may rely on `blockIdx.x` fitting an `int`, and the loop's unsigned counter has to have room to step."""
+    size = launch.extents("grid")[0]
+    if size.type.kind is not Kind.INTEGER:
+        raise NoFix("the type of its grid's size on x is not known")
+    is_int = size.type.is_narrow and size.type.signed
+    if not is_int and of_launch(launch, model).largest(size) >= INT32_LIMIT:
+        raise NoFix("its grid can pass 2^31 blocks on x, which is more than the kernel was written for")
 
 
 def _with_overloads(analysis: Analysis, group: list[Kernel]) -> list[Kernel]:
@@ -133,7 +144,7 @@ def _patch(
     """The loop is written with the type of `blockIdx`, and then made as wide as its count."""
     texts = [function.syntax.text for kernel in group for function in kernel.views[0].trace.functions]
     prefixes = {"blockIdx": "block", "gridDim": "grid"}
-    names = {(n, a): spelling.unused_name(f"{p}_{AXES[a]}", *texts) for n, p in prefixes.items() for a in axes}
+    names = {(n, a): spelling.unused_name(f"{p}_{'xyz'[a]}", *texts) for n, p in prefixes.items() for a in axes}
     wide = _wide_axes(group, axes)
     edits = checked(_edits(analysis, group, axes, wide, names, flag, request), request)
     if wide:
@@ -183,6 +194,8 @@ def _edits(
         caps = {launch: cap_grid(sources, launch, axes, passed, together) for launch in launches}
         for launch, cap in caps.items():
             _require_fitting(launch, [axis for axis in axes if axis in cap.cut or axis not in wide], request.model)
+            if 0 in axes:
+                _require_short_x(launch, request.model)
         by_site = {(launch.site.span, cap.counts) for launch, cap in caps.items()}
         if len(by_site) > len({site for site, _ in by_site}):
             raise NoFix("one launch in a macro is given its grid in several ways")
@@ -205,7 +218,8 @@ def _with_parameters(analysis: Analysis, kernel: Kernel, names: Sequence[str]) -
 
 
 def _too_long(cap: Cap) -> str:
-    tests = (f"{comparable(count)} > {GRID_YZ_LIMIT}" for count in cap.counts if not count.isdigit())
+    counts = zip(cap.counts, cap.limits, strict=True)
+    tests = (f"{comparable(count)} > {most}" for count, most in counts if not count.isdigit() or int(count) > most)
     return " || ".join(tests) or "false"
 
 
@@ -228,7 +242,7 @@ def _with_casts(
         return edits
     casts, left = casts_for(after, looped, _found_in(after, others), request)
     known = {text for kernel in group for text in wrapping(analysis, kernel, request)}
-    builtins = {name: f"{builtin}.{AXES[axis]}" for (builtin, axis), name in names.items()}
+    builtins = {name: f"{builtin}.{'xyz'[axis]}" for (builtin, axis), name in names.items()}
     for text, reason in left.items():
         if (original := re.sub(r"\w+", lambda word: builtins.get(word[0], word[0]), text)) not in known:
             raise NoFix(f"{original} would wrap on a longer grid, and {reason}")

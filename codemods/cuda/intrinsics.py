@@ -32,6 +32,9 @@ _MATH = (
     r"|fmin|fmax|fdim|fdivide|remainder|copysign|frexp|ldexp|modf|scalbn|nan|nextafter|saturate|rcp"
 )
 _FORMAT = r"(?:u?(?:int|short|ll|char|longlong)|float|double|half|bfloat16|low|high)s?"
+# The dispatch packet, the hidden arguments and the hardware's registers hold the grid too.
+_READS_GRID = r"group_id|groups|grid|global_(?:size|id)|tgid|cta|cluster|dispatch|implicitarg|kernarg|queue|getreg|sreg"
+_UPSETS_LOOP = r"endpgm|exit|sendmsg|gws|ordered|s_barrier_|alloca|jmp|call|invoke"
 GRID_FREE = re.compile(
     rf"(?:__|h2?)?(?:{_MATH})f?|(?:u|ll|ull)?(?:min|max)|l{{0,2}}abs|clamp|is(?:nan|inf|finite)|signbit"
     rf"|__(?:{_FORMAT}|halves)2?(?:2|_as_){_FORMAT}2?(?:_r[nzud])?|__(?:nv|hip)_cvt_\w+|__(?:double2(?:hi|lo)int|hiloint2double)"
@@ -43,8 +46,7 @@ GRID_FREE = re.compile(
     r"|__(?:shfl|ballot|any|all|match|reduce|syncthreads|threadfence)(?:_\w+)?|__syncwarp|__activemask|__lane_id"
     r"|__pipeline_\w+|__cvta_\w+|__nanosleep|__trap|__brkpt|clock(?:64)?|memcpy|memset|printf|puts"
     r"|assert|static_assert|abort"
-    r"|__builtin_(?:expect|assume\w*|unreachable|trap|mem(?:cpy|set)|nontemporal_store|bit_cast|elementwise_\w+)"
-    r"|__builtin_amdgcn_(?:s_barrier|s_waitcnt|fence|read(?:first)?lane|ds_\w+|perm|[su]+dot\d|mfma_\w+|wmma_\w+|rcpf?)"
+    rf"|__builtin_(?!\w*(?:{_READS_GRID}|{_UPSETS_LOOP}))\w+|cudaGridDependencySynchronize"
     r"|(?:cu|hip)rand(?:4|_init|_(?:uniform|normal|log_normal|poisson)\w*)?|alignof|forward|move|swap|bit_cast"
     r"|(?:min|max)_element|gpuAtomic(?:Add|Mul|Min|Max)(?:NoReturn)?"
     r"|(?:load|store)_matrix_sync|fill_fragment|mma_sync|atomic_thread_fence"
@@ -59,6 +61,7 @@ GRID_FREE_TYPES = re.compile(
     r"|(?:nvcuda::)?(?:roc)?wmma::fragment<.*>|(?:cu|hip)randState\w*|cu\w*Complex|u?(?:int|float|char|short|long)[1-4]"
     r"|_*(?:nv|hip)_(?:fp8\w*|bfloat162?)|(?:at|torch)::PackedTensorAccessor(?:32|64)?<.*>"
     r"|(?:c10|thrust|(?:cuda::)?std)::complex<.*>|std::initializer_list<.*>"
+    r"|_Float(?:16|32|64)|__fp16|__bf16|__u?int128(?:_t)?|__(?:half|(?:nv|hip)_bfloat16)2?_raw|(?:cute::)?Int<.*>"
 )
 _ARITHMETIC = (
     (Op.MIN, re.compile(r"(?:u|ll|ull)?min|MIN")),

@@ -1,10 +1,13 @@
 """The launches that host code makes, in any of their spellings."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
+from codemods.core.integers import BLOCK_THREADS, GRID_LIMITS, HIP_THREADS_LIMIT
 from codemods.cuda.declarations import Function
+from codemods.cuda.files import File
 from codemods.cuda.macros import Span
 from codemods.cuda.state import field_of
 from codemods.cuda.syntax import Syntax
@@ -12,6 +15,7 @@ from codemods.cuda.types import INT
 from codemods.cuda.values import Call, Callee, Effect, Op, Trace, Value, ancestors
 
 _WITH_ARRAY = ("cudaLaunchKernel", "hipLaunchKernel", "cudaLaunchCooperativeKernel", "hipLaunchCooperativeKernel")
+_INCLUDE_GUARD = re.compile(r"!defined \w*_(?:H|HPP|CUH)_*")
 _ONE = Value(Op.NUMBER, type=INT, data=1)
 
 
@@ -67,6 +71,12 @@ class Launch:
         function = self.call.syntax.get("function")
         return function is not None and "Cooperative" in function.text
 
+    @property
+    def is_hip(self) -> bool:
+        function = self.call.syntax.get("function")
+        is_named = function is not None and function.text.startswith("hipLaunch")
+        return is_named or builds_as_hip(self.trace.function.syntax.file)
+
     def extents(self, which: str) -> list[Value]:
         whole = self.grid if which == "grid" else self.block
         if whole.origin.op is Op.LIST and whole.origin.args:
@@ -77,6 +87,21 @@ class Launch:
 
     def may_start(self, kernel: Function) -> bool:
         return not self.arguments or kernel.accepts(len(self.arguments))
+
+
+def builds_as_hip(file: File) -> bool:
+    """A file that includes HIP only under an `#if` builds as CUDA too. An include guard is no such `#if`."""
+    includes = (file.branches_at(match.start()) for match in re.finditer(r"#\s*include\s*<hip/", file.bare))
+    is_included = any(all(_INCLUDE_GUARD.fullmatch(b.condition) for b in around) for around in includes)
+    return file.path.suffix == ".hip" or is_included
+
+
+def most_blocks(axis: int, launches: Iterable[Launch]) -> int:
+    """The cap of a looped axis. It is one for all launches, since they may share a grid."""
+    if axis:
+        return GRID_LIMITS[axis]
+    threads = max(launch.extents("block")[0].number or BLOCK_THREADS for launch in launches)
+    return min((HIP_THREADS_LIMIT - 1) // threads, GRID_LIMITS[0])
 
 
 def launches_in(trace: Trace) -> Iterator[Launch]:

@@ -6,14 +6,15 @@ from weakref import WeakKeyDictionary
 
 from codemods.core import form
 from codemods.core.facts import orderings
-from codemods.core.obligations import axis_obligations, exact_inputs, value_obligations
+from codemods.core.obligations import axis_obligations, exact_inputs, threads_obligation, value_obligations
 from codemods.core.wraps import Risk, Wraps
 from codemods.cuda.analysis import View
 from codemods.cuda.launches import Launch
 from codemods.cuda.lowering import Lowering
 from codemods.cuda.overflows import Overflow
+from codemods.cuda.types import Kind
 from codemods.cuda.values import Op, Trace, Value
-from codemods.findings import Oversize
+from codemods.findings import Confidence, Oversize
 from codemods.groups import grouped
 from codemods.priors.model import SizeModel
 from codemods.priors.ranking import Ranking, risks_in
@@ -92,13 +93,30 @@ _OVERSIZED: WeakKeyDictionary[Launch, tuple[SizeModel, list[Oversize]]] = WeakKe
 
 def oversized(launch: Launch, model: SizeModel) -> list[Oversize]:
     """A cooperative launch has to fit on the GPU at once, which is a far lower limit."""
-    if launch.is_cooperative or all(extent.number for extent in launch.extents("grid")[1:]):
+    if launch.is_cooperative:
         return []
     if launch not in _OVERSIZED or _OVERSIZED[launch][0] is not model:
-        ranked = of_launch(launch, model)
-        ranks = ((axis, ranked.ranking.of_axis(axis)) for axis in axis_obligations(ranked.program.grid))
-        _OVERSIZED[launch] = model, [Oversize(axis.axis, *rank) for axis, rank in ranks if rank]
+        _OVERSIZED[launch] = model, [*_too_many_threads(launch, model), *_too_many_blocks(launch, model)]
     return _OVERSIZED[launch][1]
+
+
+def _too_many_blocks(launch: Launch, model: SizeModel) -> list[Oversize]:
+    if all(extent.number for extent in launch.extents("grid")[1:]):
+        return []
+    ranked = of_launch(launch, model)
+    ranks = ((axis, ranked.ranking.of_axis(axis)) for axis in axis_obligations(ranked.program.grid))
+    return [Oversize(axis.axis, *rank) for axis, rank in ranks if rank]
+
+
+def _too_many_threads(launch: Launch, model: SizeModel) -> list[Oversize]:
+    """Only where that is likely, since most kernels would gain a loop over x otherwise."""
+    sizes = launch.extents("grid")[0], launch.extents("block")[0]
+    if not launch.is_hip or any(size.type.kind is not Kind.INTEGER for size in sizes):
+        return []
+    ranked = of_launch(launch, model)
+    obligation = threads_obligation(*map(ranked.lowering.node, sizes))
+    rank = ranked.ranking.of_axis(obligation, possible=False)
+    return [Oversize(0, *rank, counts_threads=True)] if rank and rank.confidence is Confidence.LIKELY else []
 
 
 def of_launch(launch: Launch, model: SizeModel) -> Ranked:

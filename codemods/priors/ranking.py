@@ -110,16 +110,25 @@ class Ranking:
     def of_axis(self, obligation: AxisFits, possible: bool = True) -> Rank | None:
         reach = self._reach(self.ranges.of(obligation.node))
         terms = self.estimates.simplified(self.layout.dense(self.estimates.of(reach)))
-        if self.estimates.total(terms) <= GRID_YZ_LIMIT:
+        most = obligation.limit - 1
+        if self.estimates.total(terms) <= most:
             return None
+        caps = [*self._guards, *(cap for node, limit in obligation.held for cap in self._caps_on(node, limit))]
+        if obligation.axis == 0:
+            caps += self._unknown_as_one(terms)
         is_ordinary = self._grows_with_data(terms) and not self._program.is_unused
-        found = self._search(self.estimates, terms, GRID_YZ_LIMIT, self._guards) if is_ordinary or possible else None
+        found = self._search(self.estimates, terms, most, caps) if is_ordinary or possible else None
         if found is None:
             return None
-        fits = self._search(self.estimates, terms, GRID_YZ_LIMIT, [*self._guards, *self._footprints.caps(terms)])
+        fits = self._search(self.estimates, terms, most, [*caps, *self._footprints.caps(terms)])
         is_likely = fits is not None and is_ordinary
         threshold = self._threshold(fits or found, reach, obligation.limit, None)
         return Rank(Confidence.LIKELY if is_likely else Confidence.POSSIBLE, threshold)
+
+    def _unknown_as_one(self, terms: Terms) -> list[Cap]:
+        """Any two sizes of unknown meaning could reach 2^32 together, which shows nothing."""
+        sizes = dict.fromkeys(size for product in terms for size, power in sizes_in(product) if power > 0)
+        return [Cap(frozenset({(size, 1)}), 1) for size in sizes if self.estimates.roles.of(size) is Role.OTHER]
 
     def _grows_with_data(self, terms: Terms) -> bool:
         """A model's own dimensions are tried long before it ships. A batch on its own is not quite enough."""

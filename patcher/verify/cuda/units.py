@@ -7,6 +7,7 @@ from pathlib import Path
 
 from codemods.cuda.analysis import Analysis, Kernel
 from codemods.cuda.declarations import Function, TemplateParameter
+from codemods.cuda.launches import builds_as_hip
 from codemods.cuda.sources import Sources
 from codemods.cuda.values import Op
 from patcher.discovery import build_root
@@ -19,11 +20,7 @@ _MAX_LEVELS = 3
 
 
 def is_hip(sources: Sources, path: Path) -> bool:
-    """A file that includes HIP only under an `#if` builds as CUDA too. An include guard is no such `#if`."""
-    file = sources.file(path)
-    includes = (file.branches_at(match.start()) for match in re.finditer(r"#\s*include\s*<hip/", file.bare))
-    guard = re.compile(r"!defined \w*_(?:H|HPP|CUH)_*")
-    return path.suffix == ".hip" or any(all(guard.fullmatch(b.condition) for b in around) for around in includes)
+    return builds_as_hip(sources.file(path))
 
 
 def unit_of(analysis: Analysis, path: Path, text: str | None = None) -> Unit:

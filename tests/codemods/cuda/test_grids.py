@@ -322,6 +322,11 @@ NO_FIX = {
             "cuda::ptx::get_sreg_ctaid_y()",
             "__nvvm_read_ptx_sreg_nctaid_y()",
             "__builtin_amdgcn_workgroup_id_y()",
+            "__builtin_amdgcn_grid_size_y()",
+            "__builtin_amdgcn_dispatch_ptr()",
+            "__builtin_amdgcn_implicitarg_ptr()",
+            "__builtin_amdgcn_s_getreg(1)",
+            "__builtin_ptx_read_ctaid_y()",
             "__ockl_get_group_id(1)",
             "row_of(1.0f)",
             "tiles::min(1, 2)",
@@ -333,6 +338,22 @@ NO_FIX = {
     "a method that is named like one of the project's": (
         tall_kernel("tiles::Cursor* at = 0;\nx[at->row()] = 1;", "struct Own { __device__ int row() { return 0; } };"),
         "uses Cursor",
+    ),
+    "a local struct with a field of unknown type": (
+        tall_kernel("struct At { tiles::Cursor in; };\nAt at;\nx[at.in.row] = 1;"),
+        "constructs Cursor",
+    ),
+    "a local struct with a base": (
+        tall_kernel("struct At : Cursor { int i; };\nAt at;\nx[at.i] = 1;"),
+        "constructs At",
+    ),
+    "a signal to the next launch": (
+        tall_kernel("x[blockIdx.y] = 1;\ncudaTriggerProgrammaticLaunchCompletion();"),
+        "would signal before its work is done",
+    ),
+    "that signal in assembly": (
+        tall_kernel('x[blockIdx.y] = 1;\nasm volatile("griddepcontrol.launch_dependents;");'),
+        "would signal before its work is done",
     ),
     "an unknown constructor": (tall_kernel("tiles::Cursor at;\nx[at.row] = 1;"), "constructs Cursor"),
     "a register in two strings": (
@@ -440,6 +461,21 @@ def test_has_no_automatic_fix(case):
 @each(NO_FIX)
 def test_check_gives_the_same_reason_without_planning(case):
     assert [f.no_fix for f in checked_only(project_of(case[0]))] == reasons(case[0], GRIDS)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "x[0] = __builtin_amdgcn_exp2f(x[1]) + __builtin_isnan(x[2]);",
+        "x[0] = __builtin_amdgcn_fdot2(x[1], x[2], 0, false);",
+        "_Float16 low;\n__half_raw raw;\nauto two = Int<2>{};",
+        "struct Pos { int start, end; };\nPos at{1, 2};\nx[0] = Pos{3, 4}.end;",
+        "union Bits { float f[2]; uint32_t u[2]; };\nBits bits;",
+        "cudaGridDependencySynchronize();",
+    ],
+)
+def test_code_that_cannot_read_the_grid_does_not_stop_the_fix(code):
+    assert reasons(tall_kernel(f"{code}\nx[blockIdx.y] = 1;"), GRIDS) == [None]
 
 
 def test_check_parses_a_file_of_many_kernels_once(monkeypatch):
