@@ -121,8 +121,10 @@ class Analysis:
         bound = (launch for host in hosts for trace in self.instances(host) for launch in self._launches(trace))
         named = {launch.named.syntax for launch in launches}
         launches = [launch for launch in bound if launch.named.syntax in named and launch.may_start(function)]
-        distinct = {_shape(launch): launch for launch in reversed(launches)}
-        others = [*distinct.values()][::-1]
+        alike: dict[object, list[Launch]] = {}
+        for launch in reversed(launches):
+            alike.setdefault(_shape(launch), []).insert(0, launch)
+        others = [min(same, key=_limits) for same in reversed(alike.values())]
         views = [self.view(function, others.pop(0) if others else None)]
         room = _VALUES // (len(views[0].trace.values) + 1)
         views += [self.view(function, other) for other in others[:room]]
@@ -368,6 +370,12 @@ def _shape(launch: Launch) -> tuple[object, ...]:
     tests = tuple((c.statement, c.holds) for c in launch.call.conditions if _tests_width(c.value))
     grid = launch.grid.origin.syntax
     return launch.trace, grid and grid.compact, widths, indices, tests
+
+
+def _limits(launch: Launch) -> int:
+    """How many sizes its branches keep small. `if (n < 1024)` hides what the launch in its `else` shows."""
+    limits = (limit for c in launch.call.conditions for _, limit in orderings(c.value, c.holds))
+    return sum((limit.number or 0) > 1 for limit in limits)
 
 
 def _flags(launch: Launch) -> tuple[int | None, ...]:

@@ -166,7 +166,8 @@ class Flow(Calls):
         for child in syntax.children:
             if child.kind in ("init_statement", "declaration"):
                 self.statement(child)
-        return self.value(syntax.get("value") or syntax)
+        tested = syntax.get("value") or syntax
+        return self.value(tested["declarator"] if tested.kind == "declaration" else tested)
 
     def _if(self, syntax: Syntax) -> bool:
         test, leaves = self._test(syntax["condition"]), dict[bool, bool]()

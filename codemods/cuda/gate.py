@@ -19,6 +19,7 @@ from codemods.cuda.analysis import Analysis, Kernel
 from codemods.cuda.launches import Launch
 from codemods.cuda.lowering import Lowering
 from codemods.cuda.macros import Span
+from codemods.cuda.magnitudes import by_magnitude
 from codemods.cuda.overflows import Overflow
 from codemods.cuda.spelling import span_of
 from codemods.cuda.types import Accessor, Kind
@@ -28,6 +29,7 @@ from codemods.cuda.widening import Plan, Widths, type_span
 from codemods.patches import Edit, NoFix
 
 _MAX_CONDITION = 600
+_FEW_BOUNDS = 3
 _LIFTED = (form.GridAxis(1), form.GridAxis(2))
 """A grid loop may take these past any limit."""
 _MEASURES = ("size", "stride", "numel")
@@ -47,11 +49,18 @@ def gated_edits(analysis: Analysis, kernel: Kernel, overflows: Sequence[Overflow
         return name if whole.holds(span) else None
 
     try:
-        conditions = {launch: _GatedLaunch(analysis, kernel, launch, plan).condition() for launch in kernel.launches}
+        conditions = {launch: _condition(analysis, kernel, launch, plan) for launch in kernel.launches}
     except NoGate as reason:
         raise NoFix(f"no bound is known at the launch: {reason}") from None
     arguments = ("int", spelling.wide_name(analysis.sources, function.syntax.file, True))
     return with_variants(analysis, function, f"typename {name}", arguments, conditions, plan.edits(analysis, in_kernel))
+
+
+def _condition(analysis: Analysis, kernel: Kernel, launch: Launch, plan: Plan) -> str:
+    try:
+        return _GatedLaunch(analysis, kernel, launch, plan).condition()
+    except NoGate:
+        return _LooseLaunch(analysis, kernel, launch, plan).condition()
 
 
 def _is_retyped_member(value: Value, plan: Plan) -> bool:
@@ -70,6 +79,7 @@ class _GatedLaunch(Lowering):
         self._spelled: dict[str, Size] = {}
         self._natural: set[Size] = set()
         self._integers: set[Size] = set()
+        self._ints: set[Size] = set()
 
     def condition(self) -> str:
         gate = gate_for([*self.grid, *self._block], self._natural, list(self._exits()))
@@ -77,11 +87,21 @@ class _GatedLaunch(Lowering):
         joint = [size.spelling for size in gate.signed if size in self._integers]
         signed = [f"({' | '.join(joint)})"] if len(joint) > 1 else joint
         signed += [size.spelling for size in gate.signed if size not in self._integers]
-        bounds = dict.fromkeys(f"{_text(_collapsed(terms))} < INT_MAX" for terms in gate.bounds)
+        bounds = dict.fromkeys(f"{text} < INT_MAX" for text in self._shortened(gate.bounds))
         text = " && ".join([*bounds, *(f"{size} >= 0" for size in signed)])
         if len(text) > _MAX_CONDITION:
             raise NoFix("the condition would be too long to review")
         return text
+
+    def _shortened(self, bounds: list[Terms]) -> list[str]:
+        """An `int` fits as it is, and `a | b` is at least each of two integers that are not negative."""
+        lone = [size for size in self._spelled.values() if size in self._integers and _alone(size) in bounds]
+        wide = [size for size in lone if size not in self._ints]
+        joint = wide if len(wide) > 1 and len(bounds) > _FEW_BOUNDS else []
+        settled = [_alone(size) for size in lone if size in joint or size in self._ints]
+        texts = [_text(_collapsed(terms)) for terms in bounds if terms not in settled]
+        texts += [f"({' | '.join(size.spelling for size in joint)})"] if joint else []
+        return texts or [_text(terms) for terms in bounds]
 
     def _exits(self) -> Iterator[Exit]:
         for value in self.view.trace.values:
@@ -112,7 +132,8 @@ class _GatedLaunch(Lowering):
         text = self._repeated(whole) if whole.op is Op.READ and whole.type.kind is not Kind.INTEGER else None
         for axis, extent in enumerate(extents):
             if isinstance(extent, Unknown) and text:
-                extents[axis] = self._size(f"{text}.{'xyz'[axis]}", UINT32)
+                extents[axis] = field = self._size(f"{text}.{'xyz'[axis]}", UINT32)
+                self._integers.add(field.size)
         return extents
 
     def _builtin(self, name: str, axis: int) -> Node:
@@ -147,6 +168,8 @@ class _GatedLaunch(Lowering):
             self._natural.add(node.size)
         if is_integer:
             self._integers.add(node.size)
+        if node.type == INT32:
+            self._ints.add(node.size)
         return node
 
     def _size(self, text: str, type_: Integer) -> Input:
@@ -166,6 +189,27 @@ class _GatedLaunch(Lowering):
         """The condition repeats the original text, which would still wrap."""
         own = span_of(value.syntax)
         return any(own.holds(span) and span != own for span in self.widths.plan.spans)
+
+
+class _LooseLaunch(_GatedLaunch):
+    """For a kernel that multiplies a difference, whose sign no branch shows."""
+
+    def _exits(self) -> Iterator[Exit]:
+        exits = list(super()._exits())
+        differences = (node for value, node in self.nodes.items() if value.op is Op.SUB and isinstance(node, Input))
+        return iter(by_magnitude([*exits, *map(Exit, differences)]))
+
+    def _arithmetic(self, value: Value, type_: Integer | None) -> Node:
+        """The difference of two arguments is a size of its own, so the launch tests its sign."""
+        operands = [form.plain(self.node(part)) for part in value.args]
+        texts = [operand.size.spelling for operand in operands if isinstance(operand, Input)]
+        if value.op is Op.SUB and value.on_device and type_ in (INT32, UINT32) and len(texts) == 2:
+            return self._size(f"(1.0 * {texts[0]} - {texts[1]})", INT64)
+        return super()._arithmetic(value, type_)
+
+
+def _alone(size: Size) -> Terms:
+    return {frozenset({(size, 1)}): 1}
 
 
 def _collapsed(terms: Terms) -> Terms:

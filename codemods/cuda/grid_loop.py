@@ -40,6 +40,11 @@ def loop_edits(
     copied = [parameter.name for parameter in changed_parameters(trace)]
     saved = {name: spelling.unused_name(f"{name}_start", trace.function.syntax.text) for name in copied}
     heads = [(1, f"const auto {kept} = {name};") for name, kept in saved.items()]
+    texts = " ".join(function.syntax.text for function in trace.functions)
+    for axis in axes if flag else ():
+        count, extent = names["gridDim", axis], f"gridDim.{'xyz'[axis]}"
+        if extent in texts:
+            heads.append((1, f"if (!{flag}) {count} = {extent};"))
     tails, depth = list[tuple[int, str]](), 1
     for axis in sorted(axes, reverse=True):
         heads += zip((depth, depth + 2), _header(axis, names, flag), strict=False)
@@ -81,7 +86,7 @@ def _header(axis: int, names: Mapping[Builtin, str], flag: str | None) -> list[s
     index, count, letter = names["blockIdx", axis], names["gridDim", axis], "xyz"[axis]
     start = f"for (unsigned {index} = blockIdx.{letter};"
     if flag:
-        test = f"{index} < ({flag} ? {count} : blockIdx.{letter} + 1);"
+        test = f"{flag} ? {index} < {count} : {index} == blockIdx.{letter};"
         return [f"{start} {test}", f"{index} += {flag} ? gridDim.{letter} : 1) {{"]
     return [f"{start} {index} < {count}; {index} += gridDim.{letter}) {{"]
 

@@ -20,6 +20,7 @@ from codemods.cuda.grid_loop import loop_edits
 from codemods.cuda.grid_reads import Builtin, redirect
 from codemods.cuda.int64_offsets import casts_for, widened, wrapping
 from codemods.cuda.launches import Launch, Passing
+from codemods.cuda.loop_types import chosen_edits, type_names
 from codemods.cuda.protocols import spin_waits
 from codemods.cuda.ranked import of_launch, oversized
 from codemods.cuda.references import namesakes, require_known_launches
@@ -145,13 +146,15 @@ def _patch(
     texts = [function.syntax.text for kernel in group for function in kernel.views[0].trace.functions]
     prefixes = {"blockIdx": "block", "gridDim": "grid"}
     names = {(n, a): spelling.unused_name(f"{p}_{'xyz'[a]}", *texts) for n, p in prefixes.items() for a in axes}
-    wide = _wide_axes(group, axes)
+    wide, types = _wide_axes(group, axes), type_names(texts) if flag else None
     edits = checked(_edits(analysis, group, axes, wide, names, flag, request), request)
     if wide:
         after, between = read_again(analysis, edits)
         wanted = [name for (_, axis), name in names.items() if axis in wide]
-        edits = compose(edits, checked(widened(after, _found_in(after, group), wanted, request), request), between)
-    return _with_casts(analysis, group, kernels, edits, names, request)
+        looped = _found_in(after, group)
+        widening = chosen_edits(after, looped, widened(after, looped, wanted, request), types)
+        edits = compose(edits, checked(widening, request), between)
+    return _with_casts(analysis, group, kernels, edits, names, types, request)
 
 
 def _wide_axes(group: list[Kernel], axes: list[int]) -> list[int]:
@@ -189,7 +192,7 @@ def _edits(
         bounds = {**names, **{("gridDim", axis): name for axis, name in held.items()}}
         edits += [*redirect(analysis, kernel, names), *loop_edits(sources, trace, axes, bounds, flag)]
         if passed:
-            edits += _with_parameters(analysis, kernel, [names["gridDim", axis] for axis in passed])
+            edits += _with_parameters(analysis, kernel, [names["gridDim", axis] for axis in passed], flag)
         launches = require_known_launches(analysis, kernel.function, [other.function.name for other in group])
         caps = {launch: cap_grid(sources, launch, axes, passed, together) for launch in launches}
         for launch, cap in caps.items():
@@ -208,12 +211,13 @@ def _edits(
     return list(dict.fromkeys(edits))
 
 
-def _with_parameters(analysis: Analysis, kernel: Kernel, names: Sequence[str]) -> Iterator[Edit]:
+def _with_parameters(analysis: Analysis, kernel: Kernel, names: Sequence[str], flag: str | None) -> Iterator[Edit]:
+    """A gated loop may set them."""
     for other in namesakes(analysis, kernel.function):
         if other.is_variadic or any(parameter.initializer for parameter in other.parameters):
             raise NoFix("it has default or variadic parameters, which no other may follow")
         named = other.body or all(parameter.name for parameter in other.parameters[:1])
-        added = (f"const unsigned {name}" if named else "unsigned" for name in names)
+        added = (f"{'const ' * (not flag)}unsigned {name}" if named else "unsigned" for name in names)
         yield spelling.append_to(analysis.sources, other.parameter_list, added)
 
 
@@ -229,6 +233,7 @@ def _with_casts(
     kernels: Sequence[Kernel],
     edits: tuple[Edit, ...],
     names: Mapping[Builtin, str],
+    types: Mapping[str, str] | None,
     request: Request,
 ) -> tuple[Edit, ...]:
     """A longer grid can make offsets wrap that did not before."""
@@ -246,11 +251,12 @@ def _with_casts(
     for text, reason in left.items():
         if (original := re.sub(r"\w+", lambda word: builtins.get(word[0], word[0]), text)) not in known:
             raise NoFix(f"{original} would wrap on a longer grid, and {reason}")
-    return compose(edits, checked(casts, request), between)
+    # What wraps on the original's grid needs its casts in both arms.
+    return compose(edits, checked(chosen_edits(after, looped, casts, None if known else types), request), between)
 
 
 def _needs_no_rereading(analysis: Analysis, group: list[Kernel], others: list[Kernel], request: Request) -> bool:
     """Asked of the text as it stands, since parsing a file again for each of its kernels takes time by the square."""
     lifted = replace(request, model=replace(request.model, lifts_grid=True), whole=request.whole and request.fixes)
     casts, left = casts_for(analysis, group, others, lifted)
-    return not left and not (casts and request.fixes)
+    return not left and not (casts.spans and request.fixes)

@@ -22,7 +22,7 @@ from codemods.findings import Confidence, Finding
 from codemods.groups import grouped
 from codemods.limits import OVERFLOWS, TooLarge
 from codemods.messages import shortened, wrap_finding
-from codemods.patches import Candidate, Edit, NoFix, Patch
+from codemods.patches import Candidate, NoFix, Patch
 from codemods.request import Request
 
 RULE = OFFSETS
@@ -68,7 +68,7 @@ def wrapping(analysis: Analysis, kernel: Kernel, request: Request) -> set[str]:
 
 def casts_for(
     analysis: Analysis, group: Sequence[Kernel], others: Sequence[Kernel], request: Request
-) -> tuple[list[Edit], dict[str, str]]:
+) -> tuple[Plan, dict[str, str]]:
     """For a rule whose own patch exposes offsets: the casts, and why each expression that is left has none."""
     plan, left = Plan(), dict[str, str]()
     request = replace(request, fixes=True, touched=frozenset(kernel.id for kernel in group))
@@ -82,17 +82,17 @@ def casts_for(
             left |= {_spelled(analysis, start): reason for overflow in fix.cured for start in overflow.starts}
         else:
             plan.add(fix.plan)
-    return plan.edits(analysis), left
+    return plan, left
 
 
-def widened(analysis: Analysis, group: Sequence[Kernel], names: Collection[str], request: Request) -> list[Edit]:
-    """Edits that give the unsigned variables of these names 64 bits, and mend what their values reach."""
+def widened(analysis: Analysis, group: Sequence[Kernel], names: Collection[str], request: Request) -> Plan:
+    """Gives the unsigned variables of these names 64 bits, and mends what their values reach."""
     widener = Widener(analysis, Plan())
     traces = [view.trace for kernel in group for view in kernel.views]
     widener.widen_variables(traces, names)
     for view in (view for kernel in group for view in kernel.views):
         Repairs(widener, view.trace, Ranked(view, request.model)).run()
-    return widener.plan.edits(analysis)
+    return widener.plan
 
 
 def _fix(analysis: Analysis, kernel: Kernel, kernels: Sequence[Kernel], request: Request) -> _Fix:

@@ -102,10 +102,11 @@ def wide_name(sources: Sources, file: File, signed: bool) -> str:
 
 
 def indent_unit(sources: Sources, body: Syntax) -> str:
-    span, inner = span_of(body), [child.span for child in body.children[:1]]
+    span = span_of(body)
     file = sources.file(span.path)
     outer = file.indentation(span.end - 1)
-    return (file.indentation(inner[0].start).removeprefix(outer) if inner and inner[0] else "") or "    "
+    inner = (child.span for child in body.children if child.span and span.holds(child.span))
+    return next(filter(None, (file.indentation(own.start).removeprefix(outer) for own in inner)), "    ")
 
 
 def append_to(sources: Sources, listing: Syntax, items: Iterable[str]) -> Edit:

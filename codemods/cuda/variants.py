@@ -11,7 +11,7 @@ from codemods.cuda.references import namesakes, require_known_launches
 from codemods.cuda.spelling import span_of
 from codemods.patches import Edit, NoFix, apply_edits
 
-_TESTS_ON_A_LINE = 3
+_SHORT_CONDITION = 80
 
 
 def with_variants(
@@ -80,8 +80,10 @@ def _choose(
         moved = [Edit(e.path, e.start - span.start, e.end - span.start, e.text) for e in own]
         return unit + apply_edits(file.source.text[span.start : span.end], moved).replace("\n", "\n" + unit)
 
-    if condition.count(" && ") >= _TESTS_ON_A_LINE:
-        condition = condition.replace(" INT_MAX && ", f" INT_MAX &&{line}{unit * 2}")
+    if len(condition) > _SHORT_CONDITION and "INT_MAX" in condition:
+        # The name also tells a later check that this arm is meant to be narrow.
+        name = spelling.unused_name("fits_int32", launch.call.caller.syntax.text)
+        condition = f"const bool {name} = " + condition.replace(" INT_MAX && ", f" INT_MAX &&{line}{unit * 2}")
     text = line.join([f"if ({condition}) {{", arm(arguments[0]), "} else {", arm(arguments[1]), "}"])
     alone = statement.parent is None or statement.parent.kind not in ("compound_statement", "case_statement")
     return spelling.replacing(span, f"{{ {text} }}" if alone else text)

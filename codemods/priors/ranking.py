@@ -3,7 +3,7 @@
 import copy
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -350,7 +350,7 @@ def _counts_programs(node: Node) -> bool:
     return is_update and isinstance(first, form.Index) and first.axis in (form.GridAxis(1), form.GridAxis(2))
 
 
-def _picks_narrow(conditions: Iterable[Condition]) -> bool:
+def _picks_narrow(conditions: Sequence[Condition]) -> bool:
     """Whether the project's own flag, such as `LONG_INDEXING`, says that 32 bits are enough."""
-    flags = (condition for condition in conjuncts(conditions) if condition.test.is_uniform and condition.test.names)
+    flags = (*conditions, *(part for part in conjuncts(conditions) if part.test.is_uniform))
     return any(names.flag_means_wide(name) is (not holds) for test, holds in flags for name in test.names)

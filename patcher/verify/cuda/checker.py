@@ -1,5 +1,6 @@
 """From a changed CUDA or HIP kernel to its evidence: compile both versions, then run them on made-up launches."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -9,14 +10,19 @@ from patcher.verify.cuda.arguments import NoLaunch
 from patcher.verify.cuda.building import Builder
 from patcher.verify.cuda.changes import Change, instantiations
 from patcher.verify.cuda.compiling import HIP_TARGETS, Compilation, Pair, Settled
+from patcher.verify.cuda.cubin import machine_code
 from patcher.verify.cuda.jobs import Job, Line
 from patcher.verify.cuda.planner import Planner
+from patcher.verify.cuda.ptx import Entry
 from patcher.verify.cuda.versions import Version, versions
 from patcher.verify.cuda.witnesses import offset_witnesses, oversized_trials
 from patcher.verify.messages import Machine, Result
 from patcher.verify.verdicts import Evidence, Verdict
 
 _MAX_INSTANTIATIONS = 4
+_NARROW = {"false", "int", "unsigned int"}
+"""The template arguments of a gate's arm for small inputs."""
+_SAME_CODE = "it compiles to the original's machine code"
 
 
 @dataclass(frozen=True)
@@ -30,14 +36,32 @@ class Check:
 
     def evidence(self, budget: float) -> Evidence:
         compilation = Compilation(self.change, self.builder, self.lock)
+        same_code = False
         try:
-            found = self._on_gpu(compilation.run(self.machine.arch), budget)
+            pair = compilation.run(self.machine.arch)
+            same_code = self._keeps_code(pair)
+            found = self._on_gpu(pair, math.inf if same_code else budget)
         except Settled as settled:
             found = settled.evidence
         except (NoLaunch, RecursionError) as reason:
             found = Evidence(Verdict.COMPILED, f"no launch could be made up: {reason}")
         ran = found.verdict > Verdict.COMPILED or found.time_ratio
-        return replace(found, notes=(*compilation.notes, *found.notes), device=self.machine.gpu if ran else None)
+        notes = tuple(dict.fromkeys((*compilation.notes, *found.notes, *[_SAME_CODE] * same_code)))
+        return replace(found, notes=notes, device=self.machine.gpu if ran else None, same_code=same_code)
+
+    def _keeps_code(self, pair: Pair) -> bool:
+        """Whether the patch adds a gate, and each instantiation's narrow arm has the code that it had."""
+        originals = instantiations(pair.original.ptx, self.change.original)
+        patched = instantiations(pair.patched.ptx, self.change.patched)
+
+        def is_kept(old: Entry) -> bool:
+            narrow = [new for new in patched if (gate := _gate(old, new)) and _NARROW.issuperset(gate)]
+            code = machine_code(pair.original.cubin, old.symbol)
+            is_in_cubin = code is not None and any(machine_code(pair.patched.cubin, n.symbol) == code for n in narrow)
+            # More instantiations move a module's constants, whose places are in the machine code but not in the PTX.
+            return is_in_cubin or any(new.code == old.code for new in narrow)
+
+        return bool(originals) and all(map(is_kept, originals))
 
     def _on_gpu(self, pair: Pair, budget: float) -> Evidence:
         if pair.unit.hip:
@@ -94,6 +118,11 @@ class Check:
 
 
 def _is_arm(original: Version, patched: Version) -> bool:
-    """A patch may put one template argument in front of the others."""
-    before, after = original.entry.template_arguments, patched.entry.template_arguments
-    return after == before or after[1:] == before
+    return _gate(original.entry, patched.entry) is not None
+
+
+def _gate(original: Entry, patched: Entry) -> tuple[str, ...] | None:
+    """The template arguments that a patch has put in front, or None if the rest are not the original's."""
+    before, after = original.template_arguments, patched.template_arguments
+    added = len(after) - len(before)
+    return after[:added] if added >= 0 and after[added:] == before else None

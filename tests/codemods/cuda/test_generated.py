@@ -72,7 +72,9 @@ LOW_CAP = 3
 
 def for_cpu(text, cap=65535):
     text = text.replace(INCLUDES, "").replace("float*", "Tensor").replace("65535", str(cap))
-    return re.sub(r"(kernel(?:<\w+>)?)<<<(.*?)>>>(\(.*?\));", rf"run(\2, {cap}, [&] {{ \1\3; }});", text, flags=re.S)
+    return re.sub(
+        r"(kernel(?:<[\w, ]+>)?)<<<(.*?)>>>(\(.*?\));", rf"run(\2, {cap}, [&] {{ \1\3; }});", text, flags=re.S
+    )
 
 
 def with_exact_integers(text):
@@ -293,6 +295,9 @@ def test_the_narrow_arm_is_exact_for_negative_arguments(tmp_path):
         "(row + 1) * hidden_size - col",
         "row * hidden_size / 2",
         "col - row * hidden_size",
+        "(row - hidden_size) / 3 * hidden_size",
+        "(row - 7 * hidden_size) % (col + 1000) * row * 4096",
+        "row * (hidden_size - num_tokens)",
     ]
     kernels = [row_kernel(f"int row = blockIdx.x, col = threadIdx.x;\nx[{product}] = 1;") for product in products]
     sizes = [(rows, sign * columns) for rows, columns in SIZES for sign in (1, -1)]

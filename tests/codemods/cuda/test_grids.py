@@ -500,8 +500,8 @@ def test_a_launch_outside_the_given_paths_stops_the_fix():
 def test_the_second_candidate_loops_only_in_launches_that_need_it():
     assert changed_lines(tall_kernel(), GRIDS, 1) == [
         "template <bool strided>",
-        HEAD,
-        "for (unsigned block_y = blockIdx.y; block_y < (strided ? grid_y : blockIdx.y + 1);",
+        HEAD.replace("const ", ""),
+        "for (unsigned block_y = blockIdx.y; strided ? block_y < grid_y : block_y == blockIdx.y;",
         "block_y += strided ? gridDim.y : 1) {",
         STORE,
         "if (num_tokens > 65535) {",

@@ -246,3 +246,23 @@ def test_a_flag_starts_at_zero_and_its_blocks_run_together(plan):
     assert not job.race.serial
     assert job.race.stress
     assert [name for name, data in job.trials[0].buffers.items() if data.fill is Fill.ZEROS] == ["flag"]
+
+
+LONG = tall_kernel(
+    "x[(int64_t)blockIdx.y * hidden_size] = gridDim.y;",
+    launch="kernel<<<dim3(1, num_rows), 1>>>(x, num_tokens, hidden_size, 0);",
+    extra="int64_t num_rows",
+)
+
+
+@pytest.mark.parametrize(("text", "rule"), [(ROWS, OFFSETS), (LONG, GRIDS)], ids=["offsets", "grid"])
+def test_a_narrow_arm_with_the_original_s_code_has_no_time_budget(plan, text, rule):
+    evidence, jobs = plan(text, rule, candidate=1)
+    assert evidence.same_code
+    assert {job.max_slowdown for job in jobs} == {math.inf}
+
+
+def test_a_narrow_arm_with_other_code_is_held_to_its_budget(plan):
+    evidence, jobs = plan(ROWS, OFFSETS, patched=texts(ROWS, OFFSETS)[1].replace("x[i] = 1", "x[i] = 2"))
+    assert not evidence.same_code
+    assert {job.max_slowdown for job in jobs} == {2.0}
