@@ -266,3 +266,18 @@ def test_a_narrow_arm_with_other_code_is_held_to_its_budget(plan):
     evidence, jobs = plan(ROWS, OFFSETS, patched=texts(ROWS, OFFSETS)[1].replace("x[i] = 1", "x[i] = 2"))
     assert not evidence.same_code
     assert {job.max_slowdown for job in jobs} == {2.0}
+
+
+def test_a_loop_whose_counter_is_chosen_at_launch_gets_an_oversized_grid(plan):
+    _, (job,) = plan(LONG, GRIDS, candidate=1)
+    assert {"ILb0Ej" in job.programs[trial.patched.program].entry for trial in job.trials} == {True}
+    assert {"ILb1El" in job.programs[trial.patched.program].entry for trial in job.oversized} == {True}
+
+
+def test_a_named_condition_picks_the_narrow_arm_in_trials(plan):
+    text = row_kernel("int row = blockIdx.x;\nx[row * (2 * hidden_size + 1) + row * num_tokens] = 1;")
+    named = texts(text, OFFSETS)[1]
+    assert "fits_int32" in named
+    _, (job,) = plan(text, OFFSETS, patched=named)
+    assert {"kernelIiE" in job.programs[trial.patched.program].entry for trial in job.trials} == {True}
+    assert {"kernelIlE" in job.programs[own.far_patched.launch.program].entry for own in job.witnesses} == {True}
