@@ -10,14 +10,14 @@ from functools import cached_property
 from codemods.core import form
 from codemods.core.form import Constant, Input, Node, Unknown
 from codemods.core.gate import Exit, NoGate, gate_for
-from codemods.core.integers import INT32, INT64, UINT32, Integer
+from codemods.core.integers import BOOL, INT32, INT64, UINT32, Integer, Operator
 from codemods.core.obligations import can_wrap
 from codemods.core.sizes import Size
 from codemods.core.terms import Terms, divides, spelled_powers
 from codemods.cuda import spelling
 from codemods.cuda.analysis import Analysis, Kernel
 from codemods.cuda.launches import Launch
-from codemods.cuda.lowering import Lowering
+from codemods.cuda.lowering import Lowering, type_of
 from codemods.cuda.macros import Span
 from codemods.cuda.magnitudes import by_magnitude
 from codemods.cuda.overflows import Overflow
@@ -80,6 +80,8 @@ class _GatedLaunch(Lowering):
         self._natural: set[Size] = set()
         self._integers: set[Size] = set()
         self._ints: set[Size] = set()
+        self._scales: dict[str, None] = {}
+        """The floats that an index is divided by."""
 
     def condition(self) -> str:
         gate = gate_for([*self.grid, *self._block], self._natural, list(self._exits()))
@@ -88,7 +90,7 @@ class _GatedLaunch(Lowering):
         signed = [f"({' | '.join(joint)})"] if len(joint) > 1 else joint
         signed += [size.spelling for size in gate.signed if size not in self._integers]
         bounds = dict.fromkeys(f"{text} < INT_MAX" for text in self._shortened(gate.bounds))
-        text = " && ".join([*bounds, *(f"{size} >= 0" for size in signed)])
+        text = " && ".join([*bounds, *(f"{size} >= 0" for size in signed), *(f"{s} >= 1" for s in self._scales)])
         if len(text) > _MAX_CONDITION:
             raise NoFix("the condition would be too long to review")
         return text
@@ -192,7 +194,7 @@ class _GatedLaunch(Lowering):
 
 
 class _LooseLaunch(_GatedLaunch):
-    """For a kernel that multiplies a difference, whose sign no branch shows."""
+    """For a kernel that multiplies a difference whose sign no branch shows, or an index that a float scales down."""
 
     def _exits(self) -> Iterator[Exit]:
         exits = list(super()._exits())
@@ -206,6 +208,26 @@ class _LooseLaunch(_GatedLaunch):
         if value.op is Op.SUB and value.on_device and type_ in (INT32, UINT32) and len(texts) == 2:
             return self._size(f"(1.0 * {texts[0]} - {texts[1]})", INT64)
         return super()._arithmetic(value, type_)
+
+    def _converted(self, value: Value, operand: Node) -> Node:
+        """`int(i / scale)` lies between 0 and `2 * i`, however it is rounded, if the scale is at least 1."""
+        quotient = value.args[0]
+        if type_of(value) == INT32 and quotient.op is Op.DIV and type_of(quotient.args[0]) == INT32:
+            index, scale = quotient.args
+            if text := self._float_argument(scale):
+                self._scales[text] = None
+                doubled = form.Arithmetic(INT32, Operator.MULTIPLY, self.node(index), Constant(2))
+                return form.Select(INT32, Unknown(BOOL, "it is rounded"), form.ZERO, doubled)
+        return super()._converted(value, operand)
+
+    def _float_argument(self, value: Value) -> str | None:
+        while value.on_device:
+            is_copy = value.op in (Op.READ, Op.ASSIGN) and isinstance(value.data, Variable)
+            if not is_copy or value.type.kind is not Kind.FLOAT or value.type.bits < 32:
+                return None
+            value = value.args[0]
+        text = self._repeated(value)
+        return text if text and not self._is_edited(value) else None
 
 
 def _alone(size: Size) -> Terms:

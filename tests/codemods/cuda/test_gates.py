@@ -67,3 +67,10 @@ def test_a_launch_for_small_sizes_does_not_hide_the_one_for_large_ones():
     call = "kernel<<<64, 256>>>(x, num_tokens, hidden_size);"
     launch = f"if (num_tokens < 1024) {call}\nelse {call}"
     assert findings(row_kernel("x[num_tokens * hidden_size] = 0;", launch=launch), OFFSETS)
+
+
+@pytest.mark.parametrize(("row", "has_gate"), [("i / scale", True), ("i * scale", False), ("i / (scale - 1)", False)])
+def test_an_index_that_a_float_scales_down_has_a_gate(row, has_gate):
+    body = f"int i = blockIdx.x, row = {row};\nx[i * hidden_size] = x[row * hidden_size + i * hidden_size];"
+    _, *chosen = texts(row_kernel(body, extra="float scale"), OFFSETS)
+    assert ["scale >= 1" in text for text in chosen] == [True] * has_gate
