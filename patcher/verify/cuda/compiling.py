@@ -1,22 +1,23 @@
-"""The checks that need no GPU: both versions compile, on each `#if` branch in reach, and the PTX shows each order."""
+"""The checks that need no GPU: both versions compile, on each `#if` branch in reach, and the code shows each order."""
 
+import math
 import re
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 
-from codemods.core.ordering import Lack
-from codemods.cuda.protocols import Protocol, Step, protocols_of
+from codemods.cuda.protocols import protocols_of
 from patcher.report.paths import shown
-from patcher.verify.cuda import orderings
 from patcher.verify.cuda.building import Builder, BuildError, Built, Unit
 from patcher.verify.cuda.changes import Change, instantiations
 from patcher.verify.cuda.jobs import Line
+from patcher.verify.cuda.orderings import find_gaps
 from patcher.verify.cuda.units import unit_of, units_for, with_header
 from patcher.verify.verdicts import Evidence, Verdict
 
 HIP_TARGETS = ("gfx90a", "gfx1030")
 _DEFAULT_TARGET = "sm_90"
+_WARP_SIZE = 32
 # Each with the values of `__CUDA_ARCH__` in an `#if` for which it is worth trying.
 _OTHER_TARGETS = {"sm_90": range(1, 901), "sm_80": range(801, 2000), "sm_75": range(751, 801)}
 
@@ -47,8 +48,8 @@ class Compilation:
         pair = self._first_with_the_kernel(target)
         unit = pair.unit
         self._launchers(unit, HIP_TARGETS[0] if unit.hip else target)
-        if not unit.hip:
-            self._read_orderings([pair, *self._other_branches(pair, target)])
+        others = [self._both(unit, amd) for amd in HIP_TARGETS[1:]] if unit.hip else self._other_branches(pair, target)
+        self._read_orderings([pair, *others])
         self.notes += [f"{header} is not installed, and made-up declarations stood in" for header, _ in unit.stand_ins]
         if unit.text and self.change.original.function.template:
             self.notes.append("no file that compiles instantiates it, so its template arguments are made up")
@@ -141,30 +142,21 @@ class Compilation:
         return found
 
     def _read_orderings(self, pairs: Sequence[Pair]) -> None:
-        """A stress run alone would prove nothing, so the order of each signal and wait is read in the PTX."""
+        """A stress run alone would prove nothing, so the order of each signal and wait is read in the compiled code."""
         if not self.change.orders:
             return
         with self.lock:
             before, after = (list(protocols_of([kernel])) for kernel in (self.change.original, self.change.patched))
-        seen = [
-            _shows_order(pair.patched.ptx, protocol, step, old.lacks)
-            for was, protocol in zip(before, after, strict=False)
-            if any(old.lacks for old in was.steps)
-            for old, step in zip(was.steps, protocol.steps, strict=False)
-            for pair in pairs
-        ]
-        if not any(seen):
+            launches = self.change.patched.launches
+            blocks = [math.prod(size.number or math.inf for size in launch.extents("block")) for launch in launches]
+        one_warp = max(blocks, default=math.inf) <= _WARP_SIZE
+        mended = (new for old, new in zip(before, after, strict=False) if any(step.lacks for step in old.steps))
+        protocols = {frozenset(step.event.syntax.place[:2] for step in protocol.steps) for protocol in mended}
+        readings = [find_gaps(pair.patched.ptx, lines, one_warp) for lines in protocols for pair in pairs]
+        code = "assembly" if pairs[0].unit.hip else "PTX"
+        for gap in (gap for gaps in readings for gap in gaps or ()):
+            path, number = gap.line
+            raise Settled(Verdict.REJECTED, f"in the {code}, the access at {shown(path)}:{number} lacks {gap.lack}")
+        if all(gaps is None for gaps in readings):
             raise Settled(Verdict.COMPILED, "it signals, or waits for, another kernel, and was not run")
-        self.notes.append("the PTX shows the order of each signal and wait")
-
-
-def _shows_order(ptx: str, protocol: Protocol, step: Step, lacked: set[Lack]) -> bool:
-    """False where the access lacked nothing, or this target does not compile it. Any signal needs its barrier."""
-    line = step.event.syntax.place[:2]
-    if not orderings.has_access(ptx, line):
-        return False
-    lack = step.signals and bool(lacked) and orderings.check_signal(ptx, line, protocol.system)
-    lack = lack or (step.signals and orderings.check_barrier(ptx, line, step.in_warp))
-    if lack := lack or (Lack.ACQUIRE in lacked and orderings.check_wait(ptx, line, protocol.system)):
-        raise Settled(Verdict.REJECTED, f"in the PTX, the access at {shown(line[0])}:{line[1]} lacks {lack}")
-    return bool(lacked)
+        self.notes.append(f"the {code} shows the order of each signal and wait")
