@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 
+from codemods.cuda.analysis import Kernel
 from codemods.cuda.protocols import protocols_of
 from patcher.report.paths import shown
 from patcher.verify.cuda.building import Builder, BuildError, Built, Unit
 from patcher.verify.cuda.changes import Change, instantiations
 from patcher.verify.cuda.jobs import Line
-from patcher.verify.cuda.orderings import find_gaps
+from patcher.verify.cuda.orderings import read_protocol
+from patcher.verify.cuda.ptx import normalized
 from patcher.verify.cuda.units import unit_of, units_for, with_header
 from patcher.verify.verdicts import Evidence, Verdict
 
@@ -145,18 +147,44 @@ class Compilation:
         """A stress run alone would prove nothing, so the order of each signal and wait is read in the compiled code."""
         if not self.change.orders:
             return
+        change = self.change
         with self.lock:
-            before, after = (list(protocols_of([kernel])) for kernel in (self.change.original, self.change.patched))
-            launches = self.change.patched.launches
-            blocks = [math.prod(size.number or math.inf for size in launch.extents("block")) for launch in launches]
-        one_warp = max(blocks, default=math.inf) <= _WARP_SIZE
-        mended = (new for old, new in zip(before, after, strict=False) if any(step.lacks for step in old.steps))
-        protocols = {frozenset(step.event.syntax.place[:2] for step in protocol.steps) for protocol in mended}
-        readings = [find_gaps(pair.patched.ptx, lines, one_warp) for lines in protocols for pair in pairs]
+            own = _mended([change.original], [change.patched], change.patched)
+            protocols = own or _mended(*self._neighbours(), change.patched)
+            one_warp = _is_one_warp(change.patched)
+        readings = [read_protocol(pair.patched.ptx, lines, one_warp) for lines in protocols for pair in pairs]
         code = "assembly" if pairs[0].unit.hip else "PTX"
-        for gap in (gap for gaps in readings for gap in gaps or ()):
-            path, number = gap.line
-            raise Settled(Verdict.REJECTED, f"in the {code}, the access at {shown(path)}:{number} lacks {gap.lack}")
-        if all(gaps is None for gaps in readings):
+        for gap in (gap for reading in readings for gap in reading.gaps):
+            raise Settled(Verdict.REJECTED, f"in the {code}, the access at {_shown(gap.line)} lacks {gap.lack}")
+        found = {line for reading in readings for line in reading.lines}
+        if unread := [line for lines in protocols for line in lines if line not in found]:
+            self.notes.append(f"the {code} has no atomic at {_shown(min(unread))}, so its order was not read")
+        elif found:
+            self.notes.append(f"the {code} shows the order of each signal and wait")
+        if not (own and found):
             raise Settled(Verdict.COMPILED, "it signals, or waits for, another kernel, and was not run")
-        self.notes.append(f"the {code} shows the order of each signal and wait")
+
+    def _neighbours(self) -> tuple[list[Kernel], list[Kernel]]:
+        """The kernels of its file, before and after."""
+        paths = [self.change.original.function.syntax.file.path]
+        return self.change.before.cuda.kernels_in(paths), self.change.after.cuda.kernels_in(paths)
+
+
+def _mended(before: Sequence[Kernel], after: Sequence[Kernel], kernel: Kernel) -> list[frozenset[Line]]:
+    """The lines of each protocol of the kernel that was faulty. What it lacked is for the check to work out."""
+    places = (
+        [step.event.syntax.place for step in new.steps]
+        for old, new in zip(protocols_of(before), protocols_of(after), strict=False)
+        if any(step.lacks for step in old.steps)
+        if any(step.trace.function is kernel.function for step in new.steps)
+    )
+    return list(dict.fromkeys(frozenset((normalized(place[0]), place[1]) for place in own) for own in places))
+
+
+def _is_one_warp(kernel: Kernel) -> bool:
+    blocks = [math.prod(size.number or math.inf for size in launch.extents("block")) for launch in kernel.launches]
+    return max(blocks, default=math.inf) <= _WARP_SIZE
+
+
+def _shown(line: Line) -> str:
+    return f"{shown(line[0])}:{line[1]}"

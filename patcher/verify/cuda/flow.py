@@ -157,9 +157,12 @@ class Flow:
         return {source for i in self.where(lambda i: i.stashes) for source in self.sources(i, self[i].inputs)[0]}
 
     def turns_on(self, branch: int, read: int) -> bool:
-        """Whether the value that was read decides the branch, perhaps by way of shared memory or a call."""
-        computing, _ = self._condition(branch)
-        return read in computing or (any(self[index].fetches for index in computing) and read in self._stashed)
+        """Whether the value that was read decides the branch."""
+        return read in self._condition(branch)[0] or self.is_handed(branch, read)
+
+    def is_handed(self, branch: int, read: int) -> bool:
+        """Whether it may do so by way of shared memory or a call."""
+        return any(self[index].fetches for index in self._condition(branch)[0]) and read in self._stashed
 
     def choosers(self, index: int) -> set[Test]:
         """The tests that let only some threads get to an instruction. What a poll has seen is none."""

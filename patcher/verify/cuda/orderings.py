@@ -10,7 +10,6 @@ from codemods.core.ordering import Scope
 from patcher.verify.cuda import amdgcn_flow, ptx_flow
 from patcher.verify.cuda.flow import LANE, Barrier, Edges, Flow, Instruction, Test
 from patcher.verify.cuda.jobs import Line
-from patcher.verify.cuda.ptx import normalized
 
 _SCOPES = {Scope.CLUSTER: "cluster", Scope.DEVICE: "GPU", Scope.SYSTEM: "system"}
 _OF_A_WARP = frozenset({LANE, "WARP_SZ", "-32", "63", "64", *map(str, range(2, 33))})
@@ -23,17 +22,19 @@ class Gap:
     lack: str
 
 
-def find_gaps(code: str, lines: Collection[Line], one_warp: bool = False) -> list[Gap] | None:
-    """None if the lines have no strong access, as where a target skips their `#if` branch.
+@dataclass(frozen=True)
+class Reading:
+    lines: set[Line]
+    """Those with a strong access. A target may skip an `#if` branch, and a compiler may lose an access's line."""
+    gaps: list[Gap]
 
-    `code` is PTX or AMD's assembly. `one_warp` says that no launch has more threads, which neither shows.
-    """
-    lines = {(normalized(path), number) for path, number in lines}
-    read = amdgcn_flow.flows if ".amdgcn_target" in code else ptx_flow.flows
-    protocols = [_Protocol(flow, lines, one_warp) for flow in read(code, lines)]
-    if not any(protocol.accesses for protocol in protocols):
-        return None
-    return list(dict.fromkeys(gap for protocol in protocols for gap in protocol.gaps()))
+
+def read_protocol(code: str, lines: Collection[Line], one_warp: bool = False) -> Reading:
+    """`code` is PTX or AMD's assembly. `one_warp` says that no launch has more threads, which neither shows."""
+    flows = amdgcn_flow.flows if ".amdgcn_target" in code else ptx_flow.flows
+    protocols = [_Protocol(flow, lines, one_warp) for flow in flows(code, lines)]
+    found = {line for protocol in protocols for index in protocol.accesses for line in protocol.flow[index].lines}
+    return Reading(found.intersection(lines), list(dict.fromkeys(gap for p in protocols for gap in p.gaps())))
 
 
 class _Protocol:
@@ -64,22 +65,29 @@ class _Protocol:
         return any(self.flow.turns_on(branch, read) for branch in self.flow.deciders[index])
 
     def gaps(self) -> Iterator[Gap]:
-        for index in sorted(self.accesses):
+        for index in sorted(self.waits | self.signals):
             line = min(self.flow[index].lines.intersection(self.lines))
             lacks = self._of_wait(index) if index in self.waits else self._of_signal(index)
             yield from (Gap(line, lack) for lack in lacks)
 
     def _of_signal(self, signal: int) -> Iterator[str]:
-        if signal not in self.signals:
-            return
         flow = self.flow
         yield from self._order(signal, "release", flow.before, self.writes, lambda i: i.releases and not i.is_access)
         if any(map(flow.has_own_address, self._unheld(signal, flow.before, self.writes, Barrier.BLOCK))):
             yield "a barrier before it"
-        # A ticket tells the last block to read what the others wrote.
-        chosen = {index for index in self.data if flow[signal].reads and self._is_decided_by(index, signal)}
-        if any(flow[index].reads for index in chosen):
-            yield from self._order(signal, "acquire", flow.after, chosen, lambda i: i.acquires)
+        if flow[signal].reads:
+            yield from self._of_ticket(signal)
+
+    def _of_ticket(self, ticket: int) -> Iterator[str]:
+        """A signal whose result tells the last block to read what the others wrote."""
+        flow = self.flow
+        chosen = {index for index in self.data if self._is_decided_by(index, ticket)}
+        reads = {index for index in chosen if flow[index].reads}
+        if reads:
+            yield from self._order(ticket, "acquire", flow.after, chosen, lambda i: i.acquires)
+        handed = {read for read in reads if any(flow.is_handed(branch, ticket) for branch in flow.deciders[read])}
+        if self._unheld(ticket, flow.after, handed, Barrier.SOME):
+            yield "a barrier after it"
 
     def _of_wait(self, wait: int) -> Iterator[str]:
         flow = self.flow

@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from patcher.verify.cuda.orderings import find_gaps
+from patcher.verify.cuda.orderings import read_protocol
 
 pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 
@@ -85,10 +85,11 @@ READERS = [
     (f"{SENT} {MEET} n = other[n + threadIdx.x]; __syncthreads(); data[n] += 1;", None),
     (f"{SENT} {MEET} other[threadIdx.x] = 1; {FIRST} other[n] = data[n];", None),
 ]
-TICKET = f"__shared__ bool last; {SENT} {FIRST} | last = atomicAdd(flag, 1) == n; | __syncthreads();"
+TICKET = f"__shared__ bool last; {SENT} {FIRST} | last = atomicAdd(flag, 1) == n; |"
 TICKETS = [
-    (f"{TICKET} if (last) {{ LOAD }}", "acquire"),
-    (f"{TICKET} if (last) {{ __threadfence(); LOAD }} other[threadIdx.x] += 1;", None),
+    (f"{TICKET} if (last) {{ __threadfence(); LOAD }}", "a barrier after it"),
+    (f"{TICKET} __syncthreads(); if (last) {{ LOAD }}", "acquire"),
+    (f"{TICKET} __syncthreads(); if (last) {{ __threadfence(); LOAD }} other[threadIdx.x] += 1;", None),
 ]
 CASES = [*SIGNALS, *BARRIERS, *WAITS, *READERS, *TICKETS]
 PLAIN = "| STORE |"
@@ -108,19 +109,25 @@ def place(tmp_path_factory):
     return lambda body: (ptx, [(path, HEADER.count("\n") + 3 * bodies.index(body) + 2)])
 
 
+def lacks(ptx, lines):
+    reading = read_protocol(ptx, lines)
+    assert reading.lines == set(lines)
+    return [gap.lack for gap in reading.gaps]
+
+
 @pytest.mark.parametrize(("body", "lack"), [*SIGNALS, *WAITS, *READERS, *TICKETS])
 def test_what_an_access_lacks(place, body, lack):
-    assert [gap.lack for gap in find_gaps(*place(body))] == ([lack] if lack else [])
+    assert lacks(*place(body)) == ([lack] if lack else [])
 
 
 @pytest.mark.parametrize(("body", "lack"), BARRIERS)
 def test_barriers_before_a_signal(place, body, lack):
-    assert (MISSING in [gap.lack for gap in find_gaps(*place(body))]) == bool(lack)
+    assert (MISSING in lacks(*place(body))) == bool(lack)
 
 
 def test_a_warp_s_barrier_is_enough_in_a_block_of_one_warp(place):
-    assert find_gaps(*place(f'STORE __syncwarp(); {FIRST} | RED("release.gpu") |'), one_warp=True) == []
+    assert read_protocol(*place(f'STORE __syncwarp(); {FIRST} | RED("release.gpu") |'), one_warp=True).gaps == []
 
 
 def test_a_plain_store_is_no_access(place):
-    assert find_gaps(*place(PLAIN)) is None
+    assert not read_protocol(*place(PLAIN)).lines
