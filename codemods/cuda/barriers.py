@@ -1,8 +1,9 @@
 """Which threads an access stands for, and which barriers hold them all."""
 
+import operator
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import takewhile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import dropwhile, takewhile
 
 from codemods.cuda import intrinsics
 from codemods.cuda.dependence import thread_axes
@@ -15,7 +16,18 @@ _BLOCK_GROUP = re.compile(r"(?:\w*::)*this_(?:thread_block|cluster|grid)\(\)")
 _WARP_GROUP = re.compile(r"(?:\w*::)*tiled_partition<32>\(.*\)")
 _WHOLE_WARP = re.compile(r"__syncwarp\((?:(?:0x[fF]{8}|~0|-1)[uU]?)?\)")
 # With a count of threads after its number, a barrier holds only that many.
-_BLOCK_INSTRUCTION = re.compile(r"\bbar(?:rier)?(?:\.cta)?\.sync(?:\.aligned)?\s+%?\w+\s*;|\bs_barrier\b")
+_BLOCK_INSTRUCTION = re.compile(
+    r"\bbar(?:rier)?(?:\.cta)?\.sync(?:\.aligned)?\s+%?\w+\s*(?:,\s*%(?P<count>\d+)\s*)?;|\bs_barrier\b"
+)
+_CLUSTER_ARRIVAL = re.compile(r"__cluster_barrier_arrive\(|barrier\.cluster\.arrive(?![\w.]*relaxed)")
+_CLUSTER_WAIT = re.compile(r"__cluster_barrier_wait\(|barrier\.cluster\.wait")
+_ARITHMETIC: dict[Op, Callable[[int, int], int]] = {
+    Op.ADD: operator.add,
+    Op.SUB: operator.sub,
+    Op.MUL: operator.mul,
+    Op.DIV: operator.floordiv,
+    Op.CDIV: lambda top, bottom: -(-top // bottom),
+}
 _FUNCTIONS = ("function_definition", "lambda_expression", "translation_unit")
 
 Test = tuple[Value, bool]
@@ -26,8 +38,36 @@ def holds_block(event: Event) -> bool:
     if event.effect is not Effect.BARRIER:
         return False
     if event.syntax.kind == "gnu_asm_expression":
-        return bool(_BLOCK_INSTRUCTION.search(intrinsics.assembly_text(event.syntax["assembly_code"])))
+        found = _BLOCK_INSTRUCTION.search(intrinsics.assembly_text(event.syntax["assembly_code"]))
+        return found is not None and (found["count"] is None or _counts_the_block(event, int(found["count"])))
     return bool(_WHOLE_BLOCK.fullmatch(event.syntax["function"].last_name.text)) or _syncs(event, _BLOCK_GROUP)
+
+
+def _counts_the_block(barrier: Event, operand: int) -> bool:
+    """Whether a named barrier's count is `blockDim.x`, as it is or rounded up to whole warps."""
+    operands = barrier.value.args if barrier.value else ()
+    sizes = range(WARP_SIZE, 1024 + 1, WARP_SIZE)
+    return operand < len(operands) and all(_in_block_of(size, operands[operand]) == size for size in sizes)
+
+
+def _in_block_of(size: int, value: Value) -> int | None:
+    origin = value.origin
+    if origin.op is Op.BUILTIN and origin.data == ("blockDim", 0):
+        return size
+    if origin.op not in _ARITHMETIC:
+        return origin.number
+    left, right = (_in_block_of(size, side) for side in origin.args)
+    return _ARITHMETIC[origin.op](left, right) if left and right else None
+
+
+def after_writes(between: Sequence[Event]) -> list[Event]:
+    """The barriers that cover the whole block's earlier writes, among events that come latest first.
+
+    A cluster's barrier covers what was written before its arrival, once it is waited for.
+    """
+    waited = dropwhile(lambda event: not _CLUSTER_WAIT.search(event.syntax.text), between)
+    arrivals = (event for event in waited if _CLUSTER_ARRIVAL.search(event.syntax.text))
+    return [*filter(holds_block, between), *arrivals]
 
 
 def holds_warp(event: Event) -> bool:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from codemods.core.ordering import Scope
-from codemods.cuda.dependence import decided
+from codemods.cuda.defaults import settled
 from codemods.cuda.syntax import Syntax
 from codemods.cuda.values import PASSING, Effect, Op, Order, Value, ancestors
 
@@ -75,10 +75,11 @@ _SYNCHRONISING = (
     (Effect.WARP, re.compile(r"__(?:shfl|syncwarp|ballot|any|all|match|reduce)\w*|shfl\w*|reduce|mma_sync")),
 )
 _INSTRUCTION = re.compile(
-    r"\b(?:ld|st|atom|red|fence|membar|bar|barrier|shfl|mma|vote|multimem|cp\.async)(?:\.[\w:]+)+|\bs_waitcnt\w*|\bs_barrier"
+    r"\b(?:ld|st|atom|red|fence|membar|bar|barrier|shfl|mma|vote|multimem|cp\.async)(?:\.[\w:]+)+"
+    r"|\bs_waitcnt\w*|\bs_wait_storecnt\b|\bs_barrier"
 )
 _ACCESSES = {"ld": Effect.LOAD, "st": Effect.STORE, "atom": Effect.ATOMIC, "red": Effect.ATOMIC, "cp": Effect.LOAD}
-_OTHERS = dict.fromkeys(("fence", "membar", "s_waitcnt", "s_waitcnt_vscnt"), Effect.FENCE)
+_OTHERS = dict.fromkeys(("fence", "membar", "s_waitcnt", "s_waitcnt_vscnt", "s_wait_storecnt"), Effect.FENCE)
 _OTHERS |= dict.fromkeys(("bar", "barrier", "s_barrier"), Effect.BARRIER)
 _OTHERS |= dict.fromkeys(("shfl", "mma", "vote"), Effect.WARP)
 ORDER = re.compile(r"(?:\w*::)*memory_order(?:_|::)\w+|__(?:NV_)?ATOMIC_\w+")
@@ -122,7 +123,7 @@ def _constants(argument: Value, pattern: re.Pattern[str]) -> list[str]:
             return ()
         if value.op is not Op.MERGE:
             return value.args[:1] if value.op in PASSING else ()
-        taken = decided(value.data) if value.data else None
+        taken = settled(value.data) if value.data else None
         return value.args if taken is None else [value.args[0 if taken else 1]]
 
     return list(filter(None, map(spelled, ancestors([argument], choices))))
@@ -172,7 +173,8 @@ def instructions(code: Syntax) -> list[tuple[Effect, Order | None, int | None]]:
         head, *parts = match[0].removeprefix("multimem.").replace("ld_reduce", "ld").split(".")
         both = head == "membar" or head.startswith("s_") or bool({"acq_rel", "sc"} & {*parts})
         both |= head == "fence" and not {"acquire", "release"} & {*parts}
-        order = Order(both or "acquire" in parts, both or "release" in parts, _scope_among(parts), code)
+        acquires = "acquire" in parts or (both and head != "s_wait_storecnt")
+        order = Order(acquires, both or "release" in parts, _scope_among(parts), code)
         if head in _OTHERS and "proxy" not in parts:
             found.append((Effect.WARP if "warp" in parts else _OTHERS[head], order, None))
         elif head in _ACCESSES and (operands := re.findall(r"\[\s*%(\d+)", text[match.end() :].partition(";")[0])):

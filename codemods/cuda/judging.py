@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Sequence
+from itertools import takewhile
 
 from codemods.core.ordering import Lack, Scope
 from codemods.cuda import barriers
@@ -11,8 +12,8 @@ from codemods.cuda.steps import (
     Step,
     after,
     before,
-    can_follow,
     can_run,
+    following,
     is_for_a_peer,
     is_payload,
     is_watched,
@@ -50,6 +51,7 @@ def judged(steps: list[Step], single_warps: Collection[Trace]) -> Protocol:
         step.narrow = scope_of(step.event) < min(scope, Scope.DEVICE)
         if step.signals:
             _judge_signal(step, scope, overwrites, step.trace in single_warps)
+        step.skippable = not step.signals and _is_skippable(step, scope)
         if step.waits and not _acquires(step, scope):
             step.lacks.add(Lack.ACQUIRE)
         if step.narrow and not step.lacks:
@@ -62,7 +64,25 @@ def judged(steps: list[Step], single_warps: Collection[Trace]) -> Protocol:
     if any(step.lacks for step in steps) or any(is_read):
         for step in (step for step in steps if step.uncovered):
             step.lacks.add(Lack.BARRIER_BEFORE)
-    return Protocol(steps, scope)
+    signals = [step for step in steps if step.signals]
+    return Protocol(steps, scope, any(_takes_over(step, signals) for step in steps if step.waits))
+
+
+def _takes_over(wait: Step, signals: Sequence[Step]) -> bool:
+    """Whether a waiter goes on to read, to signal in turn, or to overwrite what a signaller wrote."""
+    if (
+        wait.event.effect is Effect.ATOMIC
+        or len(wait.event.loops) > 1
+        or any(s.trace is not wait.trace for s in signals)
+    ):
+        return True
+    later = [event for event in after(wait) if can_run(event) and touches_global(event)]
+    if any(event.effect is not Effect.STORE or event.order for event in later):
+        return True
+    writes = (e for s in signals for e in before(s) if is_payload(e) and e.effect is not Effect.LOAD)
+    flags = {signal.event for signal in signals}
+    written = {root for write in writes if write not in flags for root in location(write).roots}
+    return any(written & location(store).roots for store in later)
 
 
 def _reads(wait: Step, write: Event, trace: Trace) -> bool:
@@ -140,7 +160,7 @@ def _judge_writers(step: Step, writes: Sequence[Event], earlier: Sequence[Event]
     signal, uncovered, in_warp = step.event, list[Event](), True
     for write in writes:
         between = earlier[: earlier.index(write)]
-        if _is_held(list(filter(barriers.holds_block, between)), signal, write):
+        if _is_held(barriers.after_writes(between), signal, write):
             continue
         if not (choosers := barriers.choosers(signal, write)):
             continue
@@ -193,16 +213,32 @@ def _is_passed(fence: Event, fences: Sequence[Event], path: Sequence[Event]) -> 
     return in_helper or all(not arms[-1].condition and taken.issuperset(arms) for arms in alternatives)
 
 
+def _has_acquire(event: Event, scope: Scope) -> bool:
+    return event.order is not None and event.order.acquires and event.order.scope >= scope
+
+
+def _is_skippable(wait: Step, scope: Scope) -> bool:
+    """As in `seen = load(flag); while (!seen) seen = load(flag);`. A helper that makes both loads is mended once."""
+    loop = wait.event.loops[-1] if wait.event.loops else None
+    if loop is None or loop.condition is None or loop.syntax.kind == "do_statement":
+        return False
+    tested = set(influences([loop.condition]))
+    repeated = {event.syntax for event in wait.trace.events if loop in event.loops}
+    outside = (event for event in before(wait) if event.syntax not in repeated)
+    unordered = takewhile(lambda event: not _has_acquire(event, scope), outside)
+    return any(is_watched(e) and e.result in tested and same_place(wait, wait.trace, e) for e in unordered)
+
+
 def _acquires(step: Step, scope: Scope) -> bool:
     wait = step.event
-    if wait.order and wait.order.acquires and (step.narrow or wait.order.scope >= scope):
+    if not step.skippable and _has_acquire(wait, Scope.WARP if step.narrow else scope):
         return True
-    events = step.trace.events[step.trace.events.index(wait) + 1 :]
+    events = following(step)
     fences: list[Event] = []
-    for event in (event for event in events if can_follow(wait, event) and can_run(event)):
+    for event in filter(can_run, events):
         # A relaxed poll is often followed by one acquiring load of its flag.
         orders = event.effect is Effect.FENCE or (is_watched(event) and same_place(step, step.trace, event))
-        if orders and event.order and event.order.acquires and event.order.scope >= scope:
+        if orders and _has_acquire(event, scope):
             fences.append(event)
             on_success = wait.result in set(influences(c.value for c in event.conditions if c not in wait.conditions))
             if on_success or _is_held(fences, wait, wait):

@@ -106,7 +106,8 @@ class KnownCalls(Expressions):
         type_ = address.origin.type.target or UNKNOWN if owner else address.type.target or UNKNOWN
         result = self.new(Op.LOAD, [address], type_, syntax, Symbol(syntax.compact, [name]))
         effect = Effect.LOAD if "load" in name or order.blocks else Effect.STORE if "store" in name else Effect.ATOMIC
-        self.emit(effect, syntax, address, order).result = result
+        stored = values[0 if owner else 1 :] if effect is Effect.STORE else []
+        self.emit(effect, syntax, address, order).result = next(iter(stored), result)
         return result
 
     def _intrinsic_method(self, name: str, values: list[Value], owner: Value, syntax: Syntax) -> Value | None:
@@ -144,11 +145,13 @@ class KnownCalls(Expressions):
         result = self.new(Op.CALL, values, UNSIGNED, syntax, Symbol(syntax.compact, ["asm"]))
         for effect, order, operand in intrinsics.instructions(syntax["assembly_code"]):
             if operand is None:
-                self.emit(effect, syntax, None, order)
+                self.emit(effect, syntax, result if effect is Effect.BARRIER else None, order)
             elif 0 <= operand - len(outputs) < len(values):
                 address = values[operand - len(outputs)]
                 result = self.new(Op.LOAD, [address], UNKNOWN, syntax, Symbol(syntax.compact, []))
-                self.emit(effect, syntax, address, order).result = result
+                is_lone_store = effect is Effect.STORE and order is not None and len(values) == 2
+                stored = values[1 - values.index(address)] if is_lone_store else result
+                self.emit(effect, syntax, address, order).result = stored
         for output in outputs:
             if isinstance(place := self.place(output), Place) and place.variable:
                 self.write(place, result, syntax)

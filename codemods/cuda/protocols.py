@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import takewhile
+from operator import eq, ge, gt, le, lt, ne
 
 from codemods.core.ordering import Scope
 from codemods.cuda import barriers
@@ -25,11 +26,12 @@ from codemods.cuda.steps import (
     touches_global,
 )
 from codemods.cuda.types import Kind
-from codemods.cuda.values import Effect, Event, Op, Trace, Value, ancestors
+from codemods.cuda.values import Effect, Event, Op, Trace, Value, ancestors, roots
 
 __all__ = ["Protocol", "Step", "find_protocols", "protocols_of", "spin_waits"]
 
 _COPYING = (Op.READ, Op.ASSIGN, Op.MERGE, Op.ADDRESS, Op.CAST)
+_COMPARISONS = {"==": eq, "!=": ne, "<": lt, "<=": le, ">": gt, ">=": ge}
 _COUNTS = re.compile(r"(?i)add|inc|sub|dec")
 
 
@@ -133,12 +135,15 @@ def find_protocols(traces: Sequence[Trace], single_warps: Collection[Trace] = ()
                 yield judged([*_without_bystanders(signals, wait), wait], single_warps)
 
 
-def _can_signal(event: Event, poll: Event) -> bool:
-    return event.effect is not Effect.LOAD and not (_is_reset(event, poll) or _is_peek(event) or _moves_a_vector(event))
+def _can_signal(event: Event, trace: Trace, poll: Event) -> bool:
+    if event.effect is Effect.LOAD or _is_peek(event) or _moves_a_vector(event):
+        return False
+    is_reset = _clears(event, trace) and poll.effect is not Effect.ATOMIC and not _ends_at_zero(poll)
+    return not is_reset
 
 
 def _signals(wait: Step, trace: Trace, updates: Sequence[Event]) -> list[Step]:
-    found = (event for event in updates if _can_signal(event, wait.event) and same_place(wait, trace, event))
+    found = (event for event in updates if _can_signal(event, trace, wait.event) and same_place(wait, trace, event))
     return [Step(trace, event, signals=True, waits=False) for event in found]
 
 
@@ -150,15 +155,20 @@ def _signals_to_a_peer(wait: Step, updates: Sequence[Event], polls: Sequence[Eve
     raised = [
         Step(trace, event, signals=True, waits=False)
         for event in updates
-        if _can_signal(event, wait.event) and _raises_a_flag(event)
-        if is_for_a_peer(event) or is_for_a_peer(wait.event)
+        if _can_signal(event, trace, wait.event) and _raises_a_flag(event)
+        if _may_be_a_peer_s_copy(event, wait.event)
         if event.effect is Effect.STORE or event.result not in used
         if not any(same_place(other, trace, event) for other in waits)
     ]
     flags = {root for step in (wait, *raised) for root in location(step.event).roots}
 
     def is_data(event: Event) -> bool:
-        return is_payload(event) and flags.isdisjoint(location(event).roots)
+        if not is_payload(event):
+            return False
+        place = location(event)
+        # One allocation often holds a struct of flags, and the data behind it.
+        is_behind_flags = event.order is None and bool(location(wait.event).members) and not place.members
+        return is_behind_flags or flags.isdisjoint(place.roots)
 
     # In a barrier between GPUs, a wait goes with the signal just before it.
     recent = set(takewhile(lambda event: not (is_data(event) and event.effect is Effect.STORE), before(wait)))
@@ -167,6 +177,16 @@ def _signals_to_a_peer(wait: Step, updates: Sequence[Event], polls: Sequence[Eve
     if not any(is_data(event) and event.effect is Effect.LOAD for event in after(wait)):
         return []
     return [s for s in signals if any(is_data(event) and event.effect is not Effect.LOAD for event in before(s))]
+
+
+def _may_be_a_peer_s_copy(signal: Event, poll: Event) -> bool:
+    own, other = location(poll), location(signal)
+    if own.is_another_member(other):
+        return False
+    assert signal.value is not None
+    is_from_a_table = any(root.op is Op.LOAD for root in roots(signal.value))
+    is_same_member = bool(own.members) and own.members == other.members
+    return is_for_a_peer(signal) or is_for_a_peer(poll) or (is_from_a_table and is_same_member)
 
 
 def _raises_a_flag(event: Event) -> bool:
@@ -194,9 +214,27 @@ def _is_one_warp(kernel: Kernel) -> bool:
     return max(blocks, default=math.inf) <= barriers.WARP_SIZE
 
 
-def _is_reset(event: Event, poll: Event) -> bool:
-    cleared = (event.result and event.result.number == 0) or re.search(r"Exch\(.*,0u?\)$", event.syntax.compact)
-    return bool(cleared) and poll.effect is not Effect.ATOMIC
+def _clears(event: Event, trace: Trace) -> bool:
+    if event.effect is Effect.STORE:
+        return event.result is not None and event.result.number == 0
+    arguments = event.syntax.get("arguments")
+    if not (arguments and event.result and "atomicExch" in event.syntax["function"].text):
+        return False
+    earlier = reversed(trace.values[: trace.values.index(event.result)])
+    return next((value.number for value in earlier if value.syntax == arguments.children[-1]), None) == 0
+
+
+def _ends_at_zero(poll: Event) -> bool:
+    """Whether a zero ends the wait, or may."""
+    if poll.order and poll.order.blocks:
+        return True
+    if (condition := poll.loops[-1].condition) is None:
+        return False
+    test = condition.origin
+    if test.op is not Op.COMPARE:
+        return test.op in (Op.LOAD, Op.MERGE, Op.CARRY)
+    bound = test.args[1].number
+    return bound is not None and not _COMPARISONS[test.data](0, bound)
 
 
 def _is_peek(event: Event) -> bool:

@@ -115,11 +115,13 @@ def _require_reached(step: Step, traces: Iterable[Trace]) -> None:
 
 
 def _confidence(protocol: Protocol) -> Confidence | None:
-    """The last block of a ticket seldom holds the others' data in its cache, so a fence before it mostly suffices."""
     lacking = {word for step in protocol.steps for word in step.lacks}
     if not lacking:
         return None
-    return Confidence.POSSIBLE if protocol.is_ticket and lacking == {Lack.ACQUIRE} else Confidence.LIKELY
+    # The last block of a ticket seldom holds the others' data in its cache, so a fence before it mostly suffices.
+    is_fenced_ticket = protocol.is_ticket and lacking == {Lack.ACQUIRE}
+    # Where no data changes hands, a load would have to see a store that waits for the loading block's own signal.
+    return Confidence.POSSIBLE if is_fenced_ticket or not protocol.hands_over else Confidence.LIKELY
 
 
 def _finding(sources: Sources, step: Step, protocol: Protocol) -> Finding:
@@ -132,6 +134,8 @@ def _finding(sources: Sources, step: Step, protocol: Protocol) -> Finding:
     order = step.event.order
     if step.narrow:
         why = "has a scope that leaves out the block on the other side, so it orders nothing for that block"
+    elif order and order.acquires and step.skippable and Lack.ACQUIRE in step.lacks:
+        why = "is skipped with no acquire when the load before its loop sees the signal, so what follows can be stale"
     elif order and ((Lack.RELEASE in step.lacks and order.releases) or (Lack.ACQUIRE in step.lacks and order.acquires)):
         why = "orders only this GPU's accesses, though its flag is shared with another"
     elif Lack.RELEASE in step.lacks:
@@ -179,7 +183,7 @@ def _ordered(sources: Sources, step: Step, protocol: Protocol) -> list[Edit]:
         blocks = step.event.order and step.event.order.blocks
         if blocks and statement.kind != "expression_statement":
             raise NoFix("there is no place for a fence after it")
-        if blocks or (statement.kind == "expression_statement" and _is_fallback(step)):
+        if blocks or (statement.kind == "expression_statement" and _is_fallback(step) and not step.skippable):
             return spelling.add_statements(sources, statement, [], fence)
         return _after_wait(sources, step, fence)
     first, last = (fence * (lack in order) for lack in (Lack.RELEASE, Lack.ACQUIRE))
@@ -231,7 +235,7 @@ def _statement(syntax: Syntax) -> Syntax:
 def _strengthened(sources: Sources, step: Step, lacks: set[Lack], system: bool) -> Edit | None:
     """The access itself with a stronger order, where it can say one."""
     order = step.event.order
-    if order is None or order.spelling is None or order.spelling.span is None:
+    if step.skippable or order is None or order.spelling is None or order.spelling.span is None:
         return None
     if system and order.scope is not Scope.SYSTEM and not step.narrow:
         return None

@@ -1,15 +1,19 @@
 """The accesses of a protocol: where each points, and what can run before and after it."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from weakref import WeakKeyDictionary
 
 from codemods.core.ordering import Lack, Scope
-from codemods.cuda.dependence import decided
+from codemods.cuda.defaults import settled
+from codemods.cuda.syntax import Syntax
 from codemods.cuda.values import Condition, Effect, Event, Op, Symbol, Trace, Value, ancestors, is_global, roots
 
 _ACCESSES = (Effect.LOAD, Effect.STORE, Effect.ATOMIC)
 _ANOTHER_GPU = re.compile(r"(?i)peer|remote")
+_EVENTS: WeakKeyDictionary[Trace, list[Event]] = WeakKeyDictionary()
 
 
 @dataclass(eq=False)
@@ -36,6 +40,8 @@ class Step:
     """Whether those others are shown to be of the warp that signals."""
     waiter: Condition | None = None
     """The test that picks the threads which wait, where others go on to read with no barrier."""
+    skippable: bool = False
+    """Whether a relaxed load before the loop can end the wait, so that the poll's own order is not enough."""
 
 
 @dataclass(eq=False)
@@ -43,6 +49,8 @@ class Protocol:
     steps: list[Step]
     scope: Scope
     """What a release and an acquire have to reach."""
+    hands_over: bool
+    """False where the waiter only overwrites what the others have read."""
 
     @property
     def system(self) -> bool:
@@ -59,7 +67,7 @@ def is_watched(event: Event) -> bool:
 
 def can_run(event: Event) -> bool:
     """False in an arm that a template's argument turns off."""
-    return all(decided(condition.value) in (None, condition.holds) for condition in event.conditions)
+    return all(settled(condition.value) in (None, condition.holds) for condition in event.conditions)
 
 
 def scope_of(event: Event) -> Scope:
@@ -83,6 +91,13 @@ class Location:
     fixed: tuple[object, ...]
     """The others: numbers and members."""
 
+    @property
+    def members(self) -> set[str]:
+        return {part for part in self.fixed if isinstance(part, str)}
+
+    def is_another_member(self, other: "Location") -> bool:
+        return not (self.members <= other.members or other.members <= self.members)
+
 
 def location(event: Event) -> Location:
     assert event.value is not None
@@ -99,12 +114,14 @@ def location(event: Event) -> Location:
 
 def _lie_apart(first: Location, second: Location) -> bool:
     """Whether two offsets from one pointer are different words. `flags[i]` may be `flags[5]`."""
-    settled, moving = sorted((first, second), key=lambda place: len(place.moved_by))
-    if _summed(settled.fixed) == _summed(moving.fixed) or not settled.moved_by <= moving.moved_by:
+    if first.is_another_member(second):
+        return True
+    still, moving = sorted((first, second), key=lambda place: len(place.moved_by))
+    if _summed(still.fixed) == _summed(moving.fixed) or not still.moved_by <= moving.moved_by:
         return False
-    extra = set(settled.fixed) - set(moving.fixed)
-    is_an_element = set(moving.fixed) < set(settled.fixed) and all(isinstance(part, int) for part in extra)
-    return not (is_an_element and settled.moved_by < moving.moved_by)
+    extra = set(still.fixed) - set(moving.fixed)
+    is_an_element = set(moving.fixed) < set(still.fixed) and all(isinstance(part, int) for part in extra)
+    return not (is_an_element and still.moved_by < moving.moved_by)
 
 
 def _summed(parts: Sequence[object]) -> Sequence[object]:
@@ -137,12 +154,42 @@ def can_follow(first: Event, second: Event) -> bool:
     return all(groups.get(branch.group, branch) == branch for branch in second.syntax.branches)
 
 
+def _with_unread_fences(trace: Trace) -> list[Event]:
+    """A large kernel has each call read only a few times. Its later visits pass the same fences and barriers."""
+    if trace not in _EVENTS:
+        inside: dict[Syntax, dict[Syntax, Event]] = defaultdict(dict)
+        for event in (event for event in trace.events if event.effect in (Effect.FENCE, Effect.BARRIER)):
+            for call in _calls_that_always_reach(event):
+                inside[call].setdefault(event.syntax, event)
+        events = _EVENTS[trace] = []
+        for event in trace.events:
+            passed = inside[event.syntax].values() if event.effect is Effect.UNKNOWN_CALL else ()
+            calls = (*event.calls, event.syntax)
+            events += (
+                event,
+                *(replace(e, conditions=event.conditions, loops=event.loops, calls=calls) for e in passed),
+            )
+    return _EVENTS[trace]
+
+
+def _calls_that_always_reach(event: Event) -> Iterator[Syntax]:
+    for call, inner in zip(event.calls[::-1], (event.syntax, *event.calls[::-1]), strict=False):
+        helper = next((h for h in inner.ancestors() if h.kind in ("function_definition", "lambda_expression")), None)
+        if helper is None or any(helper.holds(condition.statement) for condition in event.conditions):
+            return
+        yield call
+
+
 def before(step: Step) -> list[Event]:
     """Latest first."""
-    events = step.trace.events[: step.trace.events.index(step.event)]
-    return [event for event in reversed(events) if can_follow(event, step.event) and can_run(event)]
+    events = _with_unread_fences(step.trace)
+    return [e for e in reversed(events[: events.index(step.event)]) if can_follow(e, step.event) and can_run(e)]
+
+
+def following(step: Step) -> list[Event]:
+    events = _with_unread_fences(step.trace)
+    return [event for event in events[events.index(step.event) + 1 :] if can_follow(step.event, event)]
 
 
 def after(step: Step) -> list[Event]:
-    events = step.trace.events[step.trace.events.index(step.event) + 1 :]
-    return list(step.guarded) or [event for event in events if can_follow(step.event, event)]
+    return list(step.guarded) or following(step)
