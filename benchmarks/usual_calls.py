@@ -131,9 +131,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folders", nargs=2)
     parser.add_argument("--places", type=float, nargs="+", default=_PLACES, help="fractions of each list of configs")
+    parser.add_argument("--only", default="", help="the functions whose names start so")
     arguments = parser.parse_args()
     os.environ["TRITON_DISABLE_LINE_INFO"] = "1"
-    jobs, found = [(name, arguments.folders, place) for place in arguments.places for name in USUAL], []
+    names = [name for name in USUAL if name.startswith(arguments.only)]
+    jobs, found = [(name, arguments.folders, place) for place in arguments.places for name in names], []
     with multiprocessing.get_context("spawn").Pool(maxtasksperchild=1) as pool, contextlib.suppress(KeyboardInterrupt):
         for own in pool.imap_unordered(attempt, jobs):
             found += own

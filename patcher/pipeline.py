@@ -137,7 +137,7 @@ class _Stage:
             # Only a rejection is about the candidate. Whatever else stopped one stops the next of its form too.
             if any(o.candidate.is_gated == candidate.is_gated and _is_undecided(o.evidence) for o in tried):
                 continue
-            # In C++ a 64-bit loop counter is in both arms of a gate, so that has to be shown to be free too.
+            # In C++ a type that reaches a helper may be wide in both arms of a gate.
             has_budget = len(candidates) > 1 and (not candidate.is_gated or is_cpp(patch.kernels[0].path))
             tried.append(self._outcome(checker, patch, candidate, has_budget))
             if not tried[-1].held_back and not (has_budget and tried[-1].evidence.too_slow):
@@ -159,8 +159,10 @@ class _Stage:
             return read
         evidence = weakest(list(self._evidence(checker, patch, candidate, has_budget)))
         bar = checker.bar_for(self.project, patch.kernels[0].path)
-        if candidate.is_gated and evidence.same_code and checker.policy.bar is None:
-            bar = min(bar, Verdict.COMPILED)  # It cannot harm an input that worked.
+        # Neither a narrow arm with the original's code nor a stronger order can harm an input that worked.
+        is_harmless = (candidate.is_gated and evidence.same_code) or RULES[patch.rule].cures_race
+        if is_harmless and checker.policy.bar is None:
+            bar = min(bar, Verdict.COMPILED)
         return Outcome(patch, candidate, evidence, shortfall(evidence, bar))
 
     def _evidence(

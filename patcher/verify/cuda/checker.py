@@ -1,6 +1,7 @@
 """From a changed CUDA or HIP kernel to its evidence: compile both versions, then run them on made-up launches."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -22,6 +23,7 @@ from patcher.verify.verdicts import Evidence, Verdict
 _MAX_INSTANTIATIONS = 4
 _NARROW = {"false", "int", "unsigned int"}
 """The template arguments of a gate's arm for small inputs."""
+_WIDE_DIVISION = re.compile(r"\b(?:div|rem)\.[su]64\b")
 _SAME_CODE = "it compiles to the original's machine code"
 
 
@@ -63,11 +65,21 @@ class Check:
 
         return bool(originals) and all(map(is_kept, originals))
 
+    def _divides_wider(self, pair: Pair) -> bool:
+        """A 64-bit division is a subroutine. Short of timing, it is the surest sign of a slower kernel."""
+        sides = ((pair.original, self.change.original), (pair.patched, self.change.patched))
+        before, after = (
+            min((len(_WIDE_DIVISION.findall(entry.code)) for entry in instantiations(build.ptx, kernel)), default=0)
+            for build, kernel in sides
+        )
+        return after > before
+
     def _on_gpu(self, pair: Pair, budget: float) -> Evidence:
         if pair.unit.hip:
             return Evidence(Verdict.COMPILED, f"HIP is compiled, for {' and '.join(HIP_TARGETS)}, but not run")
         if self.machine.arch is None:
-            return Evidence(Verdict.COMPILED, "there is no NVIDIA GPU")
+            too_slow = budget < math.inf and self._divides_wider(pair)
+            return Evidence(Verdict.COMPILED, "there is no NVIDIA GPU", too_slow=too_slow)
         coded = {line for entry in instantiations(pair.patched.ptx, self.change.patched) for line in entry.lines}
         lines = [line for line in self.change.lines if line in coded]
         best, unrun, jobs, reason = None, set(lines), 0, "no launch of it was found"

@@ -75,7 +75,10 @@ class _Checks:
             self.progress.stage("running the patch", RUN_SECONDS, blames_patch=True)
             got = memory.run(self.patched, call, reference.initial)
             if wrong := reference.differences(got):
-                raise Rejected(f"it changes the results in {reference.described(got, wrong)}")
+                difference = reference.described(got, wrong)
+                if call in trial.others and reference.may_be_rounding(got, wrong):
+                    raise Inconclusive(f"its form for long grids differs, as rounding would, in {difference}")
+                raise Rejected(f"it changes the results in {difference}")
         for remark in reference.remarks():
             self.progress.remark(remark)
         if trial.recording:

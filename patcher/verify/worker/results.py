@@ -47,6 +47,10 @@ class Reference:
                 found.append(name)
         return found
 
+    def may_be_rounding(self, got: Contents, names: Iterable[str]) -> bool:
+        """Other machine code may add in another order. A wrong index, on random data, is off by far more."""
+        return all(_distance(got[name], self.expected[name]) < _MAX_NOISE for name in names)
+
     def described(self, got: Contents, names: Iterable[str]) -> str:
         """Each buffer, with how many of its elements differ."""
         counts = {name: int((_bits(got[name]) != _bits(self.expected[name])).sum()) for name in names}

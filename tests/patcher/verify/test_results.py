@@ -42,6 +42,14 @@ def test_an_original_that_differs_from_itself_earns_a_tolerance_of_that_size():
     assert differences(drifting(1e-4), lambda x, out: x * 1.01) == ["out"]
 
 
+@pytest.mark.parametrize(("patched", "is_slight"), [(lambda x, out: x * 1.01, True), (lambda x, out: x.roll(1), False)])
+def test_rounding_is_told_from_a_wrong_index(patched, is_slight):
+    memory = allocate(Trial({"x": Buffer("float32", 64), "out": Buffer("float32", 64)}, CALL, CALL), "cpu")
+    reference = Reference(memory, kernel(lambda x, out: x), CALL)
+    got = memory.run(kernel(patched), CALL, reference.initial)
+    assert reference.may_be_rounding(got, reference.differences(got)) is is_slight
+
+
 def test_a_racy_original_is_no_reference():
     with pytest.raises(Inconclusive, match="change from run to run"):
         differences(drifting(1), lambda x, out: x * 1.5)
