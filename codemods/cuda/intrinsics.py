@@ -13,6 +13,9 @@ ATOMIC = re.compile(
     r"|__(?:hip_|nv_|scoped_|opencl_)?atomic_(?:fetch_\w+|\w+_fetch|exchange\w*|compare_exchange\w*|load\w*|store\w*|add)"
 )
 ATOMIC_METHOD = re.compile(r"fetch_\w+|exchange|compare_exchange_\w+|load|store|wait")
+ATOMIC_TYPE = re.compile(r"(?:::)?cuda::(?:std::)?atomic<.*>")
+HOST_ALLOCATORS = r"(?:cuda|hip)(?:HostAlloc|HostMalloc|MallocHost|HostGetDevicePointer|MallocManaged)"
+ALLOCATORS = re.compile(rf"(?:cuda|hip)Malloc(?:Async)?|{HOST_ALLOCATORS}")
 LOADS = re.compile(r"__ld(?:g|cg|ca|cs|lu|cv)|__builtin_nontemporal_load")
 STORES = re.compile(r"__st(?:wb|cg|cs|wt)")
 UNCACHED = frozenset({"__ldcv", "__stwt"})
@@ -147,7 +150,7 @@ def _call_scope(name: str, arguments: Sequence[tuple[Value, Syntax]], owner: str
 
 
 def call_order(name: str, call: Syntax, values: Sequence[Value], owner: str | None = None) -> Order:
-    """`owner` is the type of the `atomic_ref` whose method this is. Its defaults are the strongest there are."""
+    """`owner` is the type of the `atomic` or `atomic_ref` whose method this is. Its defaults are the strongest."""
     arguments = list(zip(values, call["arguments"].children, strict=False))
     scope = _call_scope(name, arguments, owner)
     if owner is None and name[0] != "_" and ATOMIC.fullmatch(name):

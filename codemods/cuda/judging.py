@@ -8,6 +8,7 @@ from codemods.core.ordering import Lack, Scope
 from codemods.cuda import barriers
 from codemods.cuda.dependence import influences, is_variable, thread_axes
 from codemods.cuda.steps import (
+    Location,
     Protocol,
     Step,
     after,
@@ -17,6 +18,7 @@ from codemods.cuda.steps import (
     is_for_a_peer,
     is_payload,
     is_watched,
+    last_trips,
     location,
     same_place,
     scope_of,
@@ -51,6 +53,7 @@ def judged(steps: list[Step], single_warps: Collection[Trace]) -> Protocol:
         step.narrow = scope_of(step.event) < min(scope, Scope.DEVICE)
         if step.signals:
             _judge_signal(step, scope, overwrites, step.trace in single_warps)
+            _judge_next_trip(step, [wait for wait in steps if not wait.signals], scope, step.trace in single_warps)
         step.skippable = not step.signals and _is_skippable(step, scope)
         if step.waits and not _acquires(step, scope):
             step.lacks.add(Lack.ACQUIRE)
@@ -99,17 +102,37 @@ def _judge_signal(step: Step, scope: Scope, overwrites: bool, is_one_warp: bool)
     writes = (e for e in earlier if is_payload(e) and e.effect is not Effect.LOAD)
     # A tree of tickets clears each count for the next launch.
     plain = {e for e in earlier if e.order is None and not (step.guarded and e.result and e.result.number == 0)}
-    payload = [e for e in writes if e in plain or place.isdisjoint(location(e).roots)]
+    polled = [members for poll in step.polls if (members := location(poll).members)]
+
+    def is_a_flag(write: Location) -> bool:
+        return not place.isdisjoint(write.roots) or write.members in polled
+
+    payload = [e for e in writes if e in plain or not is_a_flag(location(e))]
     last = next(iter(payload), None) or next((event for event in earlier if overwrites and is_payload(event)), None)
     if last is None:
         return
-    is_release = signal.order and signal.order.releases and (step.narrow or signal.order.scope >= scope)
-    if not (is_release or all(_is_released(access, signal, earlier, scope) for access in payload or [last])):
-        step.lacks.add(Lack.RELEASE)
+    _judge_release(step, payload or [last], earlier, scope)
     # An atomic whose result decides on the signal, such as a ticket, is over before any thread signals.
     deciding = set(influences(condition.value for condition in signal.conditions))
     pending = [write for write in payload if write.effect is not Effect.ATOMIC or write.result not in deciding]
     _judge_writers(step, pending, earlier, is_one_warp)
+
+
+def _judge_next_trip(step: Step, waits: Sequence[Step], scope: Scope, is_one_warp: bool) -> None:
+    """A signal at the top of a loop tells of the last trip's writes, if the trip has none before it."""
+    for earlier in last_trips(step):
+        writes = [e for e in earlier if e.effect is Effect.STORE and e.order is None and touches_global(e)]
+        if set(writes).isdisjoint(before(step)):
+            payload = [write for write in writes if any(_reads(wait, write, step.trace) for wait in waits)]
+            _judge_release(step, payload, earlier, scope)
+            _judge_writers(step, payload, earlier, is_one_warp)
+
+
+def _judge_release(step: Step, accesses: Sequence[Event], earlier: Sequence[Event], scope: Scope) -> None:
+    order = step.event.order
+    is_release = order and order.releases and (step.narrow or order.scope >= scope)
+    if not (is_release or all(_is_released(access, step.event, earlier, scope) for access in accesses)):
+        step.lacks.add(Lack.RELEASE)
 
 
 def _is_released(access: Event, signal: Event, earlier: Sequence[Event], scope: Scope) -> bool:
@@ -157,7 +180,7 @@ def _uses_mbarriers(trace: Trace) -> bool:
 
 def _judge_writers(step: Step, writes: Sequence[Event], earlier: Sequence[Event], is_one_warp: bool) -> None:
     """A barrier has to lie between the signal and each write of a thread that does not signal. Latest come first."""
-    signal, uncovered, in_warp = step.event, list[Event](), True
+    signal, uncovered, in_warp = step.event, list(step.uncovered), step.in_warp or not step.uncovered
     for write in writes:
         between = earlier[: earlier.index(write)]
         if _is_held(barriers.after_writes(between), signal, write):

@@ -1,13 +1,15 @@
 """Reading intrinsics, tensor queries and inline assembly by what they do."""
 
 import re
+from collections.abc import Sequence
 
 from codemods.cuda import intrinsics, types
+from codemods.cuda.declarations import Declared
 from codemods.cuda.expressions import Expressions
 from codemods.cuda.state import Place
 from codemods.cuda.syntax import Syntax
 from codemods.cuda.types import INT64, UNKNOWN, UNSIGNED, Kind, common, pointer_to
-from codemods.cuda.values import PASSING, Condition, Effect, Op, Order, Symbol, Value, ancestors
+from codemods.cuda.values import PASSING, Condition, Effect, Op, Order, Symbol, Value, Variable, ancestors
 
 _TENSOR_QUERIES = re.compile(r"size|sizes|shape|stride|strides|numel|dim|ndim|element_size|nbytes|itemsize")
 _ORDERINGS = {"LT": "<", "LE": "<=", "GT": ">", "GE": ">="}
@@ -34,6 +36,8 @@ class KnownCalls(Expressions):
             return self.number(2 ** (type_.bits - type_.signed) - 1, syntax) if type_.kind is Kind.INTEGER else None
         if not values:
             return None
+        if intrinsics.ALLOCATORS.fullmatch(name):
+            self._allocate(values[0], syntax)
         if name in ("multiply_integers", ACCUMULATE) and not self.on_device:
             return self._product(name, values, syntax)
         if intrinsics.POWER_OF_TWO.fullmatch(name):
@@ -110,12 +114,42 @@ class KnownCalls(Expressions):
         self.emit(effect, syntax, address, order).result = next(iter(stored), result)
         return result
 
+    def _atomic_object(self, name: str, values: list[Value], owner: Value, syntax: Syntax) -> Value | None:
+        """A method of a `cuda::atomic`, whose scope only its declaration tells."""
+        named = re.findall(r"\w+", re.sub(r"\[.*?\]", "", syntax["function"]["argument"].text))[-1]
+        variable = self.frame.names.get(named)
+        declared = owner.type.declared or (variable.declared if isinstance(variable, Variable) else None)
+        spelled = self._atomic_type([declared] if declared else self.types.lookup(named, syntax))
+        if spelled is None or not (owner.type.is_pointer or owner.op is Op.LOAD):
+            return None
+        if owner.type.is_pointer:
+            return self._atomic(name, owner, values, spelled, syntax)
+        # Naming the object is no load of it.
+        self.trace.events[:] = [event for event in self.trace.events if event.result is not owner]
+        return self._atomic(name, owner.args[0], values, spelled, syntax)
+
+    def _atomic_type(self, found: Sequence[object]) -> str | None:
+        """As the first of these declarations spells it, or its alias does."""
+        first = next((item for item in found if isinstance(item, Declared)), None)
+        if first is None or (type_ := first.declaration.get("type")) is None:
+            return None
+        aliases = (item for item in self.types.lookup(type_.last_name.text, type_) if isinstance(item, Declared))
+        spellings = [type_, *filter(None, (alias.declaration.get("type") for alias in aliases))]
+        return next((s.compact for s in spellings if intrinsics.ATOMIC_TYPE.fullmatch(s.compact)), None)
+
+    def _allocate(self, handed: Value, syntax: Syntax) -> None:
+        """`(void**)&buffer` hides from the reading of out-parameters which variable is set."""
+        if handed.op is Op.CAST and handed.origin.op is Op.ADDRESS and (variable := handed.origin.data).type.is_pointer:
+            self.assign(variable, self.symbol(syntax.compact, variable.name, variable.type, None), None)
+
     def _intrinsic_method(self, name: str, values: list[Value], owner: Value, syntax: Syntax) -> Value | None:
         kinds = (v.type.name for v in ancestors([owner], lambda v: v.args[:1] if v.op is not Op.LOAD else ()))
         if intrinsics.ATOMIC_METHOD.fullmatch(name) and (
             spelled := next((k for k in kinds if "atomic_ref" in k), None)
         ):
             return self._atomic(name, owner, values, spelled, syntax)
+        if self.on_device and owner.type.pointee.name == "atomic" and intrinsics.ATOMIC_METHOD.fullmatch(name):
+            return self._atomic_object(name, values, owner, syntax)
         group = owner.origin.data.names[0] if owner.origin.op is Op.CALL else ""
         if self.on_device and name in ("thread_rank", "size", "num_threads") and group.startswith("this_"):
             inner, outer = ("threadIdx", "blockIdx") if name == "thread_rank" else ("blockDim", "gridDim")

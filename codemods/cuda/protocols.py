@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import takewhile
 from operator import eq, ge, gt, le, lt, ne
 
@@ -132,6 +133,7 @@ def find_protocols(traces: Sequence[Trace], single_warps: Collection[Trace] = ()
                 or _signals_to_a_peer(wait, updates[trace], polls[trace])
             )
             if signals := [signal for signal in signals if _crosses_blocks(signal, wait)]:
+                signals = [replace(signal, polls=polls[signal.trace]) for signal in signals]
                 yield judged([*_without_bystanders(signals, wait), wait], single_warps)
 
 

@@ -17,8 +17,9 @@ from codemods.cuda.macros import Span
 from codemods.cuda.protocols import Protocol, Step, protocols_of
 from codemods.cuda.sources import Sources
 from codemods.cuda.spelling import span_of
+from codemods.cuda.steps import location
 from codemods.cuda.syntax import Syntax
-from codemods.cuda.values import Condition, Effect, Op, Trace, roots
+from codemods.cuda.values import Condition, Effect, Op, Symbol, Trace, roots
 from codemods.findings import Confidence, Finding
 from codemods.groups import grouped
 from codemods.messages import shortened
@@ -39,6 +40,7 @@ _WIDER = {
     **dict.fromkeys(("WRKGRP", "BLOCK", "CLUSTER"), ("DEVICE", "SYSTEM")),
     "_block": ("", "_system"),
 }
+_HOST_MEMORY = re.compile(rf"\b{intrinsics.HOST_ALLOCATORS}\s*\([^,;&]*&\s*(\w+)")
 _FROM_VOLTA = re.compile(r"__CUDA_ARCH__\s*>=\s*(?:[7-9]\d\d|\d{4})")
 
 
@@ -204,7 +206,15 @@ def _may_reach_a_peer(protocol: Protocol) -> bool:
     """A fence for the system on either side, or a flag from a table of pointers, is how GPUs signal one another."""
     fences = (e.order for step in protocol.steps for e in step.trace.events if e.effect is Effect.FENCE and e.order)
     flags = (root for step in protocol.steps if step.event.value for root in roots(step.event.value))
-    return protocol.system or any(o.scope is Scope.SYSTEM for o in fences) or any(flag.op is Op.LOAD for flag in flags)
+    if protocol.system or any(map(_is_in_host_memory, protocol.steps)):
+        return True
+    return any(order.scope is Scope.SYSTEM for order in fences) or any(flag.op is Op.LOAD for flag in flags)
+
+
+def _is_in_host_memory(step: Step) -> bool:
+    """Whether the kernel's file allocates the flag where the host can watch it too."""
+    names = {name for root in location(step.event).roots if isinstance(root, Symbol) for name in root.names}
+    return not names.isdisjoint(_HOST_MEMORY.findall(step.trace.function.syntax.file.bare))
 
 
 def _is_fallback(wait: Step) -> bool:

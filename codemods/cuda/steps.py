@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from codemods.core.ordering import Lack, Scope
 from codemods.cuda.defaults import settled
 from codemods.cuda.syntax import Syntax
-from codemods.cuda.values import Condition, Effect, Event, Op, Symbol, Trace, Value, ancestors, is_global, roots
+from codemods.cuda.values import Condition, Effect, Event, Loop, Op, Symbol, Trace, Value, ancestors, is_global, roots
 
 _ACCESSES = (Effect.LOAD, Effect.STORE, Effect.ATOMIC)
 _ANOTHER_GPU = re.compile(r"(?i)peer|remote")
@@ -25,6 +25,8 @@ class Step:
     signals: bool
     waits: bool
     """A ticket does both: it tells of this block's writes, and learns of all the others'."""
+    polls: Sequence[Event] = ()
+    """For a signal, all of its kernel's. What they watch are other flags, and none of its data."""
     guarded: Sequence[Event] = ()
     """For a ticket, what only the last block does."""
     lacks: set[Lack] = field(default_factory=set)
@@ -184,6 +186,21 @@ def before(step: Step) -> list[Event]:
     """Latest first."""
     events = _with_unread_fences(step.trace)
     return [e for e in reversed(events[: events.index(step.event)]) if can_follow(e, step.event) and can_run(e)]
+
+
+def last_trips(step: Step) -> Iterator[list[Event]]:
+    """For each loop around a step, what lies between it and its own run a trip before. Latest first."""
+    for loop in step.event.loops:
+        rest = [event for event in following(step) if loop in event.loops and can_run(event)]
+        exits = [set(e.conditions) for e in rest if _leaves(e, loop)]
+        staying = [event for event in rest if not any(tests <= set(event.conditions) for tests in exits)]
+        yield [*(event for event in before(step) if loop in event.loops), *reversed(staying)]
+
+
+def _leaves(event: Event, loop: Loop) -> bool:
+    if event.effect is Effect.BREAK:
+        return event.loops[-1] is loop
+    return event.effect is Effect.RETURN and loop.syntax.holds(event.syntax)
 
 
 def following(step: Step) -> list[Event]:

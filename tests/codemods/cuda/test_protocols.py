@@ -89,7 +89,57 @@ def until_zero(release="", acquire=""):
     return flag_kernel(f"{release}*flag = 0;", f"while (*flag != 0) {{}}{acquire}", flag=VOLATILE)
 
 
+def by_object(flag, parameter, store, load, above=""):
+    return flag_kernel(f"{flag}store(1{store});", f"while ({flag}load({load}) == 0) {{}}", above, parameter)
+
+
+def in_trips(top="", release="", bottom=""):
+    """The first block signals each trip's data at the top of the next."""
+    trip = f"{top}if ({FIRST}) {{\n      {release}atomicExch(flag, i);\n    }}\n    {STORE}\n{bottom}"
+    producer = f"  for (int i = 0; i < 4; ++i) {{\n    {trip}  }}\n"
+    return kernel(f"if (blockIdx.x == 0) {{\n{producer}}} else {{\n  {WAIT}\n  {FENCE}\n  out[0] = data[1];\n}}")
+
+
+def allocated_by(allocator, fence=""):
+    body = (
+        f"if (blockIdx.x == 0) {{\n  data[0] = 1;\n{fence}  {SIGNAL}\n  return;\n}}\n{WAIT}\n{FENCE}\nout[0] = data[0];"
+    )
+    launch = f"int* ready;\n  {allocator};\n  kernel<<<2, 1>>>(out, data, ready);"
+    return kernel(body) + f"void run(int* out, int* data, int* host) {{\n  {launch}\n}}\n"
+
+
+ATOMIC = "cuda::atomic<int, cuda::thread_scope_device>"
+OBJECTS = {
+    "a pointer": ("flag->", f"{ATOMIC}* flag", ""),
+    "an element": ("flag[1].", f"{ATOMIC}* flag", ""),
+    "a field": ("flag->ready.", "State* flag", f"struct State {{ int size; {ATOMIC} ready; }};"),
+    "an alias": ("flag->", "Flag* flag", f"using Flag = {ATOMIC};"),
+    "a global": ("ready.", "int* flag", f"__device__ {ATOMIC} ready;"),
+}
+ALLOCATORS = {
+    "device": ("cudaMalloc(&ready, 4)", FENCE),
+    "device, through a cast": ("cudaMalloc((void**)&ready, 4)", FENCE),
+    "managed": ("cudaMallocManaged(&ready, 4)", SYSTEM),
+    "pinned": ("cudaHostAlloc((void**)&ready, 4, cudaHostAllocMapped)", SYSTEM),
+    "mapped": ("cudaHostGetDevicePointer(&ready, host, 0)", SYSTEM),
+}
+TWO_FLAGS = f"""
+struct Flags {{ volatile int full, empty; }};
+__global__ void kernel(Flags* own, Flags* next, int* data, int* out) {{
+  data[0] = 1;
+  {FENCE}
+  next->full = 1;
+  own->empty = 1;
+  while (!own->full) {{}}
+  while (!own->empty) {{}}
+  {FENCE}
+  out[0] = data[1];
+}}
+"""
 LEFT_ALONE = {
+    "two flags after one fence": TWO_FLAGS,
+    "a trip that ends in a fence and a barrier": in_trips(bottom=f"    {FENCE}\n    {BLOCK}\n"),
+    "a write that leaves the loop": in_trips(bottom="    break;\n"),
     "a named barrier for the whole block": named_barrier("blockDim.x"),
     "a named barrier rounded up to warps": named_barrier("(blockDim.x + 31) / 32 * 32"),
     "a cluster's barrier in two halves": for_others(f"{STORE}\n{ARRIVE}\n{HOLD}"),
@@ -114,6 +164,7 @@ REPORTED = {
     ),
 }
 CHANGED = {
+    "the last trip's write": (in_trips(), in_trips(f"{BLOCK}\n    ", f"{FENCE}\n      ")),
     "a peer's flag with no release": (across_gpus("", SYSTEM), across_gpus(f"\n      {SYSTEM}", SYSTEM)),
     "a relaxed look before a relaxed loop": (looks_first(RELAXED), looks_first(RELAXED, f"\n{FENCE}")),
     "a relaxed look before an acquiring loop": (looks_first(ACQUIRE), looks_first(ACQUIRE, f"\n{FENCE}")),
@@ -152,3 +203,31 @@ def many_rounds(flush):
 def test_a_helper_s_fence_counts_at_more_calls_than_are_read():
     assert findings(many_rounds(FENCE), ATOMICS) == []
     assert len(findings(many_rounds(f"if (out[0]) {FENCE}"), ATOMICS)) == 12
+
+
+@each(OBJECTS)
+def test_an_atomic_object_is_strengthened(case):
+    flag, parameter, above = case
+    ordered = by_object(flag, parameter, f", {RELEASE}", ACQUIRE, above)
+    assert texts(by_object(flag, parameter, f", {RELAXED}", RELAXED, above), ATOMICS) == [ordered]
+    assert findings(by_object(flag, parameter, "", "", above), ATOMICS) == []
+
+
+def test_an_atomic_object_counts_and_waits():
+    def counted(add, wait):
+        return flag_kernel(f"flag->fetch_add(1, {add});", f"flag->wait(0, {wait});", flag=f"{ATOMIC}* flag")
+
+    assert texts(counted(RELAXED, RELAXED), ATOMICS) == [counted(RELEASE, ACQUIRE)]
+
+
+def test_an_atomic_object_of_block_scope_has_no_automatic_fix():
+    text = by_object("flag->", "cuda::atomic<int, cuda::thread_scope_block>* flag", "", "")
+    assert {finding.no_fix for finding in findings(text, ATOMICS)} == {
+        "its scope has to be widened where it is declared"
+    }
+
+
+@each(ALLOCATORS)
+def test_a_flag_in_host_memory_is_fenced_for_the_system(case):
+    allocator, fence = case
+    assert texts(allocated_by(allocator), ATOMICS) == [allocated_by(allocator, f"  {fence}\n")]
