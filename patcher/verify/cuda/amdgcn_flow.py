@@ -5,7 +5,7 @@ An access names no order there. A release is a wait for earlier writes, and an a
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from codemods.core.ordering import Scope
@@ -34,7 +34,8 @@ _FENCES = {
 }
 _ENTRY = Instruction(results=frozenset({"v0", "v1", "v2"}), inputs=frozenset({THREAD}))
 
-_Calls = Mapping[str, Sequence[tuple[str, frozenset[Line]]]]
+_Row = tuple[str, frozenset[Line]]
+_Calls = Mapping[str, Sequence[_Row]]
 
 
 def flows(assembly: str, lines: Collection[Line]) -> Iterator[Flow]:
@@ -44,7 +45,7 @@ def flows(assembly: str, lines: Collection[Line]) -> Iterator[Flow]:
     # From gfx10, stores have a counter of their own.
     drain = r"s_waitcnt_vscnt null, (?:0x)?0$" if "--gfx10" in assembly else r"s_waitcnt (?:.*vmcnt\(0\)|0$)"
     for body in (body for body in _FUNCTION.findall(assembly) if "s_endpgm" in body):
-        listing = list(_listing(body, module, calls))
+        listing = list(_settled(_listing(body, module, calls)))
         if any(not own.isdisjoint(lines) for _, own in listing):
             yield _flow(listing, drain, lines)
 
@@ -62,9 +63,9 @@ def _inlined_calls(module: Module) -> _Calls:
     return calls
 
 
-def _listing(body: str, module: Module, calls: _Calls) -> Iterator[tuple[str, frozenset[Line]]]:
+def _listing(body: str, module: Module, calls: _Calls) -> Iterator[_Row]:
     """Labels and instructions, with their lines."""
-    own, inside = frozenset[Line](), list[tuple[str, frozenset[Line]]]()
+    own, inside = frozenset[Line](), list[_Row]()
     # This comment is all that is left of a barrier in a block of one wave.
     for row in body.replace("; wave barrier", "s_barrier").splitlines():
         text = row.partition(";")[0].strip()
@@ -77,16 +78,32 @@ def _listing(body: str, module: Module, calls: _Calls) -> Iterator[tuple[str, fr
             yield text, own.union(*(lines for _, lines in inside))
 
 
-def _flow(listing: Sequence[tuple[str, frozenset[Line]]], drain: str, protocol: Collection[Line]) -> Flow:
+def _settled(listing: Iterable[_Row]) -> Iterator[_Row]:
+    """Where no threads were just masked off, a test of the mask has one outcome, and the other is no path."""
+    is_masked = False
+    for text, lines in listing:
+        if re.match(r"\.LBB|s_or_b\d+ exec", text):
+            is_masked = False
+        elif re.match(r"\w+ exec|\w+_saveexec|v_cmpx", text):
+            is_masked = True
+        if is_masked:
+            yield text, lines
+        elif not text.startswith("s_cbranch_execz"):
+            yield text.replace("s_cbranch_execnz", "s_branch"), lines
+
+
+def _flow(listing: Sequence[_Row], drain: str, protocol: Collection[Line]) -> Flow:
     instructions = [_ENTRY, Instruction()]
     labels, jumps, links = dict[str, int](), list[tuple[int, str]](), [(START, END + 1)]
+    # `__syncthreads_and` and its kin branch around their barrier where the block is one wave.
+    holding = {lines for text, lines in listing if text == "s_barrier" and len(lines) > 1}
     for text, lines in listing:
         name, *operands = text.replace(",", " ").split()
         if text.endswith(":"):
             labels[text[:-1]] = len(instructions)
         for meaning in _meanings(text, name, operands, drain):
             # A wave's threads run in step. A relaxed atomic store looks like any other, but for its line.
-            barrier = max(meaning.barrier, Barrier.WARP)
+            barrier = Barrier.BLOCK if lines in holding else max(meaning.barrier, Barrier.WARP)
             strong = meaning.strong or (meaning.writes and not lines.isdisjoint(protocol))
             index = len(instructions)
             instructions.append(replace(meaning, name=name, lines=lines, barrier=barrier, strong=strong))
@@ -99,7 +116,7 @@ def _flow(listing: Sequence[tuple[str, frozenset[Line]]], drain: str, protocol: 
 
 
 def _names(operands: Sequence[str]) -> list[str]:
-    names = []
+    names: list[str] = []
     for bank, first, last, register, number in _OPERAND.findall(" ".join(operands)):
         names += [f"{bank}{n}" for n in range(int(first), int(last) + 1)] if bank else [register or str(int(number, 0))]
     return names

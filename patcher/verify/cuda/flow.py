@@ -16,7 +16,7 @@ THREAD, LANE = "%tid", "%laneid"
 
 Edges = Mapping[int, Sequence[int]]
 Test = frozenset[str]
-"""What a condition is computed from. A compiler may compute one test twice, or negate it."""
+"""What a condition is computed from. A compiler may compute one test twice, negate it, or turn `> 0` into `>= 1`."""
 
 
 class Barrier(IntEnum):
@@ -168,7 +168,7 @@ class Flow:
         """The tests that let only some threads get to an instruction. What a poll has seen is none."""
         conditions = map(self._condition, self.deciders[index])
         return {
-            test
+            test - {"0", "1"}
             for computing, test in conditions
             if _varies(test) and not any(self[i].strong and self[i].reads for i in computing)
         }

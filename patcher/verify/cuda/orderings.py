@@ -5,6 +5,7 @@ Only the protocol's lines are given. Which accesses on them wait or signal, and 
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from codemods.core.ordering import Scope
 from patcher.verify.cuda import amdgcn_flow, ptx_flow
@@ -93,11 +94,21 @@ class _Protocol:
         flow = self.flow
         # A relaxed poll is often followed by one acquiring load of its flag, which does for a fence.
         yield from self._order(wait, "acquire", flow.after, self.data, lambda i: i.acquires)
+        # A loop with a barrier on each trip is the whole block's.
+        if wait not in flow.walk(wait, flow.after, lambda index: flow[index].barrier >= Barrier.SOME):
+            return
         reads = self._unheld(wait, flow.after, {index for index in self.data if flow[index].reads}, Barrier.SOME)
-        sent = {index for signal in self.signals for index in flow.walk(signal, flow.before, lambda _: False)}
-        written = {pointer for index in sent & self.writes for pointer in flow.pointers(index)} if reads else set()
-        if any(written & flow.pointers(read) for read in reads):
+        if any(self._sent_through & flow.pointers(read) for read in reads):
             yield "a barrier after it"
+
+    @cached_property
+    def _sent_through(self) -> set[str]:
+        """The pointers that are written through before a signal."""
+        flow = self.flow
+        earlier = set[int]().union(
+            *(flow.walk(index, flow.before, self.signals.__contains__) for index in self.signals)
+        )
+        return {pointer for index in earlier & self.writes for pointer in flow.pointers(index)}
 
     def _order(
         self, index: int, order: str, edges: Edges, others: set[int], is_fence: Callable[[Instruction], bool]

@@ -90,6 +90,8 @@ def test_amd_s_assembly_shows_the_links_that_are_missing(tmp_path, target):
     cases = [*table(in_hip, "AGENT"), *counted, *with_fences(*RELAXED["volatile"])]
     # A barrier waits for the block's writes, and that is all that a release within the GPU does.
     cases = [(parts, lacks - {"release"} if parts.get("before", BARRIER) else lacks) for parts, lacks in cases]
+    voted = "}\nint seen = 0; while (__syncthreads_and(!seen)) if (threadIdx.x == 0)\nseen = *(volatile int*)flag;"
+    cases.append(({"signal": "atomicAdd(flag, 1);", "wait": voted, "acquire": f"{FENCE} {{", "after": ""}, set()))
     release, acquire = zip(*(in_hip("release", "acquire", scope) for scope in ("AGENT", "SYSTEM")), strict=True)
     for sent, received in itertools.product((0, 1), repeat=2):
         parts = {"signal": release[sent], "wait": acquire[received], "release": "", "acquire": ""}

@@ -84,6 +84,7 @@ READERS = [
     (f'{SENT} {MEET} asm volatile("bar.sync 1, 64;" ::: "memory"); LOAD', None),
     (f"{SENT} {MEET} n = other[n + threadIdx.x]; __syncthreads(); data[n] += 1;", None),
     (f"{SENT} {MEET} other[threadIdx.x] = 1; {FIRST} other[n] = data[n];", None),
+    (f"{SENT} int i = n + threadIdx.x; if (i > 0) {{ | arrive(flag); {POLL} | fence(); }} if (i) LOAD", None),
 ]
 TICKET = f"__shared__ bool last; {SENT} {FIRST} | last = atomicAdd(flag, 1) == n; |"
 TICKETS = [
