@@ -19,6 +19,7 @@ _WHOLE_WARP = re.compile(r"__syncwarp\((?:(?:0x[fF]{8}|~0|-1)[uU]?)?\)")
 _BLOCK_INSTRUCTION = re.compile(
     r"\bbar(?:rier)?(?:\.cta)?\.sync(?:\.aligned)?\s+%?\w+\s*(?:,\s*%(?P<count>\d+)\s*)?;|\bs_barrier\b"
 )
+_COUNT = re.compile(r",\s*%?\w+\s*;")
 _CLUSTER_ARRIVAL = re.compile(r"__cluster_barrier_arrive\(|barrier\.cluster\.arrive(?![\w.]*relaxed)")
 _CLUSTER_WAIT = re.compile(r"__cluster_barrier_wait\(|barrier\.cluster\.wait")
 _ARITHMETIC: dict[Op, Callable[[int, int], int]] = {
@@ -68,6 +69,15 @@ def after_writes(between: Sequence[Event]) -> list[Event]:
     waited = dropwhile(lambda event: not _CLUSTER_WAIT.search(event.syntax.text), between)
     arrivals = (event for event in waited if _CLUSTER_ARRIVAL.search(event.syntax.text))
     return [*filter(holds_block, between), *arrivals]
+
+
+def holds_role(barrier: Event, write: Event) -> bool:
+    """A named barrier in a branch that only some warps take is trusted to count the writers of that branch."""
+    if barrier.effect is not Effect.BARRIER or barrier.syntax.kind != "gnu_asm_expression":
+        return False
+    is_named = _BLOCK_INSTRUCTION.search(_COUNT.sub(";", intrinsics.assembly_text(barrier.syntax["assembly_code"])))
+    shared = (c for c in barrier.conditions if c in write.conditions and c.statement.kind == "if_statement")
+    return is_named is not None and bool(thread_axes(c.value for c in shared if c.encloses))
 
 
 def holds_warp(event: Event) -> bool:

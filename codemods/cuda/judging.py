@@ -187,6 +187,8 @@ def _judge_writers(step: Step, writes: Sequence[Event], earlier: Sequence[Event]
             continue
         if not (choosers := barriers.choosers(signal, write)):
             continue
+        if _is_held([event for event in between if barriers.holds_role(event, write)], signal, write):
+            continue
         near = is_one_warp or barriers.share_a_warp(step.trace, signal, write)
         in_warp &= near
         step.in_warp = in_warp

@@ -27,6 +27,11 @@ def named_barrier(count):
     return for_others(f"{STORE}\nif (threadIdx.x < 32) {sync}\nelse {arrive}")
 
 
+def in_role(barrier):
+    role = f"{STORE}\n{barrier}\nif ({FIRST}) {{ {FENCE} atomicAdd(flag, 1); }}"
+    return kernel(f"if (threadIdx.x < 96) {{\n{role}\n}}\n{WAIT}\n{FENCE}\nout[0] = data[1];")
+
+
 def cleared_by(statement):
     """A barrier of the grid, whose count one thread clears for the next launch."""
     body = (
@@ -137,6 +142,7 @@ __global__ void kernel(Flags* own, Flags* next, int* data, int* out) {{
 }}
 """
 LEFT_ALONE = {
+    "a named barrier for the warps of one role": in_role('asm volatile("bar.sync 3, 96;");'),
     "two flags after one fence": TWO_FLAGS,
     "a trip that ends in a fence and a barrier": in_trips(bottom=f"    {FENCE}\n    {BLOCK}\n"),
     "a write that leaves the loop": in_trips(bottom="    break;\n"),
@@ -154,6 +160,7 @@ LEFT_ALONE = {
     ),
 }
 REPORTED = {
+    "an arrival by the warps of one role": in_role('asm volatile("bar.arrive 3, 96;");'),
     "a named barrier for half the block": named_barrier("blockDim.x / 2"),
     "a write between the halves of a cluster's barrier": for_others(f"{ARRIVE}\n{STORE}\n{HOLD}"),
     "a cluster's barrier that is not waited for": for_others(f"{STORE}\n{ARRIVE}"),
