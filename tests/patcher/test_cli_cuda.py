@@ -197,3 +197,11 @@ def test_verify_checks_a_kernel_that_a_person_changed(kpatch, repo, write, cast,
     assert done.returncode == status, done.stderr
     assert f"{verdict} kernel in csrc/rows.cu" in done.stdout
     assert "1 kernel changed" in done.stdout
+
+
+@needs_nvcc
+def test_without_a_gpu_a_wide_division_gives_way_to_the_gate(apply, write):
+    body = "int at = blockIdx.x * hidden_size + threadIdx.x;\nx[at] = at / num_tokens;"
+    write({"rows.cu": row_kernel(body)})
+    _, (patch,) = apply(CUDA_VISIBLE_DEVICES="")
+    assert (patch["applied"], patch["change"].endswith("chosen at launch")) == (True, True)
