@@ -1,5 +1,6 @@
 """`kpatch check`."""
 
+import os
 import sys
 from enum import Enum
 from pathlib import Path
@@ -56,6 +57,8 @@ def check(
         sys.stdout.write(sarif.document(found, checkout_of(paths)))
     elif output is Format.GITHUB:
         sys.stdout.write(annotations.document(found, checkout_of(paths)))
+        if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
+            annotations.add_to_summary(Path(summary), found, checkout_of(paths))
     elif call:
         console = Console()
         calls.show_calls(console, found.project, results, found.findings)

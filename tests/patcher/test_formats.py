@@ -17,6 +17,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jsonschema import Draft4Validator
+from markdown_it import MarkdownIt
 from typer.testing import CliRunner
 
 from codemods.findings import Skipped
@@ -276,3 +277,48 @@ def test_an_awkward_kernel_or_message_stays_text(found, text):
         written = entry["message"]["text"]
         assert not {"[", "]"} & set(re.sub(r"\\.", "", written))
         assert re.sub(r"\\(.)", r"\1", written).format() == message
+
+
+def test_the_steps_summary_has_what_github_does_not_show(here, monkeypatch, tmp_path):
+    summary = tmp_path / "summary.md"
+    summary.write_text("earlier")
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(summary))
+    for number in range(5):
+        Path(f"ops/k{number}.py").write_text(KERNEL + "x = 1  # kpatch: ignore[grid-stride]\n")
+    run("check", "--format", "github")
+    assert summary.read_text() == "earlier"
+
+    Path("ops/k5.py").write_text(KERNEL)
+    assert len(list(commands(run("check", "--format", "github").stdout))) == 12 + 5
+    assert summary.read_text().startswith("earlier\n### kpatch")
+    assert re.findall(r"^- (\w+) at `(.*?):\d+`", summary.read_text(), re.MULTILINE) == [
+        ("error", "ops/k5.py:12"),
+        ("error", "ops/k5.py:13"),
+    ]
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(tmp_path / "missing/summary.md"))
+    assert run("check", "--format", "github").exit_code == 1
+
+
+def with_skipped(found, name, reasons):
+    return replace(found, patches=[], skipped=[Skipped(ROOT / name, 1, reason) for reason in reasons])
+
+
+def test_repository_text_stays_text_in_the_summary(found, tmp_path):
+    text = AWKWARD + " <img src=a> *b* #1 www.a.b"
+    summary = tmp_path / "summary.md"
+    annotations.add_to_summary(summary, with_skipped(found, text, [f"{text} {n}" for n in range(12)]), ROOT)
+    tokens = MarkdownIt("commonmark").parse(summary.read_text())
+    assert sum(token.type == "list_item_open" for token in tokens) == 2
+    inline = [child for token in tokens for child in token.children or ()]
+    assert {child.type for child in inline} == {"text", "code_inline"}
+    assert not re.search(r"[@#<*[]|www", "".join(child.content for child in inline if child.type == "text"))
+
+
+@pytest.mark.parametrize("free", [10, 5000])
+def test_the_summary_keeps_within_its_limit(found, tmp_path, free):
+    summary = tmp_path / "summary.md"
+    summary.write_text("a" * (2**20 - free))
+    annotations.add_to_summary(summary, with_skipped(found, "a.py", [f"{'é' * 100} {n}" for n in range(60)]), ROOT)
+    assert summary.stat().st_size <= 2**20
+    listed = summary.read_text().count("\n- ")
+    assert (f"{50 - listed} more did not fit" in summary.read_text()) is (free > 10)
