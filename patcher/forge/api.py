@@ -12,10 +12,16 @@ from patcher.forge.remotes import Token
 _TRIES = 5
 _LONGEST_WAIT = 3700
 """GitHub's limits are counted by the hour."""
+_CHECK_TOKEN = "; check the token and its permissions"
+_HINTS = {401: _CHECK_TOKEN, 403: _CHECK_TOKEN, 404: f"{_CHECK_TOKEN}, and --api-url"}
 
 
 class Refused(KpatchError):
     """The forge answered, with an error."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 class Api:
@@ -23,6 +29,7 @@ class Api:
         headers = {"Authorization": f"Bearer {token.secret}", "Accept": "application/json", "User-Agent": "kpatch"}
         # httpx drops the token from a redirect that leaves the host.
         self._client = httpx.Client(base_url=url, headers=headers, timeout=60, follow_redirects=True)
+        self.url = url
         self._token, self._tell, self._write_gap = token, tell, write_gap
 
     def get(self, path: str) -> Any:
@@ -55,8 +62,8 @@ class Api:
         # A 301 turns a write into a read, which would pass for a success.
         if not response.is_success or response.request.method != method:
             said = " ".join(self._token.redacted(response.text).split())[:300]
-            hint = "; check the token and its permissions" if response.status_code in (401, 403, 404) else ""
-            raise Refused(f"{method} {response.url.path} gave {response.status_code}: {said}{hint}")
+            status = response.status_code
+            raise Refused(f"{method} {response.url.path} gave {status}: {said}{_HINTS.get(status, '')}", status)
         return response
 
     def _content(self, response: httpx.Response) -> Any:

@@ -14,6 +14,11 @@ from patcher.report.paths import shown
 
 PREFIX = "kpatch/"
 _SEAL = re.compile(r"^Kpatch-Seal: 1-(\w+)\n?", re.MULTILINE)
+_WORKFLOW_REFUSAL = re.compile(r"refusing to allow .* to create or update workflow")
+_WORKFLOW_ADVICE = (
+    "the base branch's workflows have changed, and GitHub lets only a token with the `workflow` scope "
+    "(or write access to Workflows) push them; grant that, or push over ssh"
+)
 
 
 def branch_for(base: str, subjects: Collection[Subject]) -> str:
@@ -104,9 +109,11 @@ class Branches:
         options = ("--quiet", "--no-follow-tags", "--no-recurse-submodules", f"--force-with-lease={ref}:{tip or ''}")
         try:
             self._tree.talk(self._remote, self._token, "push", *options, "--", self._remote.url, f"{commit}:{ref}")
-        except KpatchError:
+        except KpatchError as error:
             if self._tree.fetch(self._remote, self._token, f"{PREFIX}*").get(branch, tip) != tip:
                 raise Overtaken from None
+            if _WORKFLOW_REFUSAL.search(str(error)):
+                raise KpatchError(f"cannot push {branch}: {_WORKFLOW_ADVICE}") from None
             raise
         self._tips[branch] = commit
         return True

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import Any, Protocol
 from urllib.parse import quote
 
-from patcher.forge.api import Api
+from patcher.forge.api import Api, Refused
 from patcher.forge.remotes import Kind, Remote, Token
 
 _FIRST_RELEASE = "2026-12"
@@ -101,10 +101,20 @@ class GitHub:
 
     def open(self, branch: str, base: str, title: str, body: str, draft: bool) -> PullRequest:
         content: dict[str, object] = {"head": branch, "base": base, "body": body, **self._titled(title, draft)}
-        if self._source["id"] != self._target["id"]:
-            content["head"] = f"{self._source['owner']['login']}:{branch}"
-            if self._source["owner"]["id"] == self._target["owner"]["id"]:
-                content["head_repo"] = self._source["full_name"]
+        if self._source["id"] == self._target["id"]:
+            return self._create(content)
+        content["head"] = f"{self._source['owner']['login']}:{branch}"
+        if self._source["owner"]["id"] == self._target["owner"]["id"]:
+            content["head_repo"] = self._source["full_name"]
+        try:
+            return self._create(content)
+        except Refused as refusal:
+            if refusal.status != 422:
+                raise
+        # By default maintainers may push to the branch, which an app or a private organisation's fork cannot grant.
+        return self._create(content | {"maintainer_can_modify": False})
+
+    def _create(self, content: Mapping[str, object]) -> PullRequest:
         return self._request(self._api.write("POST", f"{self._path}/pulls", content))
 
     def _titled(self, title: str, draft: bool) -> dict[str, object]:
@@ -133,7 +143,7 @@ class GitLab:
 
     def __init__(self, api: Api, target: Remote, source: Remote) -> None:
         self._api = api
-        found = {remote: api.get(f"projects/{quote(remote.path, safe='')}") for remote in {target, source}}
+        found = {r: api.get("projects/" + quote(r.gitlab_project(api.url), safe="")) for r in {target, source}}
         self._target, self._source = found[target]["id"], found[source]["id"]
         self._path = f"projects/{self._target}/merge_requests"
         self.default_branch: str = found[target]["default_branch"]

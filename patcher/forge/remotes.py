@@ -64,6 +64,13 @@ class Remote:
             return "https://api.github.com"
         return f"https://api.{self.host}" if self.host.endswith(".ghe.com") else f"{self.site}/api/v3"
 
+    def gitlab_project(self, api_url: str) -> str:
+        """Groups nest, so only the API's address tells where a sub-path ends. An ssh address has none."""
+        if not self.url.startswith(self.site):
+            return self.path
+        sub_path = urlsplit(api_url).path.strip("/").removesuffix("api/v4")
+        return self.path.removeprefix(sub_path)
+
 
 def _project_path(path: str) -> str:
     return path.strip("/").removesuffix(".git")

@@ -87,6 +87,7 @@ class Mock(ThreadingHTTPServer):
 
     token = "mock-token-0123456789abcdef"
     repositories = ("owner/kernels", "forker/kernels")
+    sub_path = ""
 
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -108,6 +109,7 @@ class Mock(ThreadingHTTPServer):
 
 class GitHub(Mock):
     kind = "github"
+    may_grant_edits = True
 
     def add(self, branch, body, repository=1, base="main", title="A change", **fields):
         number, owner = len(self.items) + 1, self.repositories[repository - 1].partition("/")[0]
@@ -134,6 +136,8 @@ class GitHub(Mock):
                 taken = any(item["state"] == "open" and item["head"]["ref"] == branch for item in self.items)
                 if taken or not self.has_branch(repository, branch):
                     return 422, {"message": "Validation Failed"}
+                if repository == 2 and content.get("maintainer_can_modify", True) and not self.may_grant_edits:
+                    return 422, {"message": "Validation Failed", "errors": [{"field": "fork_collab"}]}
                 return 201, self.add(branch, repository=repository, **content)
             case "PATCH", ["api", "v3", "repos", "owner", "kernels", "pulls", number]:
                 self.items[int(number) - 1] |= content
@@ -193,8 +197,10 @@ class GitLab(Mock):
 
 class _Handler(BaseHTTPRequestHandler):
     def respond(self):
-        mock, url = self.server, urlsplit(self.path)
+        mock, url = self.server, urlsplit(self.path.removeprefix(self.server.sub_path))
         data = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if not self.path.startswith(mock.sub_path):
+            return self.send(404, b"")
         credentials = self.headers.get_all("Authorization", [])
         if ".git/" in url.path:
             if len(credentials) != 1 or not base64.b64decode(credentials[0][6:]).endswith(f":{mock.token}".encode()):

@@ -70,6 +70,36 @@ def test_a_fork_and_a_marker_copied_by_a_stranger(site):
     assert "Opened" in site.run()
 
 
+@pytest.mark.parametrize("may_grant", [True, False])
+def test_maintainers_may_edit_a_forks_branch_wherever_that_can_be_granted(site, may_grant):
+    site.mock.may_grant_edits = may_grant
+    site.checkout.git("remote", "add", "mine", f"{site.mock.url}/forker/kernels.git")
+    assert "Opened" in site.run("--fork", "mine")
+    [request] = site.seen()
+    assert request.get("maintainer_can_modify", True) is may_grant
+
+
+def test_a_push_that_needs_the_workflow_scope_says_so(site):
+    refusal = "refusing to allow a GitHub App to create or update workflow `ci.yml` without `workflows` permission"
+    hook = site.mock.folder / "forker/kernels.git/hooks/pre-receive"
+    hook.write_text(f"#!/bin/sh\necho '{refusal}'\nexit 1\n")
+    hook.chmod(0o755)
+    site.checkout.git("remote", "add", "mine", f"{site.mock.url}/forker/kernels.git")
+    output = site.run("--fork", "mine", status=2)
+    assert "workflows have changed" in output and "`workflow` scope" in output
+    assert not writes(site.mock)
+
+
+@pytest.mark.parametrize("site", [GitLab], indirect=True)
+def test_gitlab_under_a_sub_path(site):
+    site.mock.sub_path = "/tools/gitlab"
+    home = site.mock.url + site.mock.sub_path
+    site.checkout.git("remote", "set-url", "origin", f"{home}/owner/kernels.git")
+    site.checkout.git("remote", "add", "mine", f"{home}/forker/kernels.git")
+    assert "--api-url" in site.run(status=2)
+    assert "Opened" in site.run("--fork", "mine", "--api-url", f"{home}/api/v4")
+
+
 @both
 def test_a_reverted_patch_is_not_proposed_again_but_a_new_fault_is(site, example):
     site.run()

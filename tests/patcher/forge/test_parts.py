@@ -101,3 +101,16 @@ def test_addresses(url, api, path):
     remote = Remote.parse(url)
     assert (remote.api_url(remote.kind), remote.path) == (api, path)
     assert "secret" not in repr(remote)
+
+
+@pytest.mark.parametrize(
+    ("url", "api", "project"),
+    [
+        ("https://a.example/git/group/sub/r.git", "https://a.example/git/api/v4/", "group/sub/r"),
+        ("https://a.example/git/group/r.git", "https://a.example/api/v4", "git/group/r"),
+        ("https://a.example/gitters/r.git", "https://proxy.example/git/api/v4", "gitters/r"),
+        ("git@a.example:git/group/r.git", "https://a.example/git/api/v4", "git/group/r"),
+    ],
+)
+def test_a_sub_path_is_no_part_of_a_gitlab_project(url, api, project):
+    assert Remote.parse(url).gitlab_project(api) == project
