@@ -31,6 +31,8 @@ runs:
       uses: actions/setup-python@v6
       with:
         python-version: "3.12"
+        # The caller's later steps keep their own Python. Ours set LD_LIBRARY_PATH for themselves, since this
+        # build finds libpython unaided only in /opt/hostedtoolcache.
         update-environment: false
 
     - name: Install kpatch
@@ -39,12 +41,14 @@ runs:
         PYTHON: ${{ steps.python.outputs.python-path }}
       # Without -I, a venv.py or pip.py in the checkout would be run.
       run: |
+        export LD_LIBRARY_PATH="${PYTHON%/bin/*}/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
         "$PYTHON" -I -m venv "$RUNNER_TEMP/kpatch"
         "$RUNNER_TEMP/kpatch/bin/python" -I -m pip install --quiet "$GITHUB_ACTION_PATH"
 
     - name: Check kernels
       shell: bash
       env:
+        PYTHON: ${{ steps.python.outputs.python-path }}
         INPUT_PATHS: ${{ inputs.paths }}
         INPUT_SINCE: ${{ inputs.since }}
         INPUT_SELECT: ${{ inputs.select }}
@@ -53,6 +57,7 @@ runs:
         INPUT_OUTPUT: ${{ inputs.output }}
         INPUT_FAIL_ON_FINDINGS: ${{ inputs.fail-on-findings }}
       run: |
+        export LD_LIBRARY_PATH="${PYTHON%/bin/*}/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
         for flag in "$INPUT_POSSIBLE" "$INPUT_FAIL_ON_FINDINGS"; do
           if [[ $flag != true && $flag != false ]]; then
             echo "kpatch: possible and fail-on-findings must each be true or false" >&2

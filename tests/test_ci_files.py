@@ -69,12 +69,32 @@ def action(repo, environment, tmp_path):
 
     def run(inputs):
         values = {name: described["default"] for name, described in ACTION["inputs"].items()} | inputs
-        variables = {name: values[re.fullmatch(r"\${{ inputs\.(\S+) }}", v)[1]] for name, v in step["env"].items()}
-        command = ["bash", "--noprofile", "--norc", "-eo", "pipefail", "-c", step["run"]]
-        env = environment | variables | {"RUNNER_TEMP": str(tmp_path)}
-        return subprocess.run(command, cwd=repo, env=env, capture_output=True, text=True)
+        return run_step(step, values, sys.executable, repo, environment | {"RUNNER_TEMP": str(tmp_path)})
 
     return run
+
+
+def run_step(step, inputs, python, folder, environment):
+    values = {f"inputs.{name}": value for name, value in inputs.items()} | {"steps.python.outputs.python-path": python}
+    variables = {name: values[re.fullmatch(r"\${{ (\S+) }}", value)[1]] for name, value in step["env"].items()}
+    command = ["bash", "--noprofile", "--norc", "-eo", "pipefail", "-c", step["run"]]
+    return subprocess.run(command, cwd=folder, env=environment | variables, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("callers", ["", "/callers/lib"])
+def test_the_action_finds_libpython_and_leaves_the_callers_environment(tmp_path, environment, callers):
+    programs = [tmp_path / name for name in ("tool cache/x64/bin/python", "kpatch/bin/python", "kpatch/bin/kpatch")]
+    for program in programs:
+        program.parent.mkdir(parents=True, exist_ok=True)
+        program.write_text('#!/bin/sh\necho "$LD_LIBRARY_PATH"\n')
+        program.chmod(0o755)
+    setup, *steps = ACTION["runs"]["steps"]
+    inputs = {name: described["default"] for name, described in ACTION["inputs"].items()}
+    env = environment | {"RUNNER_TEMP": str(tmp_path), "LD_LIBRARY_PATH": callers}
+    seen = "".join(run_step(step, inputs, str(programs[0]), tmp_path, env).stdout for step in steps)
+    assert seen.splitlines() == [f"{tmp_path}/tool cache/x64/lib:{callers}".rstrip(":")] * 3
+    assert setup["with"]["update-environment"] is False
+    assert not any(re.search("GITHUB_(ENV|PATH)", step["run"]) for step in steps)
 
 
 def test_the_action_annotates_and_fails(action):
