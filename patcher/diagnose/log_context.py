@@ -2,7 +2,7 @@
 
 import re
 from collections import OrderedDict
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from patcher.diagnose.log_faults import Fault, Kind, Reporter
@@ -36,7 +36,7 @@ _CHORE = re.compile(
     r"|mkdir|exit|true|false|test|\[+|sleep|kill|source|git|tar|date|pip3?|nvidia-smi|rocm-smi|rocminfo)(?: |$)"
     r"|\w+=\S*$|[\w-]+/[\w/-]+@|[\w.-]+==\d|env$|Exception Group"
 )
-_CTEST = re.compile(r"Start +(\d{1,9}): (\S+)$|\d+/\d+ +Test +#(\d{1,9}): (\S+)")
+_CTEST = re.compile(r"Start +(\d{1,9}): (\S+)$|(?:\d+/\d+ +|(?=.* \.\.\.))Test +#(\d{1,9}): (\S+)")
 _TEST = re.compile(r"\[ RUN +\] (\S+)|_{3,} (\S.*?) _{3,}$|(?:FAILED |ERROR )?(\S+\.py::[^\s\[]+(?:\[[^]]*\])?)")
 _TEST_OVER = re.compile(r"\[ +OK \]|(?:PASSED|SKIPPED)\b[^a-z]{0,60}$")
 _NEW_PROCESS = re.compile(r"=+ (?:test session starts|COMPUTE-SANITIZER|CUDA-MEMCHECK)")
@@ -57,6 +57,22 @@ def remember(table: "OrderedDict[Key, Value]", key: Key, value: Value) -> None:
         table.popitem(last=False)
 
 
+@dataclass(frozen=True)
+class Scope:
+    """One run of one program. ctest runs each test as a program of its own, several at a time."""
+
+    run: int
+    ctest: int | None
+    attempt: int
+
+
+@dataclass(frozen=True)
+class _Ctest:
+    name: str
+    attempt: int = 0
+    has_result: bool = True
+
+
 class Context:
     def __init__(self) -> None:
         self.run = 0
@@ -69,7 +85,7 @@ class Context:
         self._command: str | None = None
         self._test: str | None = None
         self._ctest: int | None = None
-        self._ctests: OrderedDict[int, str] = OrderedDict()
+        self._ctests: OrderedDict[int, _Ctest] = OrderedDict()
         self._ctest_commands: OrderedDict[int, str] = OrderedDict()
         self._blocking = self._blocking_once = False
         self._launches: OrderedDict[str, tuple[int, str]] = OrderedDict()
@@ -81,9 +97,9 @@ class Context:
         architectures = [model for model in self._listed if model.startswith("gfx")]
         return " + ".join(sorted(architectures or self._listed)) or self._mentioned
 
-    def scope(self, line: Line) -> tuple[int, int | None]:
-        """ctest runs each test as a program of its own, several at a time."""
-        return self.run, line.label if line.label in self._ctests else self._ctest
+    def scope(self, line: Line) -> Scope:
+        number = line.label if line.label in self._ctests else self._ctest
+        return Scope(self.run, number, 0 if number is None else self._ctests[number].attempt)
 
     def read(self, line: Line) -> bool:
         """Whether the line is a command, whose words are then no message."""
@@ -100,9 +116,7 @@ class Context:
         elif _NEW_PROCESS.match(text) and line.rank is None and line.label is None:
             self._start()
         elif ctest := _CTEST.match(text):
-            self._ctest, self._test = int(ctest[1] or ctest[3]), None
-            remember(self._ctests, self._ctest, (ctest[2] or ctest[4])[:300])
-            remember(self.commands, self._ctests[self._ctest], None)
+            self._read_ctest(int(ctest[1] or ctest[3]), (ctest[2] or ctest[4])[:300], is_result=bool(ctest[3]))
         elif text.startswith("Test command: ") and line.label is not None:
             remember(self._ctest_commands, line.label, text.removeprefix("Test command: ")[:300])
             remember(self.commands, self._ctest_commands[line.label], None)
@@ -130,9 +144,9 @@ class Context:
     def placed(self, fault: Fault, line: Line) -> Fault:
         """With what the lines before it say."""
         command, test, rank = self._command, self._test, line.rank
-        if (ctest := self.scope(line)[1]) in self._ctests and ctest is not None:
-            command = self._ctest_commands.get(ctest, self._ctests[ctest])
-            test = test or self._ctests[ctest]
+        if (ctest := self.scope(line).ctest) is not None:
+            command = self._ctest_commands.get(ctest, self._ctests[ctest].name)
+            test = test or self._ctests[ctest].name
         elif rank is None:
             rank = line.label
         kernel, last = fault.kernel, self._dispatches.get(line.process)
@@ -152,6 +166,15 @@ class Context:
         self._test = None
         self._launches.clear()
         self._dispatches.clear()
+
+    def _read_ctest(self, number: int, name: str, is_result: bool) -> None:
+        """An attempt has one start and one result, and a log may lack either."""
+        last = self._ctests.get(number, _Ctest(name))
+        goes_on = is_result and not last.has_result
+        attempt = last.attempt if goes_on else last.attempt + 1
+        self._ctest, self._test = number, None
+        remember(self._ctests, number, _Ctest(name, attempt, is_result))
+        remember(self.commands, name, None)
 
     def _read_gpu(self, line: Line) -> None:
         models = set(_GFX.findall(line.text)) or {

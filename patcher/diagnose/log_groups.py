@@ -1,12 +1,13 @@
 """Faults across logs: their groups, what they share, and how much that shows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from codemods.findings import Finding
 from patcher.diagnose.log_lines import numbered_lines
 from patcher.diagnose.messages import Fault, Reader
+from patcher.errors import KpatchError
 from patcher.report.paths import shown
 from patcher.report.text import counted
 
@@ -22,6 +23,8 @@ class Log:
     faults: int
     gpus: tuple[str, ...]
     commands: tuple[str, ...]
+    error: str | None
+    """Why it was not read to its end."""
 
 
 @dataclass
@@ -64,6 +67,10 @@ class Tally:
         return sum(log.faults for log in self.logs)
 
     @property
+    def errors(self) -> list[str]:
+        return [log.error for log in self.logs if log.error]
+
+    @property
     def shared(self) -> dict[str, str]:
         """What every fault is known to have. One fault shares nothing."""
         single = {name: aspect for name, aspect in self.aspects.items() if len(aspect.counts) == 1}
@@ -75,11 +82,20 @@ class Tally:
 
     def read(self, path: Path) -> None:
         name, reader, count = "-" if str(path) == "-" else shown(path), Reader(), 0
-        for fault in reader.faults(numbered_lines(path)):
+        error = None
+
+        def readable() -> Iterator[tuple[int, str]]:
+            nonlocal error
+            try:
+                yield from numbered_lines(path)
+            except KpatchError as cause:
+                error = str(cause)
+
+        for fault in reader.faults(readable()):
             count += 1
             self._add(fault, name)
         context = reader.context
-        self.logs.append(Log(name, reader.lines, count, tuple(context.gpus), tuple(context.commands)))
+        self.logs.append(Log(name, reader.lines, count, tuple(context.gpus), tuple(context.commands), error))
 
     def _add(self, fault: Fault, log: str) -> None:
         for name, aspect in self.aspects.items():
@@ -125,7 +141,7 @@ def _commonest(aspect: Aspect) -> str:
 
 
 def _contrast(gpu: str, logs: Sequence[Log], commands: set[str]) -> list[str]:
-    clean = [log for log in logs if not log.faults]
+    clean = [log for log in logs if not log.faults and not log.error]
     elsewhere = [log for log in clean if log.gpus and gpu not in log.gpus]
     if elsewhere:
         models = ", ".join(sorted({model for log in elsewhere for model in log.gpus})[:5])

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from patcher.diagnose import log_context, log_wording
-from patcher.diagnose.log_context import Context, remember
+from patcher.diagnose.log_context import Context, Scope, remember
 from patcher.diagnose.log_faults import Fault, Kind, Reporter
 from patcher.diagnose.log_lines import Line, plain, redrawn
 from patcher.diagnose.log_wording import Sighting, continued, sighting_in
@@ -20,7 +20,6 @@ _OPEN = 32
 """How many crashes, and how many unfinished reports, are held back for what later lines add."""
 _DETAIL = {reporter: rank for rank, reporter in enumerate(Reporter)}
 _FAMILY = {Kind.MISALIGNED: Kind.ILLEGAL_ADDRESS, Kind.INDEX: Kind.ASSERTION, Kind.PERHAPS_LAUNCH: Kind.LAUNCH}
-Scope = tuple[int, int | None]
 
 
 def faults_in(lines: Iterable[str]) -> Iterator[Fault]:
@@ -39,13 +38,24 @@ class _Crash:
         # The driver's log is printed afterwards, by another command.
         if scope != self.scope and theirs.reporter is not Reporter.DRIVER:
             return False
-        if sighting.which and self.deaths.get((process, sighting.where or ""), sighting.which) != sighting.which:
+        if self._is_another_death(sighting, process):
             return False
         if mine.kernel and theirs.kernel and mine.kernel != theirs.kernel:
             # Once a context is lost, every launch in it fails.
             return theirs.reporter is Reporter.RUNTIME and Kind.LAUNCH not in (mine.kind, theirs.kind)
         kinds = {_FAMILY.get(kind, kind) for kind in (mine.kind, theirs.kind)}
         return len(kinds) == 1 or (Kind.EXCEPTION in kinds and Kind.LAUNCH not in kinds)
+
+    def _is_another_death(self, sighting: Sighting, process: str) -> bool:
+        if not sighting.which or not self.deaths:
+            return False
+        if known := self.deaths.get((process, sighting.where or "")):
+            return known != sighting.which
+        # The ranks of one job die together on their several GPUs, but not in different tests.
+        mine, theirs = self.fault.test, sighting.fault.test
+        in_another_test = bool(mine and theirs) and mine != theirs
+        is_new = sighting.which not in self.deaths.values()
+        return sighting.fault.reporter is Reporter.HSA and in_another_test and is_new
 
     def absorb(self, echo: Fault) -> None:
         self.echoes += 1
@@ -102,14 +112,16 @@ class Reader:
             self._reports[line.process] = sighting, self.context.scope(line)
         if report := self._reports.get(line.process):
             # What follows a sanitizer's report may be another kind of report, with the same lines.
-            if report[1][0] != self.context.run or line.text == "=========" or "Saved host backtrace" in line.text:
+            if report[1].run != self.context.run or line.text == "=========" or "Saved host backtrace" in line.text:
                 self._finish(line.process)
             else:
                 self._reports[line.process] = continued(report[0], line.text), report[1]
 
     def _finish(self, process: str) -> None:
-        sighting, scope = self._reports.pop(process, (None, (0, None)))
-        if sighting is None or not sighting.on_device:
+        if process not in self._reports:
+            return
+        sighting, scope = self._reports.pop(process)
+        if not sighting.on_device:
             return
         crash = next((crash for crash in reversed(self._crashes) if crash.explains(sighting, process, scope)), None)
         if crash:

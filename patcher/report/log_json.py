@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict
 
 from patcher.diagnose.log_advice import next_step, overall_step, remarks
-from patcher.diagnose.log_groups import Group, Tally, comparison
+from patcher.diagnose.log_groups import Group, Log, Tally, comparison
 from patcher.report import schema
 
 
@@ -12,7 +12,7 @@ def document(tally: Tally) -> str:
     content = {
         "schema": schema.SCHEMA,
         "faults": tally.faults,
-        "logs": [{"path": log.name, "lines": log.lines, "faults": log.faults, "gpus": log.gpus} for log in tally.logs],
+        "logs": [_log(log) for log in tally.logs],
         "groups": [_group(group) for group in tally.groups.values()],
         "ungrouped": tally.ungrouped,
         "shared": tally.shared,
@@ -22,6 +22,10 @@ def document(tally: Tally) -> str:
         "next_step": overall_step(tally),
     }
     return json.dumps(content, indent=2) + "\n"
+
+
+def _log(log: Log) -> schema.Entry:
+    return {"path": log.name, "lines": log.lines, "faults": log.faults, "gpus": log.gpus, "error": log.error}
 
 
 def _group(group: Group) -> schema.Entry:

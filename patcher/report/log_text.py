@@ -17,6 +17,8 @@ _LEADS = 3
 
 def show(console: Console, tally: Tally) -> None:
     logs = counted(len(tally.logs), "log")
+    if tally.errors:
+        logs += f", {len(tally.errors)} not read to the end"
     if not tally.faults:
         lines = counted(sum(log.lines for log in tally.logs), "line")
         say(console, f"No GPU fault is reported in {logs} ({lines}).")

@@ -100,6 +100,23 @@ def test_gzip(diagnose):
             diagnose(broken, suffix=".gz")
 
 
+def test_a_truncated_archive_loses_only_its_own_end(diagnose, capsys):
+    def cut(text):
+        return gzip.compress((text + "".join(f"step {n}\n" for n in range(500))).encode())[:-100]
+
+    whole = gzip.compress(jenkins("gfx1030", "test_a").encode())
+    contents = cut(jenkins("gfx1030", "test_b")), cut(jenkins("gfx90a", "test_a", False)), whole
+    with pytest.raises(KpatchError, match=r"^0\.gz: .*; 1\.gz: "):
+        diagnose(*contents, suffix=".gz")
+    text = capsys.readouterr().out
+    assert "2 faults in 2 of 3 logs, 2 not read to the end." in text
+    assert "No clean log of another model was given" in text
+    with pytest.raises(KpatchError):
+        diagnose(*contents, suffix=".gz", as_json=True)
+    listed = json.loads(capsys.readouterr().out)["logs"]
+    assert [(log["faults"], bool(log["error"])) for log in listed] == [(1, True), (0, True), (1, False)]
+
+
 PACKED = {
     "gzip": gzip.compress(HSA.encode()),
     "bzip2": bz2.compress(HSA.encode()),

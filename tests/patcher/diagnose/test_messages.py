@@ -211,6 +211,23 @@ def test_separate_crashes_stay_separate():
     assert len(faults(XID.format(7), XID.format(8))) == 2
 
 
+START, RESULT = "    Start 5: test_scan", "2/6 Test  #5: test_scan ......***Failed  0.4 sec"
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        (RESULT, hsa(4, 0x1000), "3/6 Test  #6: test_sort ......   Passed  0.1 sec", RESULT, hsa(5, 0x2000)),
+        (START, RESULT, hsa(), START, RESULT, hsa()),
+        (START, f"5: {TORCH}", START, f"5: {TORCH}", RESULT, TORCH),
+        (START, "Start 6: test_sort", RESULT.removeprefix("2/6"), TORCH, "6: " + TORCH),
+        ("[ RUN      ] Scan.Rows", hsa(4, 0x1000), "[ RUN      ] Scan.Columns", hsa(5, 0x2000)),
+    ],
+)
+def test_another_run_of_a_test_is_another_crash(log):
+    assert len(faults(*log)) == 2
+
+
 def test_ctest_runs_tests_side_by_side():
     found = faults(
         "    Start 12: test_conv",
