@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 from patcher.verify.checker import Checker
 from patcher.verify.policy import Policy
 from patcher.verify.pool import Pool
+from patcher.verify.verdicts import Verdict
 
 
 @contextmanager
@@ -16,7 +17,13 @@ def open_checker(policy: Policy, wanted: int) -> Iterator[Checker]:
         from patcher.verify.cluster.connection import connected
         from patcher.verify.cluster.reservation import reserved
 
-        with connected(policy.ray), reserved(wanted) as fleets, closing(ClusterChecker(fleets, policy)) as spread:
+        # A cluster's GPUs may have scaled to zero, so their absence must not lower the bar as it does on one machine.
+        needs_gpu = policy.bar is None or policy.bar > Verdict.COMPILED
+        with (
+            connected(policy.ray),
+            reserved(wanted, needs_gpu) as fleets,
+            closing(ClusterChecker(fleets, policy)) as spread,
+        ):
             yield spread
         return
     with Pool(wanted) as pool, closing(Checker(pool, policy)) as checker:

@@ -14,7 +14,7 @@ NOT_CHECKED = Evidence(Verdict.UNCHECKED, "neither compiled nor run, under --req
 @dataclass(frozen=True)
 class Policy:
     bar: Verdict | None = None
-    """None stands for `verified` with a GPU and `compiled` without one."""
+    """None stands for `verified` with a GPU and `compiled` without one. A cluster then has to give a GPU."""
     max_slowdown: float = DEFAULT_SLOWDOWN
     """In percent."""
     command: str | None = None

@@ -1,23 +1,30 @@
-"""Reserving a cluster's GPUs, or else its cores, and sorting them by model."""
+"""Reserving a cluster's GPUs, or its cores where compiling is enough, and sorting them by model."""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from rich.console import Console
+
 from patcher.errors import KpatchError
 from patcher.report.progress import progress
+from patcher.report.text import say
 from patcher.verify.cluster.connection import gist
 from patcher.verify.cluster.fleet import Fleet, Lease, among, release
-from patcher.verify.cluster.station import Station
+from patcher.verify.cluster.station import Station, this_node
 from patcher.verify.messages import Machine
 
+SCALE_UP_SECONDS = 600
+"""For a node with a GPU to join a cluster that has none. It may have to boot and pull an image."""
 WAIT_SECONDS = 300
 """For the first GPU of each kind."""
 GRACE_SECONDS = 20
 """For the others, after that. Those that are busy or slower to start are left out."""
 _KIND = "accelerator_type:"
+_POLL_SECONDS = 0.5
+_WITHOUT_GPU = "--require compiled would do without one, and run no patch"
 
 
 @dataclass(frozen=True)
@@ -49,11 +56,14 @@ def claims(nodes: Sequence[Mapping[str, Any]], wanted: int) -> list[Claim]:
 
 
 @contextmanager
-def reserved(wanted: int) -> Iterator[list[Fleet]]:
-    """One fleet for each GPU model and toolchain, or a single one where there is no GPU."""
+def reserved(wanted: int, needs_gpu: bool) -> Iterator[list[Fleet]]:
+    """One fleet for each GPU model and toolchain, or a single one where no GPU is up and none is needed."""
     import ray
 
-    if not (asked := claims(ray.nodes(), max(wanted, 1))):
+    nodes = ray.nodes()
+    if needs_gpu and not _has_gpu(nodes):
+        nodes = _scaled_up()
+    if not (asked := claims(nodes, max(wanted, 1))):
         raise KpatchError("the Ray cluster has no node with a GPU or a CPU")
     with ExitStack() as stack:
         actors = [_start(claim) for claim in asked]
@@ -77,6 +87,37 @@ def reserved(wanted: int) -> Iterator[list[Fleet]]:
         yield fleets
 
 
+def _has_gpu(nodes: Sequence[Mapping[str, Any]]) -> bool:
+    return any(claim.gpus for claim in claims(nodes, 1))
+
+
+def _scaled_up() -> Sequence[Mapping[str, Any]]:
+    """The nodes, once one of them has a GPU."""
+    import ray
+
+    # The autoscaler adds a node for a task that fits nowhere. `request_resources` would replace the requests of other
+    # users, and outlive kpatch.
+    demand = ray.remote(this_node).options(num_gpus=1, num_cpus=0).remote()
+    try:
+        waiting = f"Waiting up to {SCALE_UP_SECONDS} s for its autoscaler to add one"
+        say(Console(stderr=True), f"The Ray cluster has no GPU. {waiting}; {_WITHOUT_GPU}.")
+        deadline = time.monotonic() + SCALE_UP_SECONDS
+        while not _has_gpu(nodes := ray.nodes()):
+            if time.monotonic() > deadline:
+                raise KpatchError(f"no GPU joined the Ray cluster within {SCALE_UP_SECONDS} s; {_WITHOUT_GPU}")
+            if ray.wait([demand], timeout=0)[0]:
+                ray.get(demand)  # Ray can be set to fail a task that no type of node would fit.
+            time.sleep(_POLL_SECONDS)
+    except KpatchError:
+        raise
+    except Exception as error:  # Ray Client has no narrower class for a lost connection.
+        raise KpatchError(f"the Ray cluster gave no GPU: {gist(error)}") from None
+    finally:
+        with suppress(Exception):
+            ray.cancel(demand)
+    return list(nodes)
+
+
 def _start(claim: Claim) -> Any:
     import ray
 
@@ -98,7 +139,7 @@ def _leases(asked: Sequence[Claim], actors: Sequence[Any]) -> list[Lease]:
     leases, deadline = [], time.monotonic() + WAIT_SECONDS
     with progress("Reserving GPUs" if asked[0].gpus else "Reserving nodes", len(asked)) as advance:
         while pending and time.monotonic() < deadline:
-            for answer in ray.wait(list(pending), timeout=0.5)[0]:
+            for answer in ray.wait(list(pending), timeout=_POLL_SECONDS)[0]:
                 claim, actor = pending.pop(answer)
                 try:
                     node, machine, size = ray.get(answer)

@@ -83,6 +83,19 @@ class Cluster:
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
 
+    def state(self):
+        """What an autoscaler would read."""
+        from ray._raylet import GcsClient
+        from ray.autoscaler.v2.sdk import get_cluster_resource_state
+
+        return get_cluster_resource_state(GcsClient(self.head))
+
+    def demands(self):
+        return [dict(pending.request.resources_bundle) for pending in self.state().pending_resource_requests]
+
+    def has_gpu(self):
+        return any("GPU" in node.total_resources for node in self.state().node_states)
+
     def jobs(self):
         return [json.loads(line) for line in (self.desk / "jobs").read_text().split("\n")[:-1]]
 

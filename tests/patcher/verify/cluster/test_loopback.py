@@ -56,7 +56,7 @@ def test_compiling_spreads_over_nodes_and_outlives_one(cluster, laptop, repo, tm
     (repo / "ops/other.py").write_text(source.replace("scale_rows", "other"))
     for node in cluster.nodes:
         (cluster.desk / f"hold-{node}").touch()
-    process = laptop("apply", "--ray", cluster.address, "--report", tmp_path / "report.json")
+    process = laptop("apply", "--ray", cluster.address, "--require", "compiled", "--report", tmp_path / "report.json")
     cluster.until(lambda: len(cluster.jobs()) == 2 or process.poll() is not None)
     assert {job["node"] for job in cluster.jobs()} == {"head", "second"}, process.communicate()
     cluster.kill("second")
@@ -77,11 +77,37 @@ def test_compiling_spreads_over_nodes_and_outlives_one(cluster, laptop, repo, tm
 @pytest.mark.slow
 def test_a_client_server_that_dies_as_it_starts_is_asked_for_again(cluster, laptop):
     (cluster.desk / "kill-fork").touch()
-    process = laptop("apply", "--ray", cluster.address)
+    process = laptop("apply", "--ray", cluster.address, "--require", "compiled")
     output, errors = process.communicate(timeout=300)
     assert (process.returncode, output.splitlines()[-1:]) == (0, ["Wrote 1 patch (1 compiled)."]), errors
     assert all(line.startswith(("Reserving nodes", "Checking")) for line in errors.splitlines()), errors
     assert not (cluster.desk / "kill-fork").exists()
+
+
+@pytest.mark.slow
+def test_ctrl_c_withdraws_the_demand_for_a_gpu(cluster, laptop):
+    process = laptop("apply", "--ray", cluster.address)
+    cluster.until(lambda: {"GPU": 1} in cluster.demands() or process.poll() is not None)
+    process.send_signal(signal.SIGINT)
+    errors = process.communicate(timeout=120)[1]
+    assert (process.returncode, "Traceback" in errors, cluster.jobs()) == (130, False, []), errors
+    cluster.until(lambda: not cluster.demands())
+
+
+def test_a_cluster_that_has_scaled_to_zero_is_asked_for_a_gpu(cluster, laptop):
+    """The test plays the autoscaler."""
+    process = laptop("apply", "--ray", cluster.address)
+    cluster.until(lambda: {"GPU": 1} in cluster.demands() or process.poll() is not None)
+    assert process.poll() is None, process.communicate()
+    cluster.add("late", "Late")
+    try:
+        output, errors = process.communicate(timeout=120)
+    finally:
+        cluster.kill("late")
+        cluster.until(lambda: not cluster.has_gpu())
+    assert (process.returncode, output.splitlines()[-1:]) == (0, ["Wrote 1 patch (1 verified)."]), errors
+    assert errors.startswith("The Ray cluster has no GPU. Waiting up to 600 s for its autoscaler")
+    assert {job["node"] for job in cluster.jobs()} == {"late"}
 
 
 @pytest.fixture(scope="module")
@@ -109,7 +135,7 @@ def test_ctrl_c_frees_the_gpus(cluster, gpus, laptop, repo):
 @pytest.fixture(scope="module")
 def fleets(nodes, gpus):
     """Connected as on a node of the cluster. There is one Slow GPU, so an earlier run has to have given it back."""
-    with connection.connected(nodes.head), reservation.reserved(2) as fleets:
+    with connection.connected(nodes.head), reservation.reserved(2, needs_gpu=True) as fleets:
         yield fleets
 
 
@@ -124,7 +150,7 @@ def checker(fleets):
 def command(cluster, fleets, repo, tmp_path, monkeypatch):
     """Runs kpatch in this process, on the GPUs that are reserved already. Gives its status, output and patches."""
     monkeypatch.setattr(connection, "connected", contextlib.nullcontext)
-    monkeypatch.setattr(reservation, "reserved", lambda wanted: contextlib.nullcontext(fleets))
+    monkeypatch.setattr(reservation, "reserved", lambda wanted, needs_gpu: contextlib.nullcontext(fleets))
     monkeypatch.chdir(repo)
 
     def run(*arguments):

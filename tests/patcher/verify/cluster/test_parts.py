@@ -1,9 +1,11 @@
 """What needs no cluster."""
 
+import contextlib
 import socket
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given, settings
@@ -13,6 +15,7 @@ from typer.testing import CliRunner
 from patcher.cli import app
 from patcher.errors import KpatchError
 from patcher.verify import cache
+from patcher.verify.cluster import connection, reservation
 from patcher.verify.cluster.checker import ClusterChecker
 from patcher.verify.cluster.reservation import claims
 from patcher.verify.cuda.jobs import Job
@@ -49,6 +52,43 @@ def test_a_cluster_that_is_down_is_named(repo):
         address = f"ray://127.0.0.1:{unheard.getsockname()[1]}"
         assert refusal(repo, "--ray", address).startswith(f"cannot reach the Ray cluster at {address}: ")
         assert "--require none rules out" in refusal(repo, "--ray", address, "--require", "none")
+
+
+@pytest.fixture
+def scaled_to_zero(monkeypatch):
+    """Stands in for Ray, on a cluster whose only GPU node is gone."""
+    ray = Mock()
+    ray.nodes.return_value = [
+        {"NodeID": "head", "Alive": True, "Resources": {"CPU": 4}},
+        {"NodeID": "gone", "Alive": False, "Resources": {"CPU": 4, "GPU": 1}},
+    ]
+    ray.wait.return_value = [], []
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    monkeypatch.setattr(connection, "find_spec", lambda package: package)
+    monkeypatch.setattr(connection, "connected", contextlib.nullcontext)
+    monkeypatch.setattr(reservation, "_POLL_SECONDS", 0.01)
+    return ray
+
+
+@pytest.mark.parametrize("options", [(), ("--dry-run",), ("--require", "verified"), ("--require", "proved")])
+def test_nothing_is_written_if_no_gpu_comes(repo, scaled_to_zero, monkeypatch, options):
+    monkeypatch.setattr(reservation, "SCALE_UP_SECONDS", 0.05)
+    error = refusal(repo, "--ray", "127.0.0.1:1", *options)
+    assert error.startswith("no GPU joined the Ray cluster within 0.05 s; --require compiled")
+    task = scaled_to_zero.remote.return_value.options
+    task.assert_called_once_with(num_gpus=1, num_cpus=0)
+    scaled_to_zero.cancel.assert_called_once_with(task.return_value.remote.return_value)
+
+
+def test_a_refused_demand_ends_the_wait(repo, scaled_to_zero):
+    scaled_to_zero.wait.return_value = ["demand"], []
+    scaled_to_zero.get.side_effect = RuntimeError("no type of node fits")
+    assert refusal(repo, "--ray", "127.0.0.1:1") == "the Ray cluster gave no GPU: no type of node fits"
+
+
+def test_a_lost_connection_ends_the_wait(repo, scaled_to_zero):
+    scaled_to_zero.nodes.side_effect = [[], ConnectionError("the head is gone")]
+    assert refusal(repo, "--ray", "127.0.0.1:1") == "the Ray cluster gave no GPU: the head is gone"
 
 
 @seeded
