@@ -68,8 +68,10 @@ class Remote:
         """Groups nest, so only the API's address tells where a sub-path ends. An ssh address has none."""
         if not self.url.startswith(self.site):
             return self.path
-        sub_path = urlsplit(api_url).path.strip("/").removesuffix("api/v4")
-        return self.path.removeprefix(sub_path)
+        sub_path = urlsplit(api_url).path.strip("/").removesuffix("api/v4").rstrip("/")
+        project = self.path.removeprefix(f"{sub_path}/")
+        # Every project is in a group or a user's namespace, which a proxy's path may happen to spell.
+        return project if "/" in project else self.path
 
 
 def _project_path(path: str) -> str:

@@ -109,6 +109,8 @@ def test_addresses(url, api, path):
         ("https://a.example/git/group/sub/r.git", "https://a.example/git/api/v4/", "group/sub/r"),
         ("https://a.example/git/group/r.git", "https://a.example/api/v4", "git/group/r"),
         ("https://a.example/gitters/r.git", "https://proxy.example/git/api/v4", "gitters/r"),
+        ("https://a.example/gitters/r.git", "https://proxy.example/git", "gitters/r"),
+        ("https://a.example/git/r.git", "https://proxy.example/git/api/v4", "git/r"),
         ("git@a.example:git/group/r.git", "https://a.example/git/api/v4", "git/group/r"),
     ],
 )
