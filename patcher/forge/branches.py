@@ -17,7 +17,7 @@ _SEAL = re.compile(r"^Kpatch-Seal: 1-(\w+)\n?", re.MULTILINE)
 _WORKFLOW_REFUSAL = re.compile(r"refusing to allow .* to create or update workflow")
 _WORKFLOW_ADVICE = (
     "the base branch's workflows have changed, and GitHub lets only a token with the `workflow` scope "
-    "(or write access to Workflows) push them; grant that, or push over ssh"
+    "(or write access to Workflows) push them; grant that, sync the fork if there is one, or push over ssh"
 )
 
 

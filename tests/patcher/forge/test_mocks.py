@@ -86,7 +86,7 @@ def test_a_push_that_needs_the_workflow_scope_says_so(site):
     hook.chmod(0o755)
     site.checkout.git("remote", "add", "mine", f"{site.mock.url}/forker/kernels.git")
     output = site.run("--fork", "mine", status=2)
-    assert "workflows have changed" in output and "`workflow` scope" in output
+    assert "workflows have changed" in output and "`workflow` scope" in output and "sync the fork" in output
     assert not writes(site.mock)
 
 
