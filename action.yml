@@ -6,7 +6,7 @@ inputs:
     description: Files and folders, one a line.
     default: .
   since:
-    description: Report only the kernels that changed since this git revision, which the checkout must hold.
+    description: Report only the findings that this git revision lacks. The checkout must hold it.
     default: ""
   select:
     description: The rules to run, with commas between them. By default, those of the project's settings.
