@@ -42,6 +42,8 @@ class Threshold:
     bytes: int
     """How far into its tensor an offset of that size lies."""
     reached: Reached | None = None
+    growth: float = 1
+    """How many times a launch of usual sizes has to grow to get there."""
 
 
 class Oversize(NamedTuple):

@@ -118,8 +118,7 @@ class Ranges:
 
     def truth(self, test: Node) -> bool | None:
         """None where it may go either way."""
-        stated = self._truths.get(self.identities.of(test)) if self._truths else None
-        if stated is not None:
+        if (stated := self.stated_truth(test)) is not None:
             return stated
         found = self.of(test)
         if isinstance(found, Unbounded) or isinstance(test, form.Pointer):
@@ -127,6 +126,9 @@ class Ranges:
         if self.is_certain(1, found.low) or self.is_certain(found.high, -1):
             return True
         return False if found == (0, 0) else None
+
+    def stated_truth(self, test: Node) -> bool | None:
+        return self._truths.get(self.identities.of(test)) if self._truths else None
 
     def allows(self, conditions: Iterable[Condition]) -> bool:
         return all(self.truth(test) in (holds, None) for test, holds in conditions)

@@ -286,7 +286,9 @@ class Ranking:
                 powers, key=lambda size: (_OUTWARDS.get(self.estimates.roles.of(size), 9), size.serial)
             )
             factors = tuple(Factor(size.label, values[size], powers[size]) for size in outermost_first)
-            self._thresholds[key] = Threshold(limit, factors, float(scale), limit * (step_bytes or ELEMENT_BYTES))
+            growth = limit / (scale * value_of(product, {size: self.estimates.usual(size) for size in powers}))
+            offset = limit * (step_bytes or ELEMENT_BYTES)
+            self._thresholds[key] = Threshold(limit, factors, float(scale), offset, growth=growth)
         return self._thresholds[key]
 
     def _first_failing(self, reach: Amount, limit: int, values: dict[Size, int], grown: Size) -> int:

@@ -71,6 +71,12 @@ class Supposed(Ranges):
             low >= 0 if isinstance(low, int) else any(factor > 0 for monomial, factor in low.terms.items() if monomial)
         )
 
+    def truth(self, test: Node) -> bool | None:
+        """A size is supposed to be at least 1, which must not decide a flag such as `causal if masked else True`."""
+        found = self.of(test) if isinstance(plain(test), form.Select) else None
+        is_open = isinstance(found, Range) and not isinstance(found.high, int) and self.stated_truth(test) is None
+        return None if is_open else super().truth(test)
+
     def is_certain(self, small: Amount, large: Amount) -> bool:
         return isinstance(small, int) and isinstance(large, int) and small <= large
 

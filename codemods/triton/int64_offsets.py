@@ -168,9 +168,14 @@ def _findings(group: Sequence[Overflows], plan: Plan, request: Request) -> tuple
             )
             if finding.no_fix and finding.confidence is Confidence.POSSIBLE and not request.possible:
                 continue  # Only curing the kernel whole brought it up.
-            if finding.path in request.paths and (finding.place not in found or finding.no_fix):
-                found[finding.place] = finding
+            if finding.path in request.paths:
+                # `a * b` and `a * b * c` start at one place.
+                found[finding.place] = max(found.get(finding.place, finding), finding, key=_weight)
     return tuple(sorted(found.values(), key=lambda finding: finding.place))
+
+
+def _weight(finding: Finding) -> tuple[bool, bool]:
+    return not finding.fixable, finding.confidence is Confidence.LIKELY
 
 
 def place_of(value: Value) -> tuple[Path, int, int]:
