@@ -4,7 +4,7 @@ import difflib
 import io
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from rich.console import Console
@@ -45,11 +45,37 @@ def size_of(diff: bytes) -> str:
 
 def _file_diff(name: bytes, old: bytes, new: bytes) -> Iterator[bytes]:
     labels = [_quoted(side + name) for side in (b"a/", b"b/")]
-    lines = (io.BytesIO(data).readlines() for data in (old, new))
+    before, after = (io.BytesIO(data).readlines() for data in (old, new))
     # The tab tells `patch` where a name with spaces ends.
     tab = b"\t" * (b" " in name)
-    for line in difflib.diff_bytes(difflib.unified_diff, next(lines), next(lines), labels[0] + tab, labels[1] + tab):
-        yield line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n"
+    hunks = list(_Matcher(None, before, after).get_grouped_opcodes())
+    yield b"--- %s%s\n+++ %s%s\n" % (labels[0], tab, labels[1], tab) if hunks else b""
+    for hunk in hunks:
+        yield b"@@ -%s +%s @@\n" % (_span(hunk[0][1], hunk[-1][2]), _span(hunk[0][3], hunk[-1][4]))
+        for kind, start, end, new_start, new_end in hunk:
+            lines = [(b" " if kind == "equal" else b"-") + line for line in before[start:end]]
+            lines += [b"+" + line for line in after[new_start:new_end] if kind != "equal"]
+            yield from (line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in lines)
+
+
+def _span(start: int, end: int) -> bytes:
+    return b"%d" % end if end - start == 1 else b"%d,%d" % (start + (end > start), end - start)
+
+
+class _Matcher(difflib.SequenceMatcher[bytes]):
+    """To stay fast, difflib matches no blank or other common line between two changes. Git does, and so does this."""
+
+    a: Sequence[bytes]
+    b: Sequence[bytes]
+
+    def get_matching_blocks(self) -> list[difflib.Match]:
+        blocks, start, new_start = [], 0, 0
+        for block in super().get_matching_blocks():
+            gap = difflib.SequenceMatcher(None, self.a[start : block.a], self.b[new_start : block.b], autojunk=False)
+            blocks += [difflib.Match(start + a, new_start + b, size) for a, b, size in gap.get_matching_blocks()[:-1]]
+            blocks.append(block)
+            start, new_start = block.a + block.size, block.b + block.size
+        return blocks
 
 
 def _quoted(name: bytes) -> bytes:
