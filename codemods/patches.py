@@ -1,7 +1,7 @@
 """What a rule proposes: edits that stand or fall together."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from codemods.findings import Finding
@@ -65,6 +65,14 @@ class Patch:
     @property
     def order(self) -> tuple[tuple[Path, int, int], str, tuple[KernelId, ...]]:
         return self.findings[0].place, self.rule, self.kernels
+
+    def kernel_of(self, finding: Finding) -> KernelId:
+        """The one whose name it bears, though it may lie in a helper or at a launch."""
+        named = [kernel for kernel in self.kernels if kernel.name == finding.kernel] or self.kernels
+        return next((kernel for kernel in named if kernel.path == finding.path), named[0])
+
+    def keeping(self, wanted: Callable[[Finding], bool]) -> "Patch":
+        return replace(self, findings=tuple(filter(wanted, self.findings)))
 
     @property
     def cures_all(self) -> bool:

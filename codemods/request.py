@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from fnmatch import fnmatchcase
 from itertools import islice
 from pathlib import Path
 
@@ -49,6 +50,11 @@ class Request:
     """Whether a kernel with a finding is also cured of all that only the `roomy` size model shows."""
     touched: frozenset[KernelId] = frozenset()
     """Kernels to cure whole, though an earlier rule's patch may have taken their findings away."""
+    kernels: tuple[str, ...] = ()
+    """Globs. With any, only the kernels that they name are asked about."""
+
+    def names(self, kernel: str) -> bool:
+        return not self.kernels or any(fnmatchcase(kernel, glob) for glob in self.kernels)
 
     def wanted(self, candidates: Iterable[Candidate]) -> tuple[Candidate, ...]:
         """Those that are not wanted are never worked out. Where the wanted form has none, the other stands in."""

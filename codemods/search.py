@@ -41,6 +41,9 @@ def patches_for(
 
     Those of the others come from `replanned`, once it is known what text they have to change.
     """
+    # A finding in a shared helper bears the name of the first kernel to meet it.
+    kernels = sorted(kernels, key=lambda kernel: not request.names(kernel.function.name))
+    native = sorted(native, key=lambda kernel: not request.names(kernel.id.name))
     patches: list[Patch] = []
     for rule in (rule for name, rule in RULES.items() if name in rules):
         own, found = replace(request, fixes=request.fixes and not patches), list[Patch]()

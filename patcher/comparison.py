@@ -1,27 +1,28 @@
 """Checking the kernel changes that a person made since a git revision."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import filterfalse
 from pathlib import Path
 
 from codemods.cuda import ranked
+from codemods.cuda.analysis import Kernel as NativeKernel
 from codemods.cuda.protocols import protocols_of
 from codemods.patches import KernelId
-from codemods.priors.model import SizeModel
 from codemods.project import Project, is_cpp
+from codemods.request import Request
 from codemods.triton.analysis import Kernel, kernel_named, kernels_in
 from codemods.triton.ranked import find_overflows
 from patcher.changes import has_changed, host_code
-from patcher.discovery import Workspace
-from patcher.git import commit_of, project_at, repository_of
+from patcher.git import commit_of, project_at
 from patcher.runs.recordings import record
+from patcher.survey import refuse_unmatched
 from patcher.verify.cuda import changes as cuda
 from patcher.verify.opening import open_checker
 from patcher.verify.plan.planner import Change
 from patcher.verify.policy import NOT_CHECKED, Policy, shortfall
 from patcher.verify.verdicts import Evidence, Verdict
-
-__all__ = ["Judged", "compare_with", "repository_of"]
 
 
 @dataclass(frozen=True)
@@ -31,17 +32,14 @@ class Judged:
     shortfall: str | None
 
 
-def compare_with(
-    revision: str, root: Path, workspace: Workspace, policy: Policy, possible: bool, model: SizeModel | None = None
-) -> list[Judged]:
-    now, sizes = workspace.project, model or SizeModel()
+def compare_with(revision: str, root: Path, now: Project, policy: Policy, request: Request) -> list[Judged]:
+    sizes, possible, paths = request.model, request.possible, sorted(request.paths)
     then = project_at(commit_of(root, revision), root, now)
-    pairs = [
-        (kernel_named(then, kernel.function.id), kernel)
-        for kernel in kernels_in(now, sorted(p for p in workspace.paths if not is_cpp(p)))
-    ]
+    in_triton, in_cpp = kernels_in(now, [*filterfalse(is_cpp, paths)]), now.cuda.kernels_in(filter(is_cpp, paths))
+    refuse_unmatched(request.kernels, [*(k.function.name for k in in_triton), *(k.id.name for k in in_cpp)])
+    pairs = [(kernel_named(then, k.function.id), k) for k in in_triton if request.names(k.function.name)]
     changed = [(old, new) for old, new in pairs if old and has_changed(new.function.id, then, now)]
-    native = _native_changes(then, workspace, sizes, possible)
+    native = _native_changes(then, now, [k for k in in_cpp if request.names(k.id.name)], request)
     ids = [new.function.id for _, new in changed]
     if policy.bar is Verdict.UNCHECKED or not (changed or native):
         return [Judged(kernel, NOT_CHECKED, None) for kernel in (*ids, *(change.patched.id for change in native))]
@@ -70,10 +68,12 @@ def compare_with(
         return judged + (checker.each("Checking C++ kernels", native, judge_native) if native else [])
 
 
-def _native_changes(then: Project, workspace: Workspace, model: SizeModel, possible: bool) -> list[cuda.Change]:
+def _native_changes(
+    then: Project, now: Project, kernels: Sequence[NativeKernel], request: Request
+) -> list[cuda.Change]:
     """The compiler reads the tree on disk, so each version is that tree with the files that it sees in their place."""
-    now, found = workspace.project, []
-    for new in now.cuda.kernels_in(sorted(filter(is_cpp, workspace.paths))):
+    model, possible, found = request.model, request.possible, []
+    for new in kernels:
         old = then.cuda.named(new.id) if new.id.path in then.files else None
         if old and has_changed(new.id, then, now):
             seen = {*now.sources.closure(new.id.path), *now.sources.reach(new.function)} & then.files.keys()

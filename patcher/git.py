@@ -36,6 +36,11 @@ def commit_of(root: Path, revision: str) -> str:
         raise KpatchError(f"{revision}: no such revision") from None
 
 
+def is_unborn(root: Path) -> bool:
+    """Whether the branch has no commit yet."""
+    return b"# branch.oid (initial)" in git(root, "status", "--porcelain=v2", "--branch", "--untracked-files=no")
+
+
 def fork_point(root: Path, revision: str) -> str:
     """Where HEAD left `revision`, whose later commits are not this branch's changes. A shallow clone may not know."""
     commit = commit_of(root, revision)

@@ -3,8 +3,9 @@
 import gc
 import sys
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 
@@ -20,7 +21,6 @@ from codemods.request import Form, Request
 from codemods.rules import RULES
 from codemods.search import unused_ignores, written_ignores
 from patcher import git
-from patcher.changes import has_changed
 from patcher.discovery import open_workspace
 from patcher.errors import KpatchError
 from patcher.journal import interruptions
@@ -29,6 +29,7 @@ from patcher.report.paths import shown
 from patcher.report.progress import progress
 from patcher.report.text import say
 from patcher.settings import Settings, nearest
+from patcher.since import base_commit, new_among
 
 _FEW_PARTS = 16
 _MANY_PARTS = 100
@@ -43,8 +44,8 @@ class Survey:
     unused: list[Ignore] = field(default_factory=list)
     """The ignore comments that cover no finding."""
     settings: Settings = field(default_factory=Settings)
-    kernels: list[KernelId] = field(default_factory=list)
-    """All that were read."""
+    kernels: Mapping[KernelId, frozenset[Path]] = field(default_factory=dict)
+    """All that were read, each with the files of its code and its launches."""
     hidden: int = 0
     """How many `possible` findings were not asked for. Counted only where there is no other finding."""
 
@@ -80,23 +81,26 @@ def survey(
     count_hidden: bool = False,
     whole: bool = False,
     form: Form | None = None,
+    kernels: Sequence[str] = (),
 ) -> Survey:
     settings = nearest(paths)
     rules = selected_rules(select, settings.select)
     root = git.repository_of(paths, "--since") if since is not None else None
-    commit = git.fork_point(root, since) if root and since is not None else None
+    commit = base_commit(since, root, paths) if root and since is not None else None
     # Syntax trees are millions of objects that all stay alive, and scanning them for cycles doubles the time.
     gc.disable()
     sys.setrecursionlimit(max(RECURSION, sys.getrecursionlimit()))
     try:
         workspace = open_workspace(paths, settings, force_exclude)
-        request = Request(workspace.paths, possible, fixes, settings.model, whole=whole)
+        request = Request(workspace.paths, possible, fixes, settings.model, whole=whole, kernels=tuple(kernels))
         request = replace(request, form=form or settings.form, grid_form=settings.grid_form)
         found = _read(workspace.project, request, rules, settings)
         found = replace(found, skipped=[*found.skipped, *workspace.left_out])
         then = git.project_at(commit, root, found.project, True) if root and commit else None
         if root and commit and then:
-            found = _changed(found, then, git.changed_among([item.path for item in workspace.left_out], commit, root))
+            left_out = git.changed_among([item.path for item in workspace.left_out], commit, root)
+            found = _new_since(found, rules, then, left_out)
+        found = only_named(found)
         if count_hidden and not possible and found.kernels and not found.findings:
             found = replace(found, hidden=_count_possible(found, rules, then))
         return replace(found, skipped=[*found.skipped, *interruptions(workspace.paths)])
@@ -117,7 +121,31 @@ def _read(project: Project, request: Request, rules: Collection[str], settings: 
     # What a comment would cover in an unread kernel is not known.
     unused = [ignore for ignore in unused if not any(_excuses(ignore, item) for item in skipped)]
     request = replace(request, shared=shared_helpers(reading))
-    return Survey(project, request, reading.patches, excused(skipped, project), unused, settings, list(reading.runs))
+    kernels = {kernel: reading.files[kernel] for kernel in reading.runs}
+    return Survey(project, request, reading.patches, excused(skipped, project), unused, settings, kernels)
+
+
+def only_named(found: Survey) -> Survey:
+    """Under `--kernel`. A patch keeps all of its edits, since they stand or fall together."""
+    request = found.request
+    if not request.kernels:
+        return found
+    skipped = [item for item in found.skipped if item.kernel is None or request.names(item.kernel)]
+    if request.launches is None and not any(item.unread for item in skipped):
+        refuse_unmatched(request.kernels, [*(k.name for k in found.kernels), *(s.kernel or "" for s in skipped)])
+    patches = _keeping(found.patches, lambda finding: request.names(finding.kernel))
+    return replace(found, patches=patches, skipped=skipped, unused=[])
+
+
+def refuse_unmatched(globs: Iterable[str], names: Collection[str]) -> None:
+    """A misspelled name must not pass for a clean kernel."""
+    for glob in globs:
+        if not any(fnmatchcase(name, glob) for name in names):
+            raise KpatchError(f"--kernel {glob}: no kernel in the given paths has such a name")
+
+
+def _keeping(patches: Iterable[Patch], wanted: Callable[[Finding], bool]) -> list[Patch]:
+    return [kept for patch in patches if (kept := patch.keeping(wanted)).findings]
 
 
 def _read_in_parts(project: Project, request: Request, rules: Collection[str], paths: Iterable[Path]) -> Reading:
@@ -147,9 +175,8 @@ def _excuses(ignore: Ignore, item: Skipped) -> bool:
 def _count_possible(found: Survey, rules: Collection[str], then: Project | None) -> int:
     request = replace(found.request, possible=True, fixes=False, shared=frozenset())
     patches = _read_in_parts(found.project, request, rules, request.paths).patches
-    return sum(
-        len(patch.findings) for patch in (_of_changed_kernels(patches, then, found.project) if then else patches)
-    )
+    found = replace(found, request=request, patches=patches)
+    return len(only_named(_new_since(found, rules, then, set()) if then else found).findings)
 
 
 def _warn_of_size(project: Project, paths: Sequence[Path]) -> None:
@@ -161,22 +188,26 @@ def _warn_of_size(project: Project, paths: Sequence[Path]) -> None:
     say(Console(stderr=True), f"{sizes.total() >> 20} MiB of kernels can take hours. Most are in {largest}. {advice}")
 
 
-def _changed(found: Survey, then: Project, left_out: set[Path]) -> Survey:
-    """Only the findings of kernels that have changed, and the remarks on files that have. `left_out` are such too."""
+def _new_since(found: Survey, rules: Collection[str], then: Project, left_out: set[Path]) -> Survey:
+    """Only the findings that `then` lacks, and the remarks on files that have changed. `left_out` are such too."""
     now = found.project
-    touched = left_out | {path for path in found.request.paths if then.files.get(path) != now.files.get(path)}
+    changed = {path for path in (*now.files, *then.files) if then.files.get(path) != now.files.get(path)}
+    homes = {kernel.path for kernel, files in found.kernels.items() if not files.isdisjoint(changed)}
+    patches = [patch for patch in found.patches if any(kernel.path in homes for kernel in patch.kernels)]
+    new: set[Finding] = set()
+    if patches:
+        # A kernel may have come from a file that is gone. One that was moved stands in `then` under both names.
+        kept = {then.files[path] for path in then.files.keys() & now.files.keys()}
+        gone = {path for path in then.files.keys() - now.files.keys() if then.files[path] not in kept}
+        homes |= {kernel.path for patch in patches for kernel in patch.kernels} | (changed & found.request.paths) | gone
+        request = replace(found.request, paths=frozenset(then.files.keys() & (found.request.paths | gone)), fixes=False)
+        old = _read_in_parts(then, request, rules, homes & request.paths).patches
+        current = (patch for patch in found.patches if any(kernel.path in homes for kernel in patch.kernels))
+        new = new_among(*([finding for patch in own for finding in patch.findings] for own in (current, old)))
+    touched = left_out | changed
     return replace(
         found,
-        patches=_of_changed_kernels(found.patches, then, now),
+        patches=_keeping(patches, new.__contains__),
         skipped=[item for item in found.skipped if item.path in touched],
         unused=[ignore for ignore in found.unused if ignore.path in touched],
     )
-
-
-def _of_changed_kernels(patches: Iterable[Patch], then: Project, now: Project) -> list[Patch]:
-    kept = []
-    for patch in patches:
-        changed = {kernel.name for kernel in patch.kernels if has_changed(kernel, then, now)}
-        if findings := tuple(finding for finding in patch.findings if finding.kernel in changed):
-            kept.append(replace(patch, findings=findings))
-    return kept

@@ -1,4 +1,4 @@
-# Annotates the kernels that a pull request changes, and fails if one has a finding. It works for forks too.
+# Annotates the findings that a pull request brings, and fails if there are any. It works for forks too.
 # Replace OWNER/kpatch and REVISION with the repository and the commit that you take kpatch from.
 name: Check kernels
 

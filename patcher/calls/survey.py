@@ -24,7 +24,7 @@ from patcher.discovery import open_workspace, repository_root
 from patcher.journal import interruptions
 from patcher.report.progress import progress
 from patcher.settings import Settings, nearest
-from patcher.survey import Survey, selected_rules
+from patcher.survey import Survey, only_named, refuse_unmatched, selected_rules
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,7 @@ def called(
     fixes: bool,
     checkout: Path | None = None,
     form: Form | None = None,
+    named: Sequence[str] = (),
 ) -> Iterator[Calls]:
     """Only `paths` may be edited. With `checkout`, they lie in a copy of it, and the scripts import the original."""
     root = project_root()
@@ -86,19 +87,11 @@ def called(
         calls = [stack.enter_context(opened(script, kernels, root, _as_committed(kernels))) for script in scripts]
         with progress("Following the script"):
             results = [call.result() for call in calls]
-            found = _survey(
-                results,
-                kernels,
-                Request(
-                    workspace.paths,
-                    fixes=fixes,
-                    model=settings.model,
-                    form=form or settings.form,
-                    grid_form=settings.grid_form,
-                ),
-                rules,
-                settings,
-            )
+            request = Request(workspace.paths, fixes=fixes, model=settings.model, kernels=tuple(named))
+            request = replace(request, form=form or settings.form, grid_form=settings.grid_form)
+            found = only_named(_survey(results, kernels, request, rules, settings))
+        if not any(result.stopped for result in results):
+            refuse_unmatched(named, {launch.kernel[1] for result in results for launch in result.launches})
         yield Calls(found, calls, root)
 
 
@@ -125,7 +118,7 @@ def _survey(
     patches = patches_for(project, read, (), request, rules)
     patches += _unpatched(telling, patches, request, rules)
     skipped = [item for result in results for item in result.skipped] + list(interruptions(request.paths))
-    return Survey(project, request, sorted(patches, key=lambda patch: patch.order), skipped, [], settings, [*launches])
+    return Survey(project, request, sorted(patches, key=lambda patch: patch.order), skipped, [], settings)
 
 
 def _telling(failing: Iterable[Judged]) -> list[Judged]:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -16,7 +17,7 @@ from patcher.formatting import final_files
 from patcher.journal import recover
 from patcher.outcomes import DECLINED, NOT_REVIEWED, Outcome
 from patcher.pipeline import decide
-from patcher.report import calls, schema, text
+from patcher.report import calls, overview, schema, text
 from patcher.report.diff import show_diff, size_of, unified_diff
 from patcher.report.remaining import show_remaining
 from patcher.review import Review, need_terminal
@@ -45,6 +46,8 @@ def apply(
     force_exclude: options.ForceExclude = False,
     call: options.Call = None,
     form: options.FormOption = None,
+    kernel: options.Kernel = None,
+    verbose: options.Verbose = False,
 ) -> None:
     """Patch kernels, check each patch, and write those that pass. Exit status: 0 if nothing is left, else 1."""
     scripts, where = [*map(Script.read, call or ())], paths or [project_root() if call else Path()]
@@ -54,14 +57,10 @@ def apply(
         need_terminal()
     for recovery in () if dry_run else recover(where):
         text.say(Console(), recovery)
-    with called(scripts, where, select, fixes=True, form=form) if scripts else nullcontext() as traced:
-        found = (
-            traced.found
-            if traced
-            else survey(
-                where, select, possible, True, force_exclude=force_exclude, count_hidden=True, whole=True, form=form
-            )
-        )
+    named = kernel or ()
+    read = partial(survey, force_exclude=force_exclude, count_hidden=True, whole=True, form=form, kernels=named)
+    with called(scripts, where, select, fixes=True, form=form, named=named) if scripts else nullcontext() as traced:
+        found = traced.found if traced else read(where, select, possible, fixes=True)
         ask = Review(found.project, Console(stderr=True)).ask if interactive else None
         outcomes = decide(found, policy, ask=ask, small_runs=traced.small_runs if traced else tuple)
     outcomes = (hold_back_unwritable if dry_run else write_patches)(found.project, outcomes)
@@ -69,7 +68,7 @@ def apply(
         entries = [schema.patch_entry(outcome, written=not dry_run) for outcome in outcomes]
         report.write_text(schema.document(found.findings, found.all_skipped, entries, found.unused))
     console = Console(stderr=dry_run)
-    _show(console, found, outcomes, dry_run)
+    _show(console, found, outcomes, dry_run, verbose or bool(traced))
     patched = final_files(found.project, outcomes) if dry_run or traced else {}
     diff = _print_diff(found, patched) if dry_run else b""
     show_remaining(console, found, outcomes)
@@ -106,7 +105,7 @@ def _try_again(console: Console, traced: Calls, patched: Mapping[Path, bytes], d
     return all(after.result.is_right for after in aftermaths)
 
 
-def _show(console: Console, found: Survey, outcomes: Sequence[Outcome], dry_run: bool) -> None:
+def _show(console: Console, found: Survey, outcomes: Sequence[Outcome], dry_run: bool, verbose: bool) -> None:
     by_patch = {id(outcome.patch): outcome for outcome in text.each_cause_once(found.patches, outcomes)}
     for patch in found.patches:
         outcome = by_patch.get(id(patch))
@@ -114,7 +113,11 @@ def _show(console: Console, found: Survey, outcomes: Sequence[Outcome], dry_run:
             continue
         # A diff speaks for itself, so a dry run adds only what the diff cannot show.
         quiet = dry_run and outcome and outcome.evidence.verdict is Verdict.UNCHECKED and not outcome.held_back
-        text.show_findings(console, found.project, [f for f in patch.findings if not (quiet and f.fixable)])
+        told = patch.keeping(lambda finding: not finding.fixable) if quiet else patch
+        if verbose:
+            text.show_findings(console, found.project, told.findings)
+        elif told.findings:
+            overview.show_overview(console, found.project, overview.by_kernel([told]))
         if outcome and not quiet:
             text.show_outcome(console, outcome)
             console.line()

@@ -9,10 +9,10 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from patcher.cli.options import Call, ForceExclude, Paths, Possible, Select, refuse_beside_call
-from patcher.report import annotations, schema, text
+from patcher.cli.options import Call, ForceExclude, Kernel, Paths, Possible, Select, Verbose, refuse_beside_call
+from patcher.report import annotations, overview, schema, text
 from patcher.report.checkout import checkout_of
-from patcher.survey import survey
+from patcher.survey import Survey, survey
 
 
 class Format(str, Enum):
@@ -28,10 +28,12 @@ def check(
     select: Select = None,
     possible: Possible = False,
     since: Annotated[
-        str | None, typer.Option(metavar="REV", help="Report only the kernels that changed since this git revision.")
+        str | None, typer.Option(metavar="REV", help="Report only the findings that this git revision lacks.")
     ] = None,
     force_exclude: ForceExclude = False,
     call: Call = None,
+    kernel: Kernel = None,
+    verbose: Verbose = False,
 ) -> None:
     """Report findings. Exit status: 0 for none, 1 for some, or for code that could not be read."""
     fixes, has_summary, results = output is Format.SARIF, output in (Format.TEXT, Format.GITHUB), []
@@ -42,12 +44,19 @@ def check(
         from patcher.report import calls
 
         refuse_beside_call(since=since, possible=possible)
-        with called([*map(Script.read, call)], paths, select, fixes) as traced:
+        with called([*map(Script.read, call)], paths, select, fixes, named=kernel or ()) as traced:
             found, results = traced.found, traced.results
     paths = paths or [Path()]
     if not call:
         found = survey(
-            paths, select, possible, fixes, since=since, force_exclude=force_exclude, count_hidden=has_summary
+            paths,
+            select,
+            possible,
+            fixes,
+            since=since,
+            force_exclude=force_exclude,
+            count_hidden=has_summary,
+            kernels=kernel or (),
         )
     if output is Format.JSON:
         sys.stdout.write(schema.document(found.findings, found.skipped, unused=found.unused))
@@ -70,10 +79,19 @@ def check(
                 f"`kpatch apply --call` has a fix for {fixable} of {text.counted(len(found.findings), 'finding')}.",
             )
     else:
-        console = Console()
-        text.show_findings(console, found.project, found.findings)
-        text.show_skipped(console, found.skipped)
-        text.show_unused(console, found.unused)
-        text.say(console, text.findings_summary(found.findings, found.unread, found.hidden))
+        _show(Console(), found, verbose)
     text.show_tracebacks(found.all_skipped)
     raise typer.Exit(1 if found.findings or found.unread else 0)
+
+
+def _show(console: Console, found: Survey, verbose: bool) -> None:
+    faults = overview.by_kernel(found.patches)
+    if verbose:
+        text.show_findings(console, found.project, found.findings)
+    else:
+        overview.show_overview(console, found.project, faults)
+    text.show_skipped(console, found.skipped)
+    text.show_unused(console, found.unused)
+    overview.show_folders(console, faults)
+    hint = " --verbose lists every place." if not verbose and len(found.findings) > len(faults) else ""
+    text.say(console, text.findings_summary(found.findings, found.unread, found.hidden) + hint)

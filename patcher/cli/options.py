@@ -71,6 +71,10 @@ def _cluster(address: str | None) -> str | None:
 
 Paths = Annotated[list[Path] | None, typer.Argument(help="Files and folders. Default: the working directory.")]
 Select = Annotated[str | None, typer.Option(metavar="RULE,…", help="The rules to run. Default: all.")]
+Kernel = Annotated[
+    list[str] | None, typer.Option(metavar="NAME", help="Only the kernels of this name, a glob. May be repeated.")
+]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="List every place, and not one for each kernel.")]
 Possible = Annotated[bool, typer.Option("--possible", help="Include faults that need an unusual layout or size.")]
 Require = Annotated[
     Bar | None, typer.Option(help="The verdict to reach. Default: verified with a GPU, compiled without one.")

@@ -53,6 +53,7 @@ def pr(
     draft: Annotated[bool, typer.Option("--draft", help="Open them as drafts.")] = False,
     call: options.Call = None,
     form: options.FormOption = None,
+    kernel: options.Kernel = None,
 ) -> None:
     """Open, update and close pull requests with patches and their evidence. The token comes from KPATCH_TOKEN."""
     # httpx takes as long to import as the rest of kpatch.
@@ -88,18 +89,19 @@ def pr(
             settings = nearest([inside])
             bar = require or (options.Bar.NONE if dry_run and not (run or ray) else options.Bar.VERIFIED)
             policy = options.policy(settings, bar, max_slowdown, run, no_cache, dry_run, ray)
-            traced = stack.enter_context(called(scripts, [inside], select, True, checkout, form)) if scripts else None
-            found, bot = (
-                traced.found if traced else survey([inside], select, possible, fixes=True, whole=True, form=form),
-                None,
-            )
+            named, traced, bot = kernel or (), None, None
+            if scripts:
+                traced = stack.enter_context(called(scripts, [inside], select, True, checkout, form, named))
+                found = traced.found
+            else:
+                found = survey([inside], select, possible, fixes=True, whole=True, form=form, kernels=named)
             if base and not dry_run:
                 branches, manners = Branches(tree, source, token, commit, author), Manners(max_open, label or (), draft)
                 scope = Scope(tree.root, inside, selected_rules(select, settings.select))
                 bot = Bot(host, branches, base, manners, scope, found, tell)
-                found = bot.unclaimed()
-            outcomes = decide(found, policy)
-            _account(console, found, outcomes, report)
+            unclaimed = bot.unclaimed() if bot else found
+            outcomes = decide(unclaimed, policy)
+            _account(console, unclaimed, outcomes, report)
             cured = [*traced.on(final_files(found.project, outcomes))] if traced and outcomes else []
             for after in cured:
                 calls.show_aftermath(console, after, dry_run=True)

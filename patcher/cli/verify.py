@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
+from codemods.request import Request
 from patcher.cli import options
 from patcher.comparison import compare_with
 from patcher.discovery import open_workspace
@@ -28,6 +29,7 @@ def verify(
     report: options.Report = None,
     no_cache: options.NoCache = False,
     ray: options.Ray = None,
+    kernel: options.Kernel = None,
 ) -> None:
     """Check your own kernel changes as kpatch checks its patches. Exit status: 0 if all reach the bar, else 1."""
     selected_rules(select)
@@ -35,8 +37,10 @@ def verify(
     policy = options.policy(settings, require, max_slowdown, run, no_cache, dry_run=False, ray=ray)
     workspace = open_workspace(paths, settings)
     root = repository_of(paths)
-    judged = compare_with(against, root, workspace, policy, possible, settings.model)
-    skipped = excused(workspace.skipped, workspace.project)
+    request = Request(workspace.paths, possible, model=settings.model, kernels=tuple(kernel or ()))
+    judged = compare_with(against, root, workspace.project, policy, request)
+    skipped = [item for item in workspace.skipped if item.kernel is None or request.names(item.kernel)]
+    skipped = excused(skipped, workspace.project)
     changed = changed_among([item.path for item in skipped], commit_of(root, against), root)
     skipped = [item if item.path in changed else replace(item, unread=False) for item in skipped]
     if report:

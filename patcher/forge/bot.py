@@ -71,6 +71,7 @@ class Bot:
         if (
             not all(path.is_relative_to(self.scope.path) for path in paths)
             or any(subject.rule not in self.scope.rules for subject in marker.subjects)
+            or not all(self.found.request.names(subject.kernel) for subject in marker.subjects)
             or marker.possible > self.found.request.possible
         ):
             return "it has patches that this run does not look for"

@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
+from codemods.callers import Callers
+from codemods.patches import KernelId
 from patcher.forge import markers
 from patcher.forge.groups import Group, bundled
 from patcher.forge.markers import Marker, Subject
@@ -30,6 +33,7 @@ class Proposal:
 @dataclass(frozen=True)
 class Proposer:
     found: Survey
+    """With the patches that other pull requests hold."""
     outcomes: Sequence[Outcome]
     root: Path
     base: str
@@ -49,7 +53,9 @@ class Proposer:
         held = [o for o in self.outcomes if o.held_back and any(f.path in files for f in o.patch.findings)]
         unfixed = [finding for finding in self.found.findings if finding.path in files and not finding.fixable]
         in_order = sorted(group, key=lambda outcome: outcome.patch.findings[0].place)
-        facts = pull_request.Facts(in_order, held, unfixed, self.root, self.base, self.repairs)
+        facts = pull_request.Facts(
+            in_order, held, unfixed, self.root, self.base, self.repairs, self._callers, self._faulty_after(group)
+        )
         title = " ".join([*self.title_prefix.split(), pull_request.title(facts)])
         said = [(o.candidate.summary, o.evidence.verdict, [f.line for f in o.patch.findings]) for o in (*group, *held)]
         subjects = self.subjects(group)
@@ -58,3 +64,13 @@ class Proposer:
             subjects, markers.digest(title), content, self.found.request.possible, is_for_call=bool(self.repairs)
         )
         return Proposal(title, f"{title}\n\n{pull_request.commit_body(facts)}", facts, files, marker)
+
+    @cached_property
+    def _callers(self) -> dict[KernelId, list[str]]:
+        callers = Callers(self.found.project)
+        return {kernel: callers.of(kernel) for kernel in {k for patch in self.found.patches for k in patch.kernels}}
+
+    def _faulty_after(self, group: Group) -> frozenset[KernelId]:
+        cured = {(outcome.patch.rule, kernel) for outcome in group for kernel in outcome.patch.kernels}
+        faults = ((patch.kernel_of(finding), finding) for patch in self.found.patches for finding in patch.findings)
+        return frozenset(kernel for kernel, f in faults if not f.fixable or (f.rule, kernel) not in cured)

@@ -9,7 +9,7 @@ from patcher.report.text import printable
 
 _WORD = r"[A-Za-z]+(?:['-][a-z]+)*|[A-Z]+[0-9]+|×?[0-9]+(?:[.,^][0-9]+)*(?:%|-bit)?|×|µs"
 _PROSE = re.compile(rf"\(?(?:{_WORD})\)?[.,;:]?")
-_QUOTED = re.compile(r"(?<!\S)`([^`]+)`[.,;:]?(?!\S)|\w+ = \S+|\S+")
+_QUOTED = re.compile(r"(?<!\S)`([^`]+)`[.,;:]?(?!\S)|(?:\S+ [×/] ){0,16}\w\S* = \S+|\S+")
 
 
 def code(text: str) -> str:
@@ -31,7 +31,7 @@ def cell(markdown: str) -> str:
 
 
 def prose(text: str) -> str:
-    """Plain words stay as they are, and each run of other words, or of `name = value`, becomes a code span."""
+    """Plain words stay as they are, and each run of other words, or of `a × b = value`, becomes a code span."""
     pieces: list[str] = []
     run: list[str] = []
 

@@ -3,18 +3,20 @@
 import os
 import re
 import textwrap
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from codemods.findings import Finding
+from codemods.patches import KernelId
 from codemods.project import is_cpp
 from codemods.rules import RULES
 from patcher import __version__
 from patcher.outcomes import Outcome
 from patcher.report.markdown import block, cell, code, prose
+from patcher.report.overview import first_to_break
 from patcher.report.paths import shown
-from patcher.report.text import counted, listed
+from patcher.report.text import counted, listed, some
 from patcher.verify.verdicts import Evidence, Verdict
 
 _MEANINGS = {
@@ -27,6 +29,7 @@ _MEANINGS = {
 _WITNESS = re.compile(r"(on .+) (the original is wrong in) (\w+) (and .+)")
 # Titles and commit messages have no way to quote, and forges read mentions and issue numbers in them.
 _PLAIN = re.compile(r"[\w./+-]{1,60}")
+_LEADS, _FUNCTIONS = 8, 4
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,10 @@ class Facts:
     root: Path
     base: str
     repairs: Sequence[Repair] = ()
+    callers: Mapping[KernelId, Sequence[str]] = field(default_factory=dict)
+    """The public functions that reach each kernel."""
+    faulty_elsewhere: frozenset[KernelId] = frozenset()
+    """Kernels with a finding that these patches leave."""
 
     @property
     def faults(self) -> list[tuple[str, str]]:
@@ -85,7 +92,13 @@ def body(facts: Facts, limit: int) -> str:
         "and these patches are not proposed again. Push to its branch, and kpatch leaves it to you."
     )
     explanations = [explanation + "\n" for _, explanation in facts.faults]
-    sections = [_calls(facts), explanations, _table(facts), _left(facts), _reasons(facts)]
+    sections = [
+        _calls(facts) if facts.repairs else _functions(facts),
+        explanations,
+        _table(facts),
+        _left(facts),
+        _reasons(facts),
+    ]
     lines = [line for section in sections for line in section]
     whole = "\n".join(lines).rstrip() + ending
     if len(whole.encode()) <= limit:
@@ -105,6 +118,29 @@ def _calls(facts: Facts) -> Iterator[str]:
         functions = listed([code(name) for name in repair.functions] or ["The script"], "and")
         yield f"{functions}{shape}: {repair.before}. {prose(repair.after)}.\n"
         yield block(repair.script, "python") + "\n"
+
+
+def _functions(facts: Facts) -> Iterator[str]:
+    """Each public function, with the fault that it meets first. Those that meet the same one share a line."""
+    met: dict[str, list[Finding]] = {}
+    for patch in (outcome.patch for outcome in facts.patches):
+        for finding in (finding for finding in patch.findings if finding.fixable):
+            for name in facts.callers.get(patch.kernel_of(finding), ()):
+                met.setdefault(name, []).append(finding)
+    if not met:
+        return
+    sharing: dict[Finding, list[str]] = {}
+    for name, findings in met.items():
+        sharing.setdefault(first_to_break(findings), []).append(code(name))
+    yield "This repairs:\n"
+    for finding, names in list(sharing.items())[:_LEADS]:
+        yield f"- {some(names, _FUNCTIONS)}: in {code(finding.kernel)}, {_fault([finding])}."
+    if rest := [name for names in list(sharing.values())[_LEADS:] for name in names]:
+        yield f"- {some(rest, _FUNCTIONS)}, as listed below."
+    reaching = {name for kernel in facts.faulty_elsewhere for name in facts.callers.get(kernel, ())}
+    if partly := [code(name) for name in met if name in reaching]:
+        yield f"\nFaults that are not part of this pull request remain under {some(partly, _FUNCTIONS)}."
+    yield ""
 
 
 def _table(facts: Facts) -> Iterator[str]:

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
+from codemods.callers import Callers
 from codemods.patches import KernelId
-from codemods.project import Project, is_cpp
-from codemods.triton.callers import callers_of
 from patcher.outcomes import Outcome
 from patcher.report.paths import shown
-from patcher.report.text import counted, listed, say
+from patcher.report.text import counted, say, some
 from patcher.survey import Survey
 
 _KERNELS, _CALLERS = 20, 4
@@ -21,17 +20,10 @@ def show_remaining(console: Console, found: Survey, outcomes: Sequence[Outcome])
     for patch in found.patches:
         names = {finding.kernel for finding in patch.findings if id(patch) in held or not finding.fixable}
         broken |= dict.fromkeys(kernel for kernel in patch.kernels if kernel.name in names)
+    callers = Callers(found.project)
     for kernel in list(broken)[:_KERNELS]:
-        callers = _callers(found.project, kernel)
-        named = callers[:_CALLERS] + ["others"] * (len(callers) > _CALLERS)
-        reached = f", called by {listed(named, 'and')}" if named else ""
+        named = callers.of(kernel)
+        reached = f", called by {some(named, _CALLERS)}" if named else ""
         say(console, (f"Still broken: {kernel.name} in {shown(kernel.path)}{reached}", "yellow"))
     if len(broken) > _KERNELS:
         say(console, (f"Still broken: {counted(len(broken) - _KERNELS, 'more kernel')}, listed above", "yellow"))
-
-
-def _callers(project: Project, kernel: KernelId) -> list[str]:
-    if not is_cpp(kernel.path):
-        return callers_of(project, kernel)
-    native = project.cuda.named(kernel)
-    return list(dict.fromkeys(launch.call.caller.name for launch in (native.launches if native else ())))

@@ -47,6 +47,10 @@ def listed(items: Sequence[str], last: str) -> str:
     return f" {last} ".join(filter(None, (", ".join(items[:-1]), items[-1])))
 
 
+def some(items: Sequence[str], most: int) -> str:
+    return listed([*items[:most], f"{len(items) - most} more"] if len(items) > most else items, "and")
+
+
 def show_findings(console: Console, project: Project, findings: Iterable[Finding]) -> None:
     for finding in findings:
         rule = finding.rule + (" (possible)" if finding.confidence is Confidence.POSSIBLE else "")

@@ -1,9 +1,9 @@
 """Host code that once hid a launch's faults, and what `apply` says of the faults that it leaves."""
 
+from codemods.callers import Callers
 from codemods.project import Project
 from codemods.request import Form, Request
 from codemods.search import find_patches
-from codemods.triton.callers import callers_of
 
 KERNEL = """
 import triton
@@ -67,4 +67,36 @@ def test_callers_are_followed_into_other_folders_and_namesakes_are_not(tmp_path)
     }
     project = Project({tmp_path / name: text.encode() for name, text in files.items()})
     [patch] = find_patches(project, Request(frozenset(project.files)))
-    assert callers_of(project, patch.kernels[0]) == ["Layer"]
+    assert Callers(project).of(patch.kernels[0]) == ["Layer"]
+
+
+def test_callers_end_at_what_a_package_exports_or_an_autograd_function_s_wrapper(tmp_path):
+    host = """
+def launch(x):
+    fill[(len(x),)](x, x.stride(0), x.shape[1])
+def clear(x):
+    launch(x)
+def model(x):
+    clear(x), zero(x)
+class Zero(torch.autograd.Function):
+    def forward(ctx, x):
+        launch(x)
+def zero(x):
+    return Zero.apply(x)
+def test_zero():
+    Zero.apply(None)
+"""
+    files = {"lib/__init__.py": "from .k import clear, model", "lib/k.py": KERNEL.format(axis=0, cast="") + host}
+    project = Project({tmp_path / name: text.encode() for name, text in files.items()})
+    [patch] = find_patches(project, Request(frozenset(project.files)))
+    assert Callers(project).of(patch.kernels[0]) == ["clear", "zero"]
+
+
+def test_an_optional_output_s_stride_counts(tmp_path):
+    host = """
+def run(x, weight=None):
+    rows, cols = x.shape
+    y = x if weight is not None else None
+    fill[(rows,)](y, y.stride(0) if y is not None else 0, WIDTH=cols)
+"""
+    assert "tl.int64" in patched(tmp_path, host)

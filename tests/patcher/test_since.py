@@ -1,7 +1,11 @@
 import json
+import shlex
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
+import yaml
 
 CUDA = """\
 __device__ int start(int row, int hidden_size) { return row * hidden_size; }
@@ -29,7 +33,7 @@ def git(repo):
 def since(kpatch):
     def kernels(revision="HEAD"):
         done = kpatch("check", "--since", revision, "--format", "json")
-        names = {finding["kernel"] for finding in json.loads(done.stdout)["findings"]}
+        names = sorted(finding["kernel"] for finding in json.loads(done.stdout)["findings"])
         assert done.returncode == bool(names)
         return names
 
@@ -41,37 +45,98 @@ def edit(path, old, new):
     path.write_text(path.read_text().replace(old, new))
 
 
+CLEAR = "x[blockIdx.x * hidden_size + threadIdx.x] = 0;"
+
+
 @pytest.mark.parametrize(
-    ("name", "old", "new", "changed"),
+    ("name", "old", "new"),
     [
-        ("scale_rows.py", "    row =", "    # A comment.\n\n    row  =", set()),
-        ("scale_rows.py", "x * tl.load", "x + tl.load", {"scale_rows_kernel"}),
-        ("scale_rows.py", "BLOCK=block", "BLOCK=2 * block", {"scale_rows_kernel"}),
-        ("fill.cu", "] = 0;", "]  =  0; /* A comment. */", set()),
-        ("fill.cu", "] = 0;", "] = 2;", {"clear"}),
-        ("fill.cu", "row * hidden_size;", "row * hidden_size + 1;", {"fill"}),
+        ("scale_rows.py", "    row =", "    # A comment.\n\n    row  ="),
+        ("scale_rows.py", "x * tl.load", "x + tl.load"),
+        ("scale_rows.py", "    block =", "    assert x.is_cuda\n    block ="),
+        ("scale_rows.py", "x_stride", "pitch"),
+        ("scale_rows.py", "scale_rows_kernel", "renamed_kernel"),
+        ("fill.cu", "] = 0;", "] = 2;"),
+        ("fill.cu", "row * hidden_size;", "row * hidden_size + 1;"),
     ],
 )
-def test_a_kernel_changes_with_its_code_helpers_and_launch(git, repo, since, name, old, new, changed):
+def test_touching_a_kernel_or_its_launcher_blames_nobody_for_old_faults(git, repo, since, name, old, new):
     edit(repo / "ops" / name, old, new)
-    assert since() == changed
+    assert since() == []
+
+
+def test_a_copy_of_an_old_fault_in_the_same_kernel_is_new(git, repo, since):
+    edit(repo / "ops/fill.cu", CLEAR, CLEAR + "\n" + CLEAR.replace("= 0", "+= 1"))
+    assert since() == ["clear"]
+
+
+def test_a_fault_that_a_launcher_in_another_file_brings_out_is_new(git, repo, since):
+    kernel = "__global__ void mark(char* x) { x[blockIdx.y] = 1; }\n"
+    host = '#include "mark.cuh"\nvoid mark_all(char* x, int num_tokens) { mark<<<dim3(1, 8), 1>>>(x); }\n'
+    (repo / "ops/mark.cuh").write_text(kernel)
+    (repo / "ops/host.cu").write_text(host)
+    git("add", ".")
+    git("commit", "-m", "Add a sound kernel")
+    edit(repo / "ops/host.cu", "dim3(1, 8)", "dim3(1, num_tokens)")
+    assert since() == ["mark"]
 
 
 def test_a_new_kernel_counts_and_a_moved_one_does_not(git, repo, since):
     git("mv", "ops", "kernels")
-    assert since() == set()
+    assert since() == []
     (repo / "new.py").write_text((repo / "kernels/scale_rows.py").read_text().replace("scale_rows", "other"))
-    assert since() == {"other_kernel"}
+    assert since() == ["other_kernel"] * 2
 
 
-def test_what_the_base_branch_gained_since_is_not_this_branch_s_change(git, repo, since):
+def test_what_the_base_branch_mended_since_is_not_this_branch_s_fault(git, repo, since):
     git("branch", "topic")
-    edit(repo / "ops/fill.cu", "] = 0;", "] = 2;")
-    git("commit", "-am", "Change the base")
+    edit(repo / "ops/fill.cu", "x[blockIdx.x", "x[(int64_t)blockIdx.x")
+    git("commit", "-am", "Mend the base")
     git("checkout", "topic")
-    edit(repo / "ops/fill.cu", "] = 1;", "] = 3;")
-    git("commit", "-am", "Change the branch")
-    assert since("trunk") == {"fill"}
+    assert since("trunk") == []
+    git("checkout", "trunk")
+    edit(repo / "ops/fill.cu", "(int64_t)", "")
+    assert since() == ["clear"]
+
+
+@pytest.fixture
+def pre_commit(repo, environment, tmp_path):
+    """The real pre-commit, with the published hook and its documented arguments, on this checkout's kpatch."""
+    root = Path(__file__).parents[2]
+    (hook,) = yaml.safe_load((root / ".pre-commit-hooks.yaml").read_text())
+    documented = yaml.safe_load((root / "docs/ci.md").read_text().split("```yaml")[1].split("```")[0])
+    entry = hook["entry"].replace("kpatch", f"{shlex.quote(sys.executable)} -m patcher")
+    hook |= documented["repos"][0]["hooks"][0] | {"language": "system", "entry": entry}
+    config = tmp_path / "hooks.yaml"
+    config.write_text(yaml.dump({"repos": [{"repo": "local", "hooks": [hook]}]}))
+
+    def passes(*arguments):
+        command = [sys.executable, "-m", "pre_commit", "run", "--config", config, *arguments]
+        done = subprocess.run(command, cwd=repo, env=environment, capture_output=True, text=True)
+        assert "Passed" in done.stdout or "exit code: 1" in done.stdout, done.stdout + done.stderr
+        return done.returncode == 0
+
+    return passes
+
+
+def test_the_hook_works_before_the_first_commit(repo, pre_commit):
+    subprocess.run(["git", "add", "."], cwd=repo, check=True)
+    assert not pre_commit()
+
+
+def test_the_hook_takes_the_base_that_each_way_of_running_it_has(git, repo, pre_commit):
+    edit(repo / "ops/fill.cu", "] = 0;", "] = 2;")
+    git("add", ".")
+    assert pre_commit()
+    git("commit", "-m", "Touch an old fault")
+    assert pre_commit("--from-ref", "HEAD~", "--to-ref", "HEAD")
+    assert not pre_commit("--files", "ops/fill.cu")
+    assert not pre_commit("--all-files")
+    (repo / "ops/more.cu").write_text(CUDA.replace("fill", "paint").replace("clear", "wipe"))
+    git("add", ".")
+    assert not pre_commit()
+    git("commit", "-m", "Add a fault")
+    assert not pre_commit("--from-ref", "HEAD~", "--to-ref", "HEAD")
 
 
 def test_mistakes_are_named(git, kpatch, tmp_path):

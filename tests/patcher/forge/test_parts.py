@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -33,6 +34,7 @@ def test_repository_text_stays_text(text):
     shown = outcome(f"a{text}.py", text, evidence=evidence, message=f"{text} wraps once {text} holds more than {text}")
     held = Outcome(shown.patch, shown.candidate, evidence, text)
     facts = pull_request.Facts([shown], [held], outcome("b.py", message=text).patch.findings, Path("/r"), "0" * 40)
+    facts = replace(facts, callers={shown.patch.kernels[0]: [text]}, faulty_elsewhere=frozenset(shown.patch.kernels))
     marker = Marker({Subject("rule", text, text): ""}, "", "")
     body = markers.written("", pull_request.body(facts, 10**6), marker)
     assert markers.read(body) == marker
