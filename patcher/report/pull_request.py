@@ -20,9 +20,9 @@ from patcher.report.text import counted, listed, some
 from patcher.verify.verdicts import Evidence, Verdict
 
 _MEANINGS = {
-    Verdict.PROVED: "on a GPU it gave the original's results within the time budget, and on a witness, a launch made "
-    "up to reach the fault, the original went wrong while the patch was right",
-    Verdict.VERIFIED: "on a GPU it gave the right results within the time budget; the fault was not reproduced",
+    Verdict.PROVED: "on a GPU it gave the original's results and was timed, and on a witness, a launch made up to "
+    "reach the fault, the original went wrong while the patch was right",
+    Verdict.VERIFIED: "on a GPU it gave the right results and was timed; the fault was not reproduced",
     Verdict.COMPILED: "it compiles where the original does; its results and speed are not confirmed",
     Verdict.UNCHECKED: "it was neither compiled nor run",
 }

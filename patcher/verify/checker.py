@@ -20,7 +20,7 @@ from patcher.verify.plan.pairing import Unplannable
 from patcher.verify.plan.planner import Change, Line, Plan, Planner
 from patcher.verify.policy import RACE_SLOWDOWN, Policy
 from patcher.verify.pool import Workers
-from patcher.verify.verdicts import Evidence, Verdict
+from patcher.verify.verdicts import Evidence, Verdict, never_past_limit
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
@@ -100,6 +100,8 @@ class Checker:
         goal = Verdict.VERIFIED if self.pool.machine.gpu else Verdict.COMPILED
         uncompiled, unrun = set(planner.changed_lines), set(planner.changed_lines)
         best: Evidence | None = None
+        with self.analysis:
+            unforced = planner.pairing.caps_grid
         for plan in self._plans(planner):
             job = replace(plan.job, max_slowdown=self._budget(plan.job.protocol is not None, spent))
             if best and best.verdict >= goal:
@@ -109,7 +111,9 @@ class Checker:
             result = self.run(job)
             if result.evidence.verdict is Verdict.REJECTED:
                 return result.evidence
-            best = result.evidence if best is None else _better(best, result.evidence)
+            unforced &= not any(job.trials[index].others for index in result.ran)
+            evidence = never_past_limit(result.evidence) if unforced else result.evidence
+            best = evidence if best is None else _better(best, evidence)
             uncompiled.difference_update(*(plan.reached[index] for index in result.compiled))
             unrun.difference_update(*(plan.reached[index] for index in result.ran))
             if best.verdict >= goal and not (unrun if goal is Verdict.VERIFIED else uncompiled):

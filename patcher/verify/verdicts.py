@@ -73,3 +73,11 @@ def _worst(named: Sequence[tuple[str, Evidence]]) -> Evidence:
         too_slow=any(evidence.too_slow for evidence in everything),
         notes=tuple(dict.fromkeys(note for evidence in everything for note in evidence.notes)),
     )
+
+
+def never_past_limit(evidence: Evidence) -> Evidence:
+    """For a grid's loop or fold that no small launch forced. Only a witness can still vouch for it."""
+    reason = "no launch was found that passes the grid's limit, even a lowered one"
+    return (
+        replace(evidence, verdict=Verdict.COMPILED, reason=reason) if evidence.verdict is Verdict.VERIFIED else evidence
+    )

@@ -18,7 +18,7 @@ from patcher.verify.cuda.ptx import Entry
 from patcher.verify.cuda.versions import Version, versions
 from patcher.verify.cuda.witnesses import offset_witnesses, oversized_trials
 from patcher.verify.messages import Machine, Result
-from patcher.verify.verdicts import Evidence, Verdict
+from patcher.verify.verdicts import Evidence, Verdict, never_past_limit
 
 _MAX_INSTANTIATIONS = 4
 _NARROW = {"false", "int", "unsigned int"}
@@ -85,14 +85,16 @@ class Check:
         best, unrun, jobs, reason = None, set(lines), 0, "no launch of it was found"
         for original, arms in self._versions(pair, unrun):
             try:
-                job = self._job(original, arms, lines, timed=best is None or best.verdict < Verdict.VERIFIED)
+                job, loops = self._job(original, arms, lines, timed=best is None or best.verdict < Verdict.VERIFIED)
             except NoLaunch as lack:
                 reason = str(lack)
                 continue
             result, jobs = self.run(replace(job, max_slowdown=budget)), jobs + 1
             if result.evidence.verdict is Verdict.REJECTED:
                 return result.evidence
-            best = result.evidence if best is None or result.evidence.verdict > best.verdict else best
+            is_unforced = loops and not any(job.trials[index].others for index in result.compiled)
+            evidence = never_past_limit(result.evidence) if is_unforced else result.evidence
+            best = evidence if best is None or evidence.verdict > best.verdict else best
             unrun -= {lines[index] for index in result.ran}
             if (best.verdict >= Verdict.VERIFIED and not unrun) or jobs == _MAX_INSTANTIATIONS:
                 break
@@ -104,17 +106,18 @@ class Check:
             return replace(best, verdict=Verdict.COMPILED, witness=None, reason=reason)
         return best
 
-    def _job(self, original: Version, arms: Sequence[Version], lines: Sequence[Line], timed: bool) -> Job:
+    def _job(self, original: Version, arms: Sequence[Version], lines: Sequence[Line], timed: bool) -> tuple[Job, bool]:
+        """With whether the patch loops over the grid."""
         with self.lock:
             protocols = list(find_protocols([original.view.trace])) if self.change.orders else []
             planner = Planner(original, arms, protocols)
-            job = planner.job(lines, timed)
+            job, loops = planner.job(lines, timed), bool(planner.looped_axes)
             if not timed or job.race:
-                return job
-            if planner.looped_axes:
-                return replace(job, oversized=oversized_trials(planner))
+                return job, loops
+            if loops:
+                return replace(job, oversized=oversized_trials(planner)), loops
             missed = {value for arm in arms for value in self.change.missed(original.view, arm.view)}
-            return replace(job, witnesses=offset_witnesses(planner, missed))
+            return replace(job, witnesses=offset_witnesses(planner, missed)), loops
 
     def _versions(self, pair: Pair, unrun: set[Line]) -> Iterator[tuple[Version, list[Version]]]:
         """Each instantiation with its patched ones, first those with the most changed lines that have not run yet."""

@@ -68,7 +68,7 @@ class Trial:
     original: Launch
     patched: Launch
     others: tuple[Launch, ...] = ()
-    """Further launches of the patch with the same results: with a lower cap, or of the arm for large inputs."""
+    """Further launches of the patch with the same results: with a lower cap on the grid."""
     wide: Launch | None = None
     """The arm for large inputs, where one is chosen at launch. It is timed too, but has no budget."""
 

@@ -60,7 +60,8 @@ class Planner:
             raise NoLaunch("the sizes are too large for the original")
         others = [v.launch(evaluation, i + 1) for i, v in enumerate(self.patched) if i + 1 != patched.program]
         looped = (others or [patched])[0]
-        lowered = [self._capped(looped, cap) for cap in (1, 2)] if many_trips and self.looped_axes else []
+        capped = (self._capped(looped, cap) for cap in (1, 2)) if many_trips else ()
+        lowered = [launch for launch in capped if launch.grid != looped.grid]
         return Trial(self.buffers, original, patched, tuple(lowered), others[0] if others else None)
 
     @property

@@ -10,10 +10,12 @@ from pathlib import Path
 import pytest
 
 from patcher.verify.checker import Checker
+from patcher.verify.messages import Machine, Result
+from patcher.verify.plan.pairing import Pairing
 from patcher.verify.plan.planner import Planner
 from patcher.verify.policy import Policy
 from patcher.verify.pool import Pool
-from patcher.verify.verdicts import Verdict
+from patcher.verify.verdicts import Evidence, Verdict
 
 FIXTURES = Path(__file__).parents[3] / "fixtures/triton"
 GRIDS, RACES = (
@@ -38,6 +40,25 @@ def test_a_capped_grid_is_planned_with_many_trips_and_past_its_limit(change, can
     rows = trial.original.grid[1]
     assert [(call.grid[1], call.scalars.get("grid_y")) for call in trial.others] == [(1, rows), (2, rows), (rows, None)]
     assert far.patched.grid[1] == 65_535 < far.original.grid[1] == far.patched.scalars["grid_y"]
+
+
+class Agreeing:
+    """A pool with a GPU on which every trial agrees, and no witness runs."""
+
+    machine = Machine("triton", "a GPU", 2**36)
+
+    def run(self, job):
+        trials = frozenset(range(len(job.trials)))
+        return Result(Evidence(Verdict.VERIFIED), trials, trials)
+
+
+def test_a_loop_that_no_launch_forces_is_not_verified(change, candidates, monkeypatch):
+    capped = change(text("inline-grid"), candidates(text("inline-grid"))[0])
+    checker = Checker(Agreeing(), Policy(cache=False))
+    assert checker.check(capped).verdict is Verdict.VERIFIED
+    monkeypatch.setattr(Pairing, "lowered", lambda *_: [])
+    evidence = checker.check(capped)
+    assert evidence.verdict is Verdict.COMPILED and "passes the grid's limit" in evidence.reason
 
 
 CHUNKS = """import triton
