@@ -1,3 +1,3 @@
 """Everything with an effect: reading and writing files, running checks, and the command line."""
 
-__version__ = "0.2.1"
+__version__ = "0.3.0"
