@@ -2,9 +2,10 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
+from itertools import islice
 from pathlib import Path
 
 from codemods.cuda.declarations import Function
@@ -134,11 +135,8 @@ class Analysis:
         if gaps:
             reason = f"{function.name} is read in part: {gaps[0]}"
             self.sources.skip(function.syntax.file, function.syntax.site, reason, function.name)
-        if _ORDERS.search(function.syntax.file.bare):
-            # A template's flag may turn a fence off, in the kernel or in a helper.
-            read = {_flags(view.launch) for view in views if view.launch}
-            flagged = {_flags(launch): launch for launch in launches if _flags(launch) not in read}
-            views += [self.view(function, other) for other in [*flagged.values()][: max(room - len(others), 0)]]
+        flagged = _with_other_flags(function, launches, views)
+        views += [self.view(function, other) for other in islice(flagged, max(room - len(others), 0))]
         return views
 
     def give_up_on(self, kernel: Kernel, error: Exception) -> None:
@@ -378,8 +376,22 @@ def _limits(launch: Launch) -> int:
     return sum((limit.number or 0) > 1 for limit in limits)
 
 
-def _flags(launch: Launch) -> tuple[int | None, ...]:
-    return tuple(value.number for value in launch.callee.template_arguments if value.number in (0, 1))
+def _with_other_flags(kernel: Function, launches: Iterable[Launch], views: Iterable[View]) -> Iterator[Launch]:
+    """A template's flag turns code on or off. Each value is read, and each mix of them where a fence may hang on it."""
+    has_orders = _ORDERS.search(kernel.syntax.file.bare)
+
+    def settings(launch: Launch) -> set[object]:
+        given = zip(kernel.template_parameters, launch.callee.template_arguments, strict=False)
+        flags = {parameter.syntax: value.number for parameter, value in given if value.number in (0, 1)}
+        if has_orders:
+            return {frozenset(flags.items())}
+        return {(flag, value) for flag, value in flags.items() if re.search(r"\bbool\b", flag.text)}
+
+    read = {setting for view in views if view.launch for setting in settings(view.launch)}
+    for launch in launches:
+        if not settings(launch) <= read:
+            read |= settings(launch)
+            yield launch
 
 
 def _tests_width(test: Value) -> bool:

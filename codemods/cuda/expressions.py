@@ -50,6 +50,9 @@ class Expressions(State, ABC):
     def subscript(self, owner: tuple[Place | Value, Value], index: Value, syntax: Syntax) -> Place | Value | None:
         """None unless it is an overloaded `[]` that is understood."""
 
+    @abstractmethod
+    def case(self, name: Syntax, block: list[Syntax]) -> Value: ...
+
     def value(self, syntax: Syntax) -> Value:
         match syntax.kind:
             case "number_literal":
@@ -101,7 +104,7 @@ class Expressions(State, ABC):
         """A value for what cannot be assigned to."""
         match syntax.kind:
             case kind if kind in _NAMES:
-                return self._name(syntax)
+                return self.case(syntax, block) if (block := syntax.repeated) else self._name(syntax)
             case "this":
                 return self.frame.this or self.opaque(syntax, "this", [])
             case "field_expression":

@@ -1,6 +1,7 @@
 """Reading a function's statements, in order, into a trace."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,7 +15,9 @@ from codemods.cuda.state import Place
 from codemods.cuda.syntax import Syntax, Unreadable
 from codemods.cuda.types import UNKNOWN, Kind, Type, Types
 from codemods.cuda.values import Condition, Effect, Loop, Op, Trace, Value, Variable
+from codemods.limits import CUDA_VALUES
 
+_MAX_CASES = 32
 _ASSIGNED = re.compile(r"(\w+)\s*(?:\+\+|--|(?:[-+*/%&|^]|<<|>>)?=(?!=))|(?:\+\+|--)\s*(\w+)|\"=\w\"\s*\((\w+)")
 
 
@@ -27,6 +30,7 @@ class Flow(Calls):
         self.extents = extents or {}
         self._changed: dict[Syntax, list[Place]] = {}
         """What each loop turned out to change, beyond the names that it assigns to."""
+        self._cases: Counter[Syntax] = Counter()
 
     def deduced_types(self, template_arguments: Sequence[Value], passed: Sequence[Type]) -> Types:
         """What a call with arguments of these types makes of the function's template parameters."""
@@ -96,6 +100,20 @@ class Flow(Calls):
             case "labeled_statement" | "try_statement" | "else_clause" | "attributed_statement" | "init_statement":
                 return self._block(syntax, syntax.children)
         return False
+
+    def case(self, name: Syntax, block: list[Syntax]) -> Value:
+        """A dispatch macro's block, read again. Nested ones multiply, so past a limit each case gets only one turn."""
+        is_spent = self._cases[name] and self._cases.total() >= _MAX_CASES
+        if is_spent or len(self.trace.values) > CUDA_VALUES // 2:
+            self.trace.skips_cases = True
+            return self.opaque(name, "", [])
+        self._cases[name] += 1
+        self.visits = Counter({call: count for call, count in self.visits.items() if call in self.calls})
+        if block[0].kind.endswith("_expression"):
+            return [self.value(piece) for piece in block][-1]
+        with self.scope():
+            self._block(block[0], block)
+        return self.opaque(name, "", [])
 
     def _named_type(self, syntax: Syntax) -> Type:
         type_ = self.type_of(syntax)

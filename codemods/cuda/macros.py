@@ -20,6 +20,7 @@ _KEYWORDS = re.compile(
 _DEVICE_CODE = re.compile(r"<<<|__global__|\bblockIdx\b")
 _MAX_TOKENS = 60_000
 _MAX_NESTED_FAILURES = 4
+_CASE = "kpatch_case_"
 
 
 class _TooLong(Exception):
@@ -54,6 +55,8 @@ class _Token:
     ends: tuple[_Mark, ...]
     glued: bool = False
     """Whether it follows the token before it with no space."""
+    bounds: tuple[str, ...] = ()
+    """The repeated blocks that it starts or ends."""
 
 
 class Expansion:
@@ -66,6 +69,8 @@ class Expansion:
         self._pieces: list[tuple[_Token | None, int]] = []
         """Each a token with the offset of the macro that it came from, or plain text with its own offset."""
         self.abandoned: list[int] = []
+        self.blocks: dict[str, range] = {}
+        """A dispatch macro repeats its block for each case. The text has it once, and a name in the other cases."""
         self.text = "".join(self._run())
         self.span = cache(self._span)
 
@@ -90,11 +95,15 @@ class Expansion:
                 continue
             if tokens == call:
                 continue
+            tokens = list(_with_cases_ended(tokens))
             plain = (code[done : match.start()] + " ", None, done)
             for text, token, offset in (plain, *((t.text, t, match.start()) for t in tokens), (" ", None, -1)):
                 gap = " " * (token is not None and not token.glued)
                 self._offsets.append(length + len(gap))
                 self._pieces.append((token, offset if offset >= 0 else match.start()))
+                for block in token.bounds if token else ():
+                    start = self.blocks[block].start if block in self.blocks else self._offsets[-1]
+                    self.blocks[block] = range(start, self._offsets[-1] + len(text))
                 length += len(gap + text)
                 yield gap + text
             done = call[-1].ends[0].offset
@@ -144,7 +153,8 @@ class Expansion:
         body = list(_tokens(macro.file, macro.file.bare, macro.start, macro.end, use, depth))
         names = [parameter.removesuffix("...") or "__VA_ARGS__" for parameter in macro.parameters or ()]
         given = {n: _restretched(arguments[i] if i < len(arguments) else [], (use, n)) for i, n in enumerate(names)}
-        done, blocks = list[_Token](), set[str]()
+        repeated = [n for n in given if sum(t.text == n for t in body) > 1 and any(t.text == ";" for t in given[n])]
+        done, blocks = list[_Token](), dict[str, str]()
         for before, token, after in zip([None, *body], body, [*body[1:], None], strict=False):
             previous, pasted = before and before.text, any(t and t.text == "##" for t in (before, after))
             if token.text in ("#", "##"):
@@ -154,13 +164,14 @@ class Expansion:
             elif previous == "#":
                 new = [_Token('""', (), ())]
             elif token.text in blocks:
-                # A dispatch macro repeats its block for each case. Reading it once keeps nested ones linear.
-                new = [_Token("kpatch_repeat", (), ())]
-                new += [] if after and after.text in "(;)," else [_Token(";", (), ())]
+                new = [_Token(blocks[token.text], (), ())]
             else:
                 argument = given[token.text]
-                blocks |= {token.text} if any(t.text == ";" for t in argument) else set()
                 new = _bounded(argument if pasted else self._expand(argument, active), token, token)
+                if token.text in repeated:
+                    block = blocks[token.text] = f"{_CASE}{next(self._uses)}"
+                    for end in {0, len(new) - 1} if new else ():
+                        new[end] = replace(new[end], bounds=(*new[end].bounds, block))
             if previous == "##" and done and done[-1].text == ",":
                 done = done if new else done[:-1]
             elif previous == "##" and done and new:
@@ -200,6 +211,14 @@ class Expansion:
         return token is not None and all(mark.depth for mark in token.starts)
 
 
+def _with_cases_ended(tokens: Sequence[_Token]) -> Iterator[_Token]:
+    """A block needs no semicolon after it, and the name that stands for it does."""
+    for token, after in zip(tokens, [*tokens[1:], None], strict=False):
+        yield token
+        if token.text.startswith(_CASE) and not (after and after.text in "(;),"):
+            yield _Token(";", (), ())
+
+
 def _tokens(file: File, text: str, start: int, end: int, stretch: Hashable, depth: int) -> Iterator[_Token]:
     last = -1
     for match in _TOKEN.finditer(text, start, end):
@@ -221,7 +240,7 @@ def _restretched(tokens: Sequence[_Token], argument: Hashable) -> list[_Token]:
     def moved(marks: tuple[_Mark, ...]) -> tuple[_Mark, ...]:
         return tuple(_Mark((mark.stretch, argument), mark.file, mark.offset, mark.depth) for mark in marks)
 
-    return [_Token(token.text, moved(token.starts), moved(token.ends), token.glued) for token in tokens]
+    return [_Token(token.text, moved(token.starts), moved(token.ends), token.glued, token.bounds) for token in tokens]
 
 
 def _arguments(

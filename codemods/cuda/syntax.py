@@ -168,6 +168,19 @@ class Syntax:
             yield (current := pending.pop())
             pending += reversed(current.children)
 
+    @property
+    def repeated(self) -> list["Syntax"]:
+        """For a name that stands for a dispatch macro's block: the block's statements, or its one expression."""
+        block = self.parsed.expansion.blocks.get(self.text)
+        if block is None:
+            return []
+        holder = self.parsed.root
+        while True:
+            inside = [c for c in holder.children if c.node.start_byte < block.stop and block.start < c.node.end_byte]
+            if len(inside) != 1 or block.start <= inside[0].node.start_byte:
+                return inside
+            holder = inside[0]
+
     def holds(self, other: "Syntax") -> bool:
         inside = self.node.start_byte <= other.node.start_byte and other.node.end_byte <= self.node.end_byte
         return inside and self.parsed is other.parsed

@@ -232,6 +232,8 @@ class Trace:
     """Pairs that must have one type: a reference or a pointer and what it refers to, or two that are swapped."""
     unfollowed: list[str] = field(default_factory=list)
     """The calls that were not read though they may hide a fault, each with the reason."""
+    skips_cases: bool = False
+    """Not every mix of its dispatch macros' cases was read."""
 
 
 def ancestors(
