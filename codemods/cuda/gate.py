@@ -42,7 +42,8 @@ def gated_edits(analysis: Analysis, kernel: Kernel, overflows: Sequence[Overflow
     values = (value for overflow in overflows for value in (*overflow.values, *overflow.view.trace.values))
     if plan.splits or any(_is_retyped_member(value, plan) for value in values):
         raise NoFix("the type of a field or an accessor cannot be chosen at launch")
-    if any(own.trace.skips_cases for own in (*kernel.views, *kernel.launches)):
+    traces = [view.trace for view in kernel.views] + [launch.trace for launch in kernel.launches]
+    if any(trace.skips_cases for trace in traces):
         raise NoFix("not every mix of its dispatch macros' cases was read")
     whole = span_of(function.syntax)
     name = spelling.unused_name("offset_t", function.syntax.text)
