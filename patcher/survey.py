@@ -29,7 +29,7 @@ from patcher.report.paths import shown
 from patcher.report.progress import progress
 from patcher.report.text import say
 from patcher.settings import Settings, nearest
-from patcher.since import base_commit, new_among
+from patcher.since import Version, base_commit, new_among
 
 _FEW_PARTS = 16
 _MANY_PARTS = 100
@@ -201,9 +201,9 @@ def _new_since(found: Survey, rules: Collection[str], then: Project, left_out: s
         gone = {path for path in then.files.keys() - now.files.keys() if then.files[path] not in kept}
         homes |= {kernel.path for patch in patches for kernel in patch.kernels} | (changed & found.request.paths) | gone
         request = replace(found.request, paths=frozenset(then.files.keys() & (found.request.paths | gone)), fixes=False)
-        old = _read_in_parts(then, request, rules, homes & request.paths).patches
-        current = (patch for patch in found.patches if any(kernel.path in homes for kernel in patch.kernels))
-        new = new_among(*([finding for patch in own for finding in patch.findings] for own in (current, old)))
+        old = _read_in_parts(then, request, rules, homes & request.paths)
+        current = [patch for patch in found.patches if any(kernel.path in homes for kernel in patch.kernels)]
+        new = new_among(Version(now, current, found.kernels), Version(then, old.patches, old.runs))
     touched = left_out | changed
     return replace(
         found,

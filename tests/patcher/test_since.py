@@ -1,5 +1,7 @@
 import json
+import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -86,6 +88,52 @@ def test_a_new_kernel_counts_and_a_moved_one_does_not(git, repo, since):
     assert since() == []
     (repo / "new.py").write_text((repo / "kernels/scale_rows.py").read_text().replace("scale_rows", "other"))
     assert since() == ["other_kernel"] * 2
+
+
+def test_mending_one_kernel_excuses_no_fault_in_another(git, repo, since):
+    wipe = "".join(line.replace("clear", "wipe") for line in CUDA.splitlines(keepends=True) if "clear" in line)
+    mended = CUDA.replace("x[blockIdx.x", "x[(int64_t)blockIdx.x")
+    (repo / "ops/fill.cu").write_text(mended + wipe)
+    assert since() == ["wipe"]
+    git("commit", "-am", "Mend one kernel and add another")
+    (repo / "ops/fill.cu").write_text(CUDA + wipe.replace("x[blockIdx.x", "x[(int64_t)blockIdx.x"))
+    assert since() == ["clear"]
+
+
+def test_mending_a_kernel_excuses_no_fault_in_its_namesake(git, repo, since):
+    shutil.copy(repo / "ops/scale_rows.py", repo / "ops/vendor.py")
+    edit(repo / "ops/scale_rows.py", "program_id(0)", "program_id(0).to(tl.int64)")
+    assert since() == ["scale_rows_kernel"] * 2
+
+
+def test_mending_one_offset_excuses_none_into_another_tensor(git, repo, since):
+    path = repo / "ops/scale_rows.py"
+    edit(path, "row * out_stride", "row.to(tl.int64) * out_stride")
+    git("commit", "-am", "Mend the store")
+    edit(path, "row.to(tl.int64) * out_stride", "row * out_stride")
+    edit(path, "row * x_stride", "row.to(tl.int64) * x_stride")
+    assert since() == ["scale_rows_kernel"]
+
+
+@pytest.mark.parametrize("names", ["row scale_rows_kernel", "row x_ptr", "row x_ptr scale_rows_kernel"])
+def test_several_renamings_at_once_make_no_new_finding(git, repo, since, names):
+    path = repo / "ops/scale_rows.py"
+    path.write_text(re.sub(rf"\b({names.replace(' ', '|')})\b", r"\1_2", path.read_text()))
+    assert since() == []
+
+
+def test_a_kernel_may_move_to_another_file(git, repo, since):
+    lines = CUDA.splitlines(keepends=True)
+    (repo / "ops/fill.cu").write_text("".join(line for line in lines if "clear" not in line))
+    (repo / "ops/clear.cu").write_text("".join(line for line in lines if "clear" in line))
+    assert since() == []
+
+
+@pytest.mark.parametrize("follower", ["__global__ void fill", "__global__ void clear"])
+def test_a_new_caller_of_a_faulty_helper_is_not_blamed(git, repo, since, follower):
+    caller = "".join(line.replace("fill", "add") for line in CUDA.splitlines(keepends=True) if "fill" in line)
+    edit(repo / "ops/fill.cu", follower, caller + follower)
+    assert since() == []
 
 
 def test_what_the_base_branch_mended_since_is_not_this_branch_s_fault(git, repo, since):
