@@ -79,12 +79,12 @@ def check(
                 f"`kpatch apply --call` has a fix for {fixable} of {text.counted(len(found.findings), 'finding')}.",
             )
     else:
-        _show(Console(), found, verbose)
+        _show(Console(), found, verbose, found.settings.folder or checkout_of(paths))
     text.show_tracebacks(found.all_skipped)
     raise typer.Exit(1 if found.findings or found.unread else 0)
 
 
-def _show(console: Console, found: Survey, verbose: bool) -> None:
+def _show(console: Console, found: Survey, verbose: bool, root: Path) -> None:
     faults = overview.by_kernel(found.patches)
     if verbose:
         text.show_findings(console, found.project, found.findings)
@@ -92,6 +92,6 @@ def _show(console: Console, found: Survey, verbose: bool) -> None:
         overview.show_overview(console, found.project, faults)
     text.show_skipped(console, found.skipped)
     text.show_unused(console, found.unused)
-    overview.show_folders(console, faults)
+    overview.show_folders(console, faults, root)
     hint = " --verbose lists every place." if not verbose and len(found.findings) > len(faults) else ""
-    text.say(console, text.findings_summary(found.findings, found.unread, found.hidden) + hint)
+    text.say(console, text.findings_summary(found.patches, found.unread, found.hidden) + hint)

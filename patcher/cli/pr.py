@@ -26,6 +26,7 @@ from patcher.outcomes import Outcome
 from patcher.pipeline import decide
 from patcher.report import calls, pull_request, schema, text
 from patcher.report.diff import show_diff, unified_diff
+from patcher.report.paths import shown_within
 from patcher.settings import nearest
 from patcher.survey import Survey, selected_rules, survey
 
@@ -85,7 +86,7 @@ def pr(
         tree.fill(commit)
         if not (inside := tree.counterpart(path.resolve())).exists() or inside.resolve() != inside:
             raise KpatchError(f"{path} is not part of {base or 'HEAD'}")
-        with tree.entered(), ExitStack() as stack:
+        with tree.entered(), shown_within(tree.root, checkout), ExitStack() as stack:
             settings = nearest([inside])
             bar = require or (options.Bar.NONE if dry_run and not (run or ray) else options.Bar.VERIFIED)
             policy = options.policy(settings, bar, max_slowdown, run, no_cache, dry_run, ray)
@@ -105,7 +106,9 @@ def pr(
             cured = [*traced.on(final_files(found.project, outcomes))] if traced and outcomes else []
             for after in cured:
                 calls.show_aftermath(console, after, dry_run=True)
-            repairs = [*map(calls.repair, traced.results, cured)] if traced else []
+            patched = {own.name for outcome in outcomes if not outcome.held_back for own in outcome.patch.kernels}
+            repair = partial(calls.repair, patched=patched, root=tree.root)
+            repairs = [*map(repair, traced.results, cured)] if traced else []
             proposer = Proposer(found, outcomes, tree.root, commit, title_prefix, repairs)
             bot.act(proposer) if bot else _preview(console, proposer, max_open)
 

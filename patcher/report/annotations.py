@@ -48,7 +48,7 @@ class _Annotation:
 
 def document(found: Survey, root: Path) -> str:
     commands = [annotation.command for annotation in _annotations(found, root)]
-    return "".join(f"{line}\n" for line in (*commands, findings_summary(found.findings, found.unread, found.hidden)))
+    return "".join(f"{line}\n" for line in (*commands, findings_summary(found.patches, found.unread, found.hidden)))
 
 
 def add_to_summary(summary: Path, found: Survey, root: Path) -> None:

@@ -1,8 +1,9 @@
 """What a script's launches come to, and its limits."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from importlib.util import decode_source
+from pathlib import Path
 
 from rich.console import Console
 
@@ -82,25 +83,32 @@ def show_aftermath(console: Console, after: Aftermath, dry_run: bool) -> None:
     say(console, verdict(result, f"{right}; {_next_limit(after)}"))
 
 
-def repair(before: Result, after: Aftermath) -> Repair:
-    functions = [*dict.fromkeys(launch.traced.caller.function for launch in before.failing)]
-    outcome = f"With this change the call is right; {_next_limit(after)}"
+def repair(before: Result, after: Aftermath, patched: Collection[str], root: Path) -> Repair:
+    """`patched` names the kernels that change, which under `--kernel` are not all that fail."""
+
+    def public(path: Path) -> str:
+        """A pull request must not show the folders of this machine."""
+        return path.name if (inside := shown(path, root)).startswith("../") else inside
+
+    helped = [launch for launch in before.failing if launch.kernel[1] in patched] or before.failing
+    functions = [*dict.fromkeys(launch.traced.caller.function for launch in helped)]
+    outcome = f"With this change the call is right; {_next_limit(after, public)}"
     if not after.result.is_right:
         outcome = f"With this change it is still not known to be right: {tally(after.result.launches)}"
     return Repair(functions, shape(before), tally(before.launches), outcome, decode_source(before.script.data))
 
 
-def _next_limit(after: Aftermath) -> str:
+def _next_limit(after: Aftermath, spelled: Callable[[Path], str] = shown) -> str:
     if limit := after.next_limit:
-        return f"the next limit is {limit.name} = {limit.largest:,}, past which {_obstacle(limit)}"
+        return f"the next limit is {limit.name} = {limit.largest:,}, past which {_obstacle(limit, spelled)}"
     if after.result.script.integers:
         return f"no next limit was found, with tensors of up to {MAX_BYTES >> 40} TiB"
     return "it has no top-level integer to find the next limit of"
 
 
-def _obstacle(limit: Limit) -> str:
+def _obstacle(limit: Limit, spelled: Callable[[Path], str]) -> str:
     assert limit.obstacle is not None
-    own, place = limit.obstacle, f"{shown(limit.obstacle.path)}:{limit.obstacle.line}"
+    own, place = limit.obstacle, f"{spelled(limit.obstacle.path)}:{limit.obstacle.line}"
     return f"{own.kernel} fails at {place}" if own.rule else f"the library refuses it at {place}"
 
 

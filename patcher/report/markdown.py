@@ -9,6 +9,7 @@ from patcher.report.text import printable
 
 _WORD = r"[A-Za-z]+(?:['-][a-z]+)*|[A-Z]+[0-9]+|×?[0-9]+(?:[.,^][0-9]+)*(?:%|-bit)?|×|µs"
 _PROSE = re.compile(rf"\(?(?:{_WORD})\)?[.,;:]?")
+_QUOTIENT = re.compile(r"(?<=[0-9] )/(?= [0-9])")
 _QUOTED = re.compile(r"(?<!\S)`([^`]+)`[.,;:]?(?!\S)|(?:\S+ [×/] ){0,16}\w\S* = \S+|\S+")
 
 
@@ -46,7 +47,7 @@ def prose(text: str) -> str:
         if match[1] and match[1].strip():
             end_run()
             pieces.append(code(match[1]) + match[0].rpartition("`")[2])
-        elif _PROSE.fullmatch(match[0]):
+        elif _PROSE.fullmatch(match[0]) or (not run and _QUOTIENT.match(match.string, match.start())):
             end_run()
             pieces.append(match[0])
         else:

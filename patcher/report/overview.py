@@ -1,7 +1,7 @@
 """Findings at a glance: one place for each kernel and rule, what kernels share said once, and a table by folder."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -73,16 +73,15 @@ def _other_places(faults: Faults) -> Iterator[str]:
         yield f"and {counted(len(findings), 'more place')}, {label} {some([*here, *elsewhere], _LINES)}{lack}"
 
 
-def show_folders(console: Console, faults: Sequence[Faults]) -> None:
-    """Folders of one name share a row, as a vendor's backends do. Each row is a pattern for `exclude`."""
-    folders = {own.kernel.path.parent for own in faults}
-    if len(folders) < 2:
+def show_folders(console: Console, faults: Sequence[Faults], root: Path) -> None:
+    """Each row is a pattern that excludes it and no other, for settings that lie in `root`."""
+    files = {Path(shown(own.kernel.path, root)) for own in faults}
+    patterns = {folder: _pattern(folder, files) for folder in {file.parent for file in files}}
+    if len(patterns) < 2:
         return
-    namesakes = Counter(folder.name for folder in folders)
     rows: dict[str, list[Faults]] = {}
     for own in faults:
-        folder = own.kernel.path.parent
-        rows.setdefault(f"**/{folder.name}/" if namesakes[folder.name] > 1 else f"{shown(folder)}/", []).append(own)
+        rows.setdefault(patterns[Path(shown(own.kernel.path, root)).parent], []).append(own)
     ordered = sorted(rows.items(), key=lambda row: -sum(len(own.findings) for own in row[1]))
     if len(ordered) > _FOLDERS:
         rest = [own for _, row in ordered[_FOLDERS - 1 :] for own in row]
@@ -92,3 +91,26 @@ def show_folders(console: Console, faults: Sequence[Faults]) -> None:
     for name, row in ordered:
         say(console, f"{sum(len(own.findings) for own in row):>8}  {len({own.kernel for own in row}):>7}  {name}")
     console.line()
+
+
+def _pattern(folder: Path, files: Collection[Path]) -> str:
+    """Folders of one name share it, as a vendor's backends do, unless one lies inside another folder of that name."""
+    folders = {file.parent for file in files}
+    namesakes = {other for other in folders if other.name == folder.name}
+    is_shared = len(namesakes) > 1 and not any(folder.name in other.parent.parts for other in namesakes)
+    if is_shared:
+        start = f"**/{_escaped(folder.name)}/"
+        holds_others = any(folder.name in other.parts for other in folders - namesakes)
+    else:
+        # A pattern with no slash before its end matches at any depth.
+        matches_deeper = len(folder.parts) == 1 and any(folder.name in other.parts[1:] for other in folders)
+        start = "/" * (matches_deeper or not folder.parts) + "".join(f"{_escaped(part)}/" for part in folder.parts)
+        holds_others = any(folder in other.parents for other in folders)
+    if not holds_others:
+        return start
+    suffix, *more = {file.suffix for file in files if file.parent in (namesakes if is_shared else {folder})}
+    return f"{start}*{'.*' if more else suffix}"
+
+
+def _escaped(name: str) -> str:
+    return re.sub(r"[][*?\\]|^[!#]", r"\\\g<0>", name)

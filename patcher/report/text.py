@@ -136,10 +136,11 @@ def summary(result: str | None, unread: Sequence[Skipped], hidden: int = 0) -> s
     return " ".join(sentences)
 
 
-def findings_summary(findings: Sequence[Finding], unread: Sequence[Skipped] = (), hidden: int = 0) -> str:
+def findings_summary(patches: Sequence[Patch], unread: Sequence[Skipped] = (), hidden: int = 0) -> str:
+    findings = [finding for patch in patches for finding in patch.findings]
     if not findings:
         return summary(None, unread, hidden)
-    kernels = {(finding.path, finding.kernel) for finding in findings}
+    kernels = {patch.kernel_of(finding) for patch in patches for finding in patch.findings}
     fixable = sum(finding.fixable for finding in findings)
     where = f"{counted(len(findings), 'finding')} in {counted(len(kernels), 'kernel')}"
     return summary(f"{where}; `kpatch apply` has a fix for {fixable}.", unread)
