@@ -14,7 +14,7 @@ from codemods.patches import KernelId
 from codemods.triton.addresses import Addresses
 from codemods.triton.flow import Flow
 from codemods.triton.kernels import JitFunction, find_function, functions_named, is_language, jit_functions
-from codemods.triton.launches import LAUNCH, Launch, Site, find_sites, mentioning, read_launches
+from codemods.triton.launches import LAUNCH, Launch, Site, find_sites, may_import, mentioning, read_launches
 from codemods.triton.modules import Project
 from codemods.triton.syntax import dotted
 from codemods.triton.tracer import trace
@@ -51,7 +51,8 @@ def kernels_in(project: Project, paths: Collection[Path], elsewhere: Container[P
     inside = [function for module in modules if module for function in jit_functions(module).values()]
     reaching, fresh = dict.fromkeys(inside), set(inside)
     while fresh:
-        nearby = (project.module(path) for path in mentioning(project, _JIT, fresh) if path not in elsewhere)
+        naming = mentioning(project, _JIT, fresh, may_import)
+        nearby = (project.module(path) for path in naming if path not in elsewhere)
         others = (f for module in nearby if module for f in jit_functions(module).values() if f not in reaching)
         fresh = {function for function in others if _names_any(project, function, fresh)}
         reaching |= dict.fromkeys(sorted(fresh, key=lambda function: function.id))

@@ -3,9 +3,11 @@
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
 
 _DEFINED = re.compile(rb"def[ \t]+([\w\x80-\xff]+)")
+_INDENTED = re.compile(rb"def(?<=[ \t]def)[ \t]+([\w\x80-\xff]+)")
 _ONLY_WORDS = re.sub(rb"[^\w\x80-\xff]", b" ", bytes(range(256)))
 _NEVER_LOCAL = ("triton", "torch")
 
@@ -44,6 +46,16 @@ class FileIndex:
         self._words[pattern] = self._holding(names, self._matching(pattern, self.files))
         self._indexed.add(pattern)
         self._index_imports()
+
+    @cached_property
+    def grid_methods(self) -> dict[str, list[Path]]:
+        """For each name, the files that read the grid somewhere, and may define a method of that name."""
+        found: dict[str, list[Path]] = {}
+        for path, data in self.files.items():
+            if (b"program_id" in data or b"num_programs" in data) and path.suffix == ".py":
+                for name in set(_INDENTED.findall(data)):
+                    found.setdefault(name.decode(errors="replace"), []).append(path)
+        return found
 
     def package_of(self, path: Path) -> Path | None:
         """The outermost one that holds a file."""

@@ -81,7 +81,7 @@ class Redirect:
 
     def _is_grid_method(self, name: str) -> bool:
         """Which class a value has is not known, so any method of that name counts."""
-        for path in () if name == "to" else self.project.index.mentioning(_GRID_READ, {name})[name]:
+        for path in () if name == "to" else self.project.index.grid_methods.get(name, ()):
             module = self.project.module(path)
             for function in jit_functions(module).values() if module else ():
                 is_method = isinstance(function.module.scopes[function.node][0], ast.ClassDef)

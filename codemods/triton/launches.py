@@ -20,8 +20,10 @@ from codemods.triton.syntax import dotted
 from codemods.triton.values import Condition, Op, Value, const
 
 LAUNCH = re.compile(rb"\]\(|\.run\(|\[(?:\w*grid|\(|lambda)")
-_BOUND_TO_GRID = re.compile(r"(\w+) = [\w.]+\[(?:\w*grid|\(|lambda)")
-_IMPORTED = re.compile(rb" import\b[ \t]*(\((?:#[^\r\n]*|[^)#])*\)|(?:\\\s*|[^\r\n])*)")
+_GIVEN_GRID = re.compile(r" = [\w.]+\[(?:\w*grid|\(|lambda)")
+_BOUND_TO_GRID = re.compile(r"(\w+)" + _GIVEN_GRID.pattern)
+_DECORATOR = re.compile(rb"\n[ \t]*@[\w.]+")
+_IMPORTED = re.compile(rb" import\b[ \t]*(\((?:#[^\r\n]*|[^)#])*\)|(?:\\\s*|[^\r\n\\]+)*)")
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +62,7 @@ def mentioning(
     project: Project,
     pattern: re.Pattern[bytes],
     functions: Collection[JitFunction],
-    may_use: Callable[[bytes, bytes], bool] = lambda data, word: True,
+    may_use: Callable[[bytes, bytes], bool],
 ) -> list[Path]:
     """The files that match `pattern` and may mean one of `functions`. `may_use` can rule out any but its own."""
     found = set[Path]()
@@ -71,7 +73,7 @@ def mentioning(
         homes = [function.module.path for function in namesakes if not function.is_local]
         for path in (path for path in paths if path not in found):
             may_see, data = any(not _in_copies(project, home, path) for home in homes), project.files[path]
-            if may_see and _may_import(data, word) and may_use(data, word):
+            if may_see and may_use(data, word):
                 found.add(path)
     return sorted(found)
 
@@ -82,17 +84,26 @@ def _in_copies(project: Project, first: Path, second: Path) -> bool:
     return one is not None and other is not None and one.name == other.name and one != other
 
 
-def _may_import(data: bytes, word: bytes) -> bool:
+def _is_imported(data: bytes, word: bytes) -> bool:
+    return any(map(re.compile(rb"\*|\b%s\b" % word).search, _IMPORTED.findall(data)))
+
+
+def _as_member(word: bytes) -> bytes:
+    return rb"\.(?<!\bself\.)(?<!\bcls\.)(?<!\)\.)%s\b(?! import|\.(?!run|fn))" % word
+
+
+def may_import(data: bytes, word: bytes) -> bool:
     """Hundreds of files use a name such as `kernel` for something of their own, and need not be parsed."""
-    member = re.compile(rb"\.(?<!\bself\.)(?<!\bcls\.)%s\b(?! import|\.(?!run|fn))" % word)
-    listed = re.compile(rb"\*|\b%s\b" % word)
-    return any(map(listed.search, _IMPORTED.findall(data))) or member.search(data) is not None
+    return _is_imported(data, word) or re.search(_as_member(word), data) is not None
 
 
 def _may_launch(data: bytes, word: bytes) -> bool:
-    """A helper such as `exp` is imported everywhere, and only ever called."""
-    renamed = re.search(rb"%s\s+as\b" % word, data)
-    return bool(renamed or re.search(rb"%s\b(?<!\w%s)(?!\()" % (word, word), _IMPORTED.sub(b"", data)))
+    """Nor need those that only call it, as with `exp(x)` or `x.max()`, or that decorate with it."""
+    is_imported = _is_imported(data, word)
+    if is_imported and re.search(rb"%s\s+as\b" % word, data):
+        return True
+    held = (rb"%s\b(?<!\w%s)" % (word, word) if is_imported else _as_member(word)) + rb"(?!\()"
+    return bool(re.search(held, data) and re.search(held, _DECORATOR.sub(b"", _IMPORTED.sub(b"", data))))
 
 
 def find_sites(project: Project, kernels: Collection[JitFunction]) -> dict[JitFunction, list[Site]]:
@@ -136,7 +147,9 @@ def _calls(module: Module, *hints: str) -> Iterator[tuple[ast.Call, ast.AST]]:
 @once_per_module
 def _launch_calls(module: Module) -> list[tuple[ast.Call, ast.AST, ast.expr, ast.expr]]:
     """What looks like a launch, with its scope, its kernel and its grid."""
-    found, launchers = [], {*_BOUND_TO_GRID.findall(module.source.text)}
+    found, text = [], module.source.text
+    # A pattern that starts with a literal is found many times faster.
+    launchers = {*_BOUND_TO_GRID.findall(text)} if _GIVEN_GRID.search(text) else set()
     for call, scope in _calls(module, "](", ".run(", *(f"{name}(" for name in launchers)):
         match call.func:
             case ast.Subscript(value=target, slice=grid):
