@@ -8,6 +8,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 
 from codemods.findings import Finding, Oversize
 from codemods.groups import grouped
@@ -71,10 +72,14 @@ class _Rewrite:
 def run(project: Project, kernels: Sequence[Kernel], request: Request) -> Iterator[Patch]:
     found = {kernel: axes for kernel in kernels if (axes := wanted_axes(kernel, request))}
     changed: dict[Kernel, set[JitFunction]] = {}
+
+    @cache
+    def plans_for(*together: Kernel) -> list[list[_Rewrite]]:
+        return _plan(project, together, _sites(together, found), request)
+
     for together in _launched_together(kernels, found):
-        sites = _sites(together, found)
         try:
-            changed |= {own.kernel: own.functions for own in _plan(project, together, sites, request)[-1]}
+            changed |= {own.kernel: own.functions for own in plans_for(*together)[-1]}
         except NoFix as reason:
             yield _refused(together, found, reason)
     edited = set[JitFunction]().union(*changed.values())
@@ -86,13 +91,12 @@ def run(project: Project, kernels: Sequence[Kernel], request: Request) -> Iterat
     for group in grouped(kernels, ties):
         if own := [kernel for kernel in group if kernel in changed]:
             try:
-                if len(own) > 1:
-                    _plan(project, own, _sites(own, found), request)
+                plans = plans_for(*own)
             except NoFix as reason:
                 yield _refused(own, found, reason)
                 continue
             shared = request.shared.union(f.id for k in kernels if k not in own for f in k.flow.functions)
-            candidates = request.wanted(_candidates(project, own, _sites(own, found), shared, request))
+            candidates = request.wanted(_candidates(project, plans, _sites(own, found), shared, request))
             listed = (finding for kernel in own for finding in _findings(kernel, found.get(kernel, {})))
             changes = frozenset(function.id for kernel in own for function in changed[kernel])
             yield Patch(RULE, tuple(listed), tuple(k.function.id for k in group), candidates, changes=changes)
@@ -200,23 +204,27 @@ def _refuse_unsafe(kernel: Kernel, peers: Sequence[Kernel], axes: Sequence[Seque
 
 def _candidates(
     project: Project,
-    kernels: Sequence[Kernel],
+    plans: Sequence[list[_Rewrite]],
     sites: Mapping[KernelId, list[list[int]]],
     shared: Collection[KernelId],
     request: Request,
 ) -> Iterator[Candidate]:
     """The casts that a longer grid calls for come first, so that their gate reads the grid as it is meant."""
     axes = " and ".join(AXES[a] for a in sorted({a for own in sites.values() for launch in own for a in launch}))
-    folding = [isinstance(plan[0].body, Fold) for plan in _plan(project, kernels, sites, request)]
+    kernels = [own.kernel for own in plans[0]]
+    by_folding = {isinstance(plan[0].body, Fold): plan for plan in plans}
     gating = [True] if request.form is Form.GATED else [False] if request.form is Form.PLAIN else [False, True]
-    for folds, gated in [(own, gates) for own in folding for gates in (gating if own else [False])]:
+    for folds, gated in [(own, gates) for own in by_folding for gates in (gating if own else [False])]:
         widenings = [int64_offsets.casts_once_lifted(kernel, shared, request, gated) for kernel in kernels]
         casts = [edit for own in widenings for edit in own.edits]
         with suppress(NoFix, ValueError):
-            widened = project.replaced(project.edited_sources(casts)) if casts else project
-            again = [*filter(None, (kernel_named(widened, k.function.id) for k in kernels))] if casts else kernels
+            widened, rewrites = project, by_folding[folds]
+            if casts:
+                widened = project.replaced(project.edited_sources(casts))
+                again = [*filter(None, (kernel_named(widened, kernel.function.id) for kernel in kernels))]
+                rewrites = _rewrites(widened, again, sites, folds)
             # Kernels that share a helper or a launch each ask for the same edit to it.
-            edits = [*dict.fromkeys(e for own in _rewrites(widened, again, sites, folds) for e in own.edits())]
+            edits = [*dict.fromkeys(edit for own in rewrites for edit in own.edits())]
             widened.edited_sources(edits)
             summary = f"{axes} folded into x where it is too long" if folds else f"a loop over {axes}"
             is_gated = folds and all(own.is_gated or not own.edits for own in widenings)
