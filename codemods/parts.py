@@ -1,13 +1,13 @@
 """Reading a large project in parts, so that each can have a core to itself and its memory can go when it ends.
 
 A part knows only its own files' kernels. That gives the right patch unless the patch changes code that a kernel of
-another part runs. The few kernels for which it does are read again, together.
+another part runs. The few kernels for which it does are read again, together, under that patch's rule.
 """
 
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,7 +20,8 @@ from codemods.groups import grouped
 from codemods.patches import KernelId, Patch
 from codemods.project import Project, is_cpp
 from codemods.request import Request
-from codemods.search import patches_for
+from codemods.rules import release_atomics
+from codemods.search import patches_for, patches_in_part
 from codemods.triton import analysis as triton
 
 PART_BYTES = 500_000
@@ -42,6 +43,7 @@ class Reading:
 
 
 RunAll = Callable[[Sequence[Callable[[], Reading]]], list[Reading]]
+_Find = Callable[[Project, Sequence[triton.Kernel], Sequence[cuda.Kernel], Request], list[Patch]]
 
 
 def split(project: Project, paths: Iterable[Path], cores: int) -> list[list[Path]]:
@@ -64,31 +66,48 @@ def may_hold_kernels(path: Path, data: bytes) -> bool:
 def read_parts(
     project: Project, request: Request, rules: Collection[str], parts: Sequence[Sequence[Path]], run_all: RunAll
 ) -> Reading:
-    """With more than one part, patches have no candidates, and get them from `replanned`."""
+    """Patches that come without candidates get them from `replanned`."""
     if len(parts) <= 1:
-        return _read_files(project, request, rules, parts[0] if parts else ())
+        return _read_files(project, request, partial(patches_for, rules=rules), parts[0] if parts else ())
     if not is_cpp(parts[0][0]):
         triton.prepare_for_many(project)
     if is_cpp(parts[-1][-1]):
         project.sources.prepare_for_many()
-    request = replace(request, fixes=False)
-    readings = run_all([partial(_read_files, project, request, rules, part) for part in parts])
+    find = partial(patches_in_part, rules=rules)
+    readings = run_all([partial(_read_files, project, request, find, part) for part in parts])
     runs = {kernel: code for reading in readings for kernel, code in reading.runs.items()}
     helpers = _helpers(readings)
-    tangles = _tangles(readings, helpers)
-    # In the order of the source, which decides whose name a finding in a shared helper bears.
-    groups = ([kernel for kernel in runs if kernel in tangle and kernel not in helpers] for tangle in tangles)
-    again = run_all([partial(_read_kernels, project, request, rules, group) for group in groups if group])
-    redone = helpers.union(*tangles)
-    patches = [patch for reading in readings for patch in reading.patches if redone.isdisjoint(patch.kernels)]
+    patches: list[Patch] = []
+    tasks: list[Callable[[], Reading]] = []
+    for rule in rules:
+        found = [[patch for patch in reading.patches if patch.rule == rule] for reading in readings]
+        tangles = _tangles(readings, found, helpers)
+        redone = helpers.union(*tangles)
+        patches += (patch for own in found for patch in own if redone.isdisjoint(patch.kernels))
+        # In the order of the source, which decides whose name a finding in a shared helper bears.
+        groups = ([kernel for kernel in runs if kernel in tangle and kernel not in helpers] for tangle in tangles)
+        under_rule = partial(patches_in_part, rules=[rule])
+        tasks += (partial(_read_kernels, project, request, under_rule, group) for group in groups if group)
+    again = run_all(tasks)
     patches += (patch for reading in again for patch in reading.patches)
+    files = {kernel: own for reading in readings for kernel, own in reading.files.items()}
     return Reading(
-        sorted(patches, key=lambda patch: patch.order),
+        sorted(_without_stale_candidates(patches, files), key=lambda patch: patch.order),
         {kernel: code for kernel, code in runs.items() if kernel not in helpers},
-        {kernel: files for reading in readings for kernel, files in reading.files.items()},
+        files,
         frozenset(),
         list({item: None for reading in (*readings, *again) for item in reading.skipped}),
     )
+
+
+def _without_stale_candidates(patches: Sequence[Patch], files: Mapping[KernelId, frozenset[Path]]) -> list[Patch]:
+    """Races are patched first, which moves the text of their files."""
+
+    def paths(patch: Patch) -> set[Path]:
+        return {path for kernel in patch.kernels for path in files.get(kernel, ())}
+
+    moved = {path for patch in patches if patch.rule == release_atomics.RULE.name for path in paths(patch)}
+    return [patch if moved.isdisjoint(paths(patch)) else replace(patch, candidates=()) for patch in patches]
 
 
 def shared_helpers(reading: Reading) -> frozenset[KernelId]:
@@ -96,19 +115,19 @@ def shared_helpers(reading: Reading) -> frozenset[KernelId]:
     return frozenset(function for function, count in callers.items() if count > 1 and isinstance(function, KernelId))
 
 
-def _read_files(project: Project, request: Request, rules: Collection[str], paths: Sequence[Path]) -> Reading:
+def _read_files(project: Project, request: Request, find: _Find, paths: Sequence[Path]) -> Reading:
     def read(some: Sequence[Path]) -> Reading:
         kernels = triton.kernels_in(project, [p for p in some if not is_cpp(p)], request.paths.difference(some))
-        return _read(project, request, rules, kernels, project.cuda.kernels_in(filter(is_cpp, some)))
+        return _read(project, request, find, kernels, project.cuda.kernels_in(filter(is_cpp, some)))
 
     return _without_failures(project, paths, read)
 
 
-def _read_kernels(project: Project, request: Request, rules: Collection[str], names: Sequence[KernelId]) -> Reading:
+def _read_kernels(project: Project, request: Request, find: _Find, names: Sequence[KernelId]) -> Reading:
     def read(some: Sequence[KernelId]) -> Reading:
         kernels = (triton.kernel_named(project, name) for name in some if not is_cpp(name.path))
         native = (project.cuda.named(name) for name in some if is_cpp(name.path))
-        return _read(project, request, rules, [*filter(None, kernels)], [*filter(None, native)])
+        return _read(project, request, find, [*filter(None, kernels)], [*filter(None, native)])
 
     return _without_failures(project, names, read)
 
@@ -138,11 +157,11 @@ def _without_failures(
 def _read(
     project: Project,
     request: Request,
-    rules: Collection[str],
+    find: _Find,
     kernels: Sequence[triton.Kernel],
     native: Sequence[cuda.Kernel],
 ) -> Reading:
-    patches = patches_for(project, kernels, native, request, rules)
+    patches = find(project, kernels, native, request)
     runs: dict[KernelId, frozenset[object]] = {
         k.function.id: frozenset(f.id for f in k.flow.functions) for k in kernels
     }
@@ -164,12 +183,14 @@ def _helpers(readings: Sequence[Reading]) -> set[KernelId]:
     }
 
 
-def _tangles(readings: Sequence[Reading], helpers: set[KernelId]) -> list[set[KernelId]]:
-    """Sets of kernels that span parts, and whose patches depend on each other."""
+def _tangles(
+    readings: Sequence[Reading], found: Sequence[Sequence[Patch]], helpers: set[KernelId]
+) -> list[set[KernelId]]:
+    """Sets of kernels that span parts, and whose patches depend on each other. `found` has one rule's, by part."""
     involved: dict[object, set[tuple[int, KernelId]]] = {}
     ties: list[set[tuple[int, KernelId]]] = []
-    for index, reading in enumerate(readings):
-        for patch in reading.patches:
+    for index, patches in enumerate(found):
+        for patch in patches:
             ties.append({(index, kernel) for kernel in (*patch.kernels, *patch.context)})
             for code in (*patch.changes, *(finding.place for finding in patch.findings)):
                 involved.setdefault(code, set()).update(ties[-1])

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import TypeVar
@@ -11,10 +12,10 @@ from codemods import ignores
 from codemods.cuda import analysis as cuda
 from codemods.findings import Finding, Skipped
 from codemods.ignores import Ignore
-from codemods.patches import Patch
+from codemods.patches import KernelId, Patch
 from codemods.project import Project, is_cpp
 from codemods.request import Request
-from codemods.rules import RULES, grid_stride
+from codemods.rules import RULES, grid_stride, int64_offsets
 from codemods.triton import modules
 from codemods.triton.analysis import Kernel, give_up_on, kernel_named, kernels_in
 
@@ -56,6 +57,25 @@ def patches_for(
         heeded = (_heeding_ignores(patch, project) if request.ignores else patch for patch in found)
         patches += (patch for patch in heeded if patch.findings)
     return sorted(patches, key=lambda patch: patch.order)
+
+
+def patches_in_part(
+    project: modules.Project,
+    kernels: Sequence[Kernel],
+    native: Sequence[cuda.Kernel],
+    request: Request,
+    rules: Collection[str],
+) -> list[Patch]:
+    """Only Triton's offsets get candidates, while their kernels are at hand. The others need the whole project."""
+    read = {kernel.function.id: kernel for kernel in kernels}
+
+    def planned(patch: Patch) -> Patch:
+        if request.fixes and patch.rule == int64_offsets.RULE.name and patch.fixable and patch.kernels[0] in read:
+            with suppress(Exception):  # `replanned` meets the error again, and lists it.
+                return _planned(patch, project, request, read.get)
+        return patch
+
+    return list(map(planned, patches_for(project, kernels, native, replace(request, fixes=False), rules)))
 
 
 def _within_limits(
@@ -147,21 +167,24 @@ def replanned(patch: Patch, project: modules.Project, request: Request) -> Patch
 
     An error leaves it with none, and is listed in `project.unplanned`.
     """
-    named = {finding.kernel for finding in patch.findings}
-    touched = frozenset(kernel for kernel in patch.kernels if kernel.name in named)
     try:
-        found = _run_again(patch, project, replace(request, context=frozenset(patch.context), touched=touched))
+        return _planned(patch, project, request, partial(kernel_named, project))
     except Exception as error:
         first = patch.findings[0]
         project.unplanned.append(Skipped.after(error, first.path, first.line, first.kernel))
-        found = []
-    own = (other.candidates for other in found if patch.kernels[0] in other.kernels and other.fixable)
-    return replace(patch, candidates=next(own, ()))
+        return replace(patch, candidates=())
 
 
-def _run_again(patch: Patch, project: modules.Project, request: Request) -> list[Patch]:
+def _planned(
+    patch: Patch, project: modules.Project, request: Request, read: Callable[[KernelId], Kernel | None]
+) -> Patch:
+    named = {finding.kernel for finding in patch.findings}
+    touched = frozenset(kernel for kernel in patch.kernels if kernel.name in named)
+    request = replace(request, context=frozenset(patch.context), touched=touched)
     names, rule = (*patch.kernels, *patch.context), RULES[patch.rule]
     if rule.in_cuda and isinstance(project, Project) and is_cpp(patch.kernels[0].path):
-        return list(rule.in_cuda(project.cuda, [*filter(None, map(project.cuda.named, names))], request))
-    kernels = [kernel for name in names if (kernel := kernel_named(project, name))]
-    return list(rule.in_triton(project, kernels, request)) if rule.in_triton else []
+        found = list(rule.in_cuda(project.cuda, [*filter(None, map(project.cuda.named, names))], request))
+    else:
+        found = list(rule.in_triton(project, [*filter(None, map(read, names))], request)) if rule.in_triton else []
+    own = (other.candidates for other in found if patch.kernels[0] in other.kernels and other.fixable)
+    return replace(patch, candidates=next(own, ()))

@@ -56,26 +56,27 @@ def decide(
         for command in small_runs() if checker and checker.pool.machine.gpu and not policy.ray else ():
             more = stack.enter_context(record_if_it_runs(command, found.project, kernels))
             recorded = {kernel: [*recorded.get(kernel, ()), *more.get(kernel, ())] for kernel in kernels}
-        project = found.project
+        project, decided = found.project, list[Outcome]()
         for rule in RULES:
             own = [patch for patch in patches if patch.rule == rule]
-            if choices.quit:
+            if choices.quit or not own:
                 outcomes += (Outcome(patch, Candidate("no edit", ()), NOT_CHECKED, NOT_REVIEWED) for patch in own)
                 continue
+            project = project.edited(accepted_edits(decided))
             stage = _Stage(project, found.request, recorded, outcomes)
-            if own and checker:
+            if checker:
                 decided = checker.each(f"Checking {rule} patches", own, partial(stage.first_that_passes, checker))
             else:
                 decided = stage.unchecked(own)
             decided = untested = reread(project, found.request, without_clashes(decided))
-            if own and policy.command:
+            if policy.command:
                 decided = hold_back_failures(policy.command, found.project, outcomes, decided, tree)
             decided = choices.among(decided, outcomes)
             if policy.command and not choices.quit and any(outcome.held_back == DECLINED for outcome in decided):
                 # The command has passed with all of the rule's patches, and not yet with these few.
                 chosen = [now if now.held_back else then for then, now in zip(untested, decided, strict=True)]
                 decided = hold_back_failures(policy.command, found.project, outcomes, chosen, tree)
-            outcomes, project = [*outcomes, *decided], project.edited(accepted_edits(decided))
+            outcomes = [*outcomes, *decided]
     return outcomes
 
 
@@ -109,17 +110,20 @@ class _Stage:
     earlier: Sequence[Outcome]
 
     def _planned(self, patch: Patch, alternatives: bool = True) -> Patch:
-        request = replace(self.request, alternatives=alternatives)
-        return patch if patch.candidates else replanned(patch, self.project, request)
+        if patch.candidates and (self.request.alternatives or not alternatives):
+            return patch
+        return replanned(patch, self.project, replace(self.request, alternatives=alternatives))
 
     def unchecked(self, patches: Sequence[Patch]) -> list[Outcome]:
         def plan(patch: Patch) -> tuple[Candidate, ...]:
             return self._planned(patch, alternatives=False).candidates
 
-        if len(patches) >= BATCH / 2:
-            prepare_to_replan(patches)
+        lacking = [patch for patch in patches if not patch.candidates]
+        if len(lacking) >= BATCH / 2:
+            prepare_to_replan(lacking)
+        answers = iter(on_every_core(plan, lacking))
         # An error that a forked process lists is lost with it, so those patches are planned again here.
-        planned = [found or plan(patch) for patch, found in zip(patches, on_every_core(plan, patches), strict=True)]
+        planned = [patch.candidates or next(answers) or plan(patch) for patch in patches]
         return [
             Outcome(patch, candidates[0], NOT_CHECKED) if candidates else _without_candidate(patch)
             for patch, candidates in zip(patches, planned, strict=True)

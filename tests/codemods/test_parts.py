@@ -43,6 +43,17 @@ def launch(x):
     n_rows, hidden_size = x.shape
     kernel{{0}}[{{2}}](x, x.stride(0), BLOCK=4096)
 """
+RACE = """
+@triton.jit
+def hand_over(data_ptr, flag_ptr):
+    if tl.program_id(0) == 0:
+        tl.store(data_ptr, 1.0)
+        tl.atomic_xchg(flag_ptr, 1, sem="relaxed")
+    else:
+        while tl.atomic_add(flag_ptr, 0, sem="relaxed") == 0:
+            pass
+        tl.store(data_ptr + 1, tl.load(data_ptr))
+"""
 HEADER = """
 #define START (blockIdx.x * hidden_size)
 __device__ int start(int hidden_size) { return blockIdx.x * hidden_size; }
@@ -84,6 +95,18 @@ def test_parts_find_what_the_whole_does(shapes):
     ]
 
 
+def test_offsets_are_planned_in_their_part_unless_a_race_moves_their_text():
+    own = KERNEL.format(0, "tl.program_id(0) * stride", "n_rows,")
+    texts = {"helpers.py": HELPERS, "a.py": own, "b.py": own + RACE, "c.py": KERNEL.format(0, "head()", "1, n_rows")}
+    files = {Path("/project", name): text.encode() for name, text in texts.items()}
+    request = Request(frozenset(files))
+    apart = parts.read_parts(Project(files), request, RULES, [[path] for path in sorted(files)], in_turn)
+    assert {patch.rule for patch in apart.patches} == set(RULES)
+    [planned] = [patch for patch in apart.patches if patch.candidates]
+    assert planned.kernels[0].path.name == "a.py"
+    assert planned == replanned(planned, Project(files), request)
+
+
 def test_a_helper_that_another_kernel_needs_narrow_stays_so_when_a_patch_is_planned_again():
     own = NATIVE.format(0, "start(hidden_size)] = x[blockIdx.x * hidden_size + 1", "num_tokens")
     other = NATIVE.format(1, "0", "num_tokens").replace("x[", "library::note(start(hidden_size)); x[")
@@ -113,6 +136,7 @@ def test_every_file_with_kernels_is_in_one_part(sizes, cores):
         ("from pkg import *", "kernel0"),
         ("from pkg import launch, \\\n    kernel0 as other", "other"),
         ("import pkg.ops", "pkg.ops.kernel0"),
+        ("from pkg import ops\nheld = ops.kernel0\n@ops.kernel0\ndef other(): ...", "held"),
     ],
 )
 def test_a_launch_is_found_however_its_kernel_is_imported(statement, name):
@@ -121,6 +145,13 @@ def test_a_launch_is_found_however_its_kernel_is_imported(statement, name):
     files = {Path("/project", name): text.encode() for name, text in texts.items()}
     [patch] = find_patches(Project(files), Request(frozenset(files)))
     assert patch.findings[0].path.name == "user.py"
+
+
+@pytest.mark.parametrize("use", ["@cute.kernel0\ndef other(): ...", "x.kernel0(kernel0=1)", "limits(x).kernel0"])
+def test_a_file_that_cannot_launch_a_kernel_is_not_parsed_for_it(use):
+    texts = {"ops.py": KERNEL.format(0, "0", "1,"), "user.py": f"\n{use}\ntable[0](\n"}
+    project = Project({Path("/project", name): text.encode() for name, text in texts.items()})
+    assert find_patches(project, Request(frozenset(project.files))) == project.unread == []
 
 
 def test_answers_come_back_in_order_and_failures_are_named():
