@@ -30,6 +30,8 @@ class Reached(NamedTuple):
     value: int
     is_assumed: bool = False
     """It rests on an index that is not known, and that is taken to reach its tensor's end."""
+    is_earlier: bool = False
+    """These are of a value that it is computed from, which wraps first."""
 
 
 @dataclass(frozen=True)

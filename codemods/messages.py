@@ -44,7 +44,9 @@ def wrap_predicate(threshold: Threshold, confidence: Confidence) -> str:
     if reached := threshold.reached:
         spelled = f" {reached.sign} ".join(f"{operand:,}" for operand in reached.operands if reached.sign)
         condition = ", if its index reaches the tensor's end" * reached.is_assumed
-        return f"= {spelled or f'{reached.value:,}'} wraps past {limit}{condition}"
+        spelled = spelled or f"{reached.value:,}"
+        start = f"is computed from {spelled}, which" if reached.is_earlier else f"= {spelled}"
+        return f"{start} wraps past {limit}{condition}"
     verb = "wraps" if confidence is Confidence.LIKELY else "can wrap with an unusual layout or size,"
     if not threshold.factors:
         return f"{verb} at the sizes of its launch, since it passes {limit} ({memory})"

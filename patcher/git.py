@@ -1,5 +1,6 @@
 """Running git, and reading a project as it was at a revision."""
 
+import contextlib
 import os
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -52,8 +53,14 @@ def fork_point(root: Path, revision: str) -> str:
 
 def project_at(commit: str, root: Path, now: Project, follow_moves: bool = False) -> Project:
     """With `follow_moves`, a file that has been moved since is found under its new name too."""
-    kept = {root / name for name in _names(git(root, "ls-tree", "-r", "--name-only", "-z", commit))}
+    entries = (entry.split("\t", 1) for entry in _names(git(root, "ls-tree", "-r", "-z", commit)))
+    kept = {root / name: header.split() for header, name in entries}
     files = {path: data for path, data in now.files.items() if path in kept}
+    for folder, (_, kind, pinned) in kept.items():
+        if kind == "commit" and any(path.is_relative_to(folder) for path in now.files):
+            # A shallow submodule may lack that commit, and then all of it is new.
+            with contextlib.suppress(KpatchError):
+                files |= project_at(pinned, folder, now, follow_moves).files
     options = ("--name-status", "--find-renames" if follow_moves else "--no-renames", "--diff-filter=DMRT", "-z")
     listed = iter(_names(git(root, "diff", *options, commit, "--", *(f"*{suffix}" for suffix in (".py", *SUFFIXES)))))
     for status, name in zip(listed, listed, strict=True):

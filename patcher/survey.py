@@ -137,11 +137,11 @@ def only_named(found: Survey) -> Survey:
     return replace(found, patches=patches, skipped=skipped, unused=[])
 
 
-def refuse_unmatched(globs: Iterable[str], names: Collection[str]) -> None:
+def refuse_unmatched(globs: Iterable[str], names: Collection[str], among: str = "in the given paths") -> None:
     """A misspelled name must not pass for a clean kernel."""
     for glob in globs:
         if not any(fnmatchcase(name, glob) for name in names):
-            raise KpatchError(f"--kernel {glob}: no kernel in the given paths has such a name")
+            raise KpatchError(f"--kernel {glob}: no kernel {among} has such a name")
 
 
 def _keeping(patches: Iterable[Patch], wanted: Callable[[Finding], bool]) -> list[Patch]:

@@ -51,7 +51,9 @@ def run(analysis: Analysis, kernels: Sequence[Kernel], request: Request) -> Iter
         fix.findings += [finding for finding in _if_narrow(analysis, kernel, request) if finding.place[:2] not in lines]
         fixes += [fix] if fix.findings else []
     for group in grouped(fixes, lambda fix: [fix.kernel, *fix.affected, *fix.plan.spans]):
-        findings = {f.place: f for fix in group for f in sorted(fix.findings, key=lambda f: not f.fixable)}
+        # The last kernel to meet a helper's finding gives it its name.
+        named_last = sorted(group, key=lambda fix: request.names(fix.kernel.id.name))
+        findings = {f.place: f for fix in named_last for f in sorted(fix.findings, key=lambda f: not f.fixable)}
         affected = dict.fromkeys(kernel.id for fix in group for kernel in (fix.kernel, *fix.affected))
         candidates = request.wanted(_candidates(analysis, group, request))
         listed = tuple(findings[place] for place in sorted(findings))

@@ -78,7 +78,7 @@ def judge(flow: Flow, arguments: Arguments) -> Judgement:
 
 
 def _risk(obligation: ValueFits, node: Node, operands: Sequence[int], value: int, assumed: bool = False) -> Risk:
-    reached = Reached(tuple(operands), _sign(node), value, assumed)
+    reached = Reached(tuple(operands), _sign(node), value, assumed, node.source is not obligation.node.source)
     threshold = Threshold(obligation.limit, (), value, abs(value) * (obligation.step_bytes or 1), reached)
     return Risk(Confidence.LIKELY, threshold, obligation)
 

@@ -75,13 +75,14 @@ def called(
     checkout: Path | None = None,
     form: Form | None = None,
     named: Sequence[str] = (),
+    force_exclude: bool = False,
 ) -> Iterator[Calls]:
     """Only `paths` may be edited. With `checkout`, they lie in a copy of it, and the scripts import the original."""
     root = project_root()
     settings = nearest(paths or [root])
     rules = selected_rules(select, settings.select)
     sys.setrecursionlimit(max(RECURSION, sys.getrecursionlimit()))
-    workspace = open_workspace(paths or [root], settings)
+    workspace = open_workspace(paths or [root], settings, force_exclude)
     kernels = Kernels(workspace.project, (checkout, root) if checkout else None)
     with ExitStack() as stack:
         calls = [stack.enter_context(opened(script, kernels, root, _as_committed(kernels))) for script in scripts]
@@ -91,7 +92,8 @@ def called(
             request = replace(request, form=form or settings.form, grid_form=settings.grid_form)
             found = only_named(_survey(results, kernels, request, rules, settings))
         if not any(result.stopped for result in results):
-            refuse_unmatched(named, {launch.kernel[1] for result in results for launch in result.launches})
+            launched = {launch.kernel[1] for result in results for launch in result.launches}
+            refuse_unmatched(named, launched, "that the script launches")
         yield Calls(found, calls, root)
 
 

@@ -59,7 +59,8 @@ def apply(
         text.say(Console(), recovery)
     named = kernel or ()
     read = partial(survey, force_exclude=force_exclude, count_hidden=True, whole=True, form=form, kernels=named)
-    with called(scripts, where, select, fixes=True, form=form, named=named) if scripts else nullcontext() as traced:
+    follow = partial(called, fixes=True, form=form, named=named, force_exclude=force_exclude)
+    with follow(scripts, where, select) if scripts else nullcontext() as traced:
         found = traced.found if traced else read(where, select, possible, fixes=True)
         ask = Review(found.project, Console(stderr=True)).ask if interactive else None
         outcomes = decide(found, policy, ask=ask, small_runs=traced.small_runs if traced else tuple)

@@ -44,7 +44,9 @@ def check(
         from patcher.report import calls
 
         refuse_beside_call(since=since, possible=possible)
-        with called([*map(Script.read, call)], paths, select, fixes, named=kernel or ()) as traced:
+        with called(
+            [*map(Script.read, call)], paths, select, fixes, named=kernel or (), force_exclude=force_exclude
+        ) as traced:
             found, results = traced.found, traced.results
     paths = paths or [Path()]
     if not call:

@@ -132,7 +132,7 @@ def _functions(facts: Facts) -> Iterator[str]:
     sharing: dict[Finding, list[str]] = {}
     for name, findings in met.items():
         sharing.setdefault(first_to_break(findings), []).append(code(name))
-    yield "This repairs:\n"
+    yield "This repairs kernels that these launch:\n"
     for finding, names in list(sharing.items())[:_LEADS]:
         yield f"- {some(names, _FUNCTIONS)}: in {code(finding.kernel)}, {_fault([finding])}."
     if rest := [name for names in list(sharing.values())[_LEADS:] for name in names]:

@@ -105,7 +105,7 @@ def test_a_pull_request_leads_with_the_public_functions_and_their_limit(repo, kp
     subprocess.run(["git", "add", "."], cwd=repo, check=True)
     subprocess.run(["git", "-c", "user.name=T", "-c", "user.email=t@example.com", "commit", "-qm", "Start"], cwd=repo)
     _, opening, function, *_ = kpatch("pr", "--dry-run").stdout.split("\n\n")
-    assert opening == "This repairs:"
+    assert opening == "This repairs kernels that these launch:"
     assert function.startswith("- `run_first`: in `first`, `token * n_heads * head_dim` wraps")
     assert "from `n_tokens × n_heads × head_dim = 2^31`, such as 524,289 × 32 × 128" in function
 
@@ -122,3 +122,13 @@ def test_a_pull_request_for_a_call_names_what_it_patches_and_no_local_folder(rep
     assert "refuses it at `ops/scale_rows.py:18`" in done.stdout and "\nops/one.py: " in done.stderr
     done = kpatch("pr", "--dry-run", "--call", "ops/two.py", "--kernel", "bias*")
     assert done.stdout.startswith("# Fix 32-bit offset overflows in bias_add\n")
+
+
+def test_kernel_finds_a_shared_helper_s_fault_under_either_name(repo, kpatch):
+    helper = "__device__ int start(int row, int hidden_size) { return row * hidden_size; }\n"
+    user = """__global__ void NAME(float* x, int hidden_size) { x[start(blockIdx.x, hidden_size)] = 1; }
+void run_NAME(float* x, int num_tokens, int hidden_size) { NAME<<<num_tokens, 1>>>(x, hidden_size); }
+"""
+    (repo / "k.cu").write_text(helper + user.replace("NAME", "fill") + user.replace("NAME", "paint"))
+    for name in ("fill", "paint"):
+        assert f"int64-offsets in {name}:" in kpatch("check", "--kernel", name).stdout

@@ -147,6 +147,14 @@ def test_what_the_base_branch_mended_since_is_not_this_branch_s_fault(git, repo,
     assert since() == ["clear"]
 
 
+def test_a_submodule_is_compared_with_its_pinned_commit(git, repo, since):
+    git("-c", "protocol.file.allow=always", "submodule", "add", str(repo), "third")
+    git("commit", "-m", "Add a submodule")
+    assert since() == []
+    edit(repo / "third/ops/fill.cu", CLEAR, CLEAR + "\n" + CLEAR.replace("= 0", "+= 1"))
+    assert since() == ["clear"]
+
+
 @pytest.fixture
 def pre_commit(repo, environment, tmp_path):
     """The real pre-commit, with the published hook and its documented arguments, on this checkout's kpatch."""
