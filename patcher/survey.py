@@ -93,7 +93,8 @@ def survey(
     try:
         workspace = open_workspace(paths, settings, force_exclude)
         request = Request(workspace.paths, possible, fixes, settings.model, whole=whole, kernels=tuple(kernels))
-        request = replace(request, form=form or settings.form, grid_form=settings.grid_form)
+        # A dry run takes each patch's first candidate, and beside a check it costs little to plan the others.
+        request = replace(request, alternatives=False, form=form or settings.form, grid_form=settings.grid_form)
         found = _read(workspace.project, request, rules, settings)
         found = replace(found, skipped=[*found.skipped, *workspace.left_out])
         then = git.project_at(commit, root, found.project, True) if root and commit else None
