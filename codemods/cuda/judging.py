@@ -67,25 +67,7 @@ def judged(steps: list[Step], single_warps: Collection[Trace]) -> Protocol:
     if any(step.lacks for step in steps) or any(is_read):
         for step in (step for step in steps if step.uncovered):
             step.lacks.add(Lack.BARRIER_BEFORE)
-    signals = [step for step in steps if step.signals]
-    return Protocol(steps, scope, any(_takes_over(step, signals) for step in steps if step.waits))
-
-
-def _takes_over(wait: Step, signals: Sequence[Step]) -> bool:
-    """Whether a waiter goes on to read, to signal in turn, or to overwrite what a signaller wrote."""
-    if (
-        wait.event.effect is Effect.ATOMIC
-        or len(wait.event.loops) > 1
-        or any(s.trace is not wait.trace for s in signals)
-    ):
-        return True
-    later = [event for event in after(wait) if can_run(event) and touches_global(event)]
-    if any(event.effect is not Effect.STORE or event.order for event in later):
-        return True
-    writes = (e for s in signals for e in before(s) if is_payload(e) and e.effect is not Effect.LOAD)
-    flags = {signal.event for signal in signals}
-    written = {root for write in writes if write not in flags for root in location(write).roots}
-    return any(written & location(store).roots for store in later)
+    return Protocol(steps, scope)
 
 
 def _reads(wait: Step, write: Event, trace: Trace) -> bool:

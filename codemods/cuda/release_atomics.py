@@ -122,8 +122,7 @@ def _confidence(protocol: Protocol) -> Confidence | None:
         return None
     # The last block of a ticket seldom holds the others' data in its cache, so a fence before it mostly suffices.
     is_fenced_ticket = protocol.is_ticket and lacking == {Lack.ACQUIRE}
-    # Where no data changes hands, a load would have to see a store that waits for the loading block's own signal.
-    return Confidence.POSSIBLE if is_fenced_ticket or not protocol.hands_over else Confidence.LIKELY
+    return Confidence.POSSIBLE if is_fenced_ticket else Confidence.LIKELY
 
 
 def _finding(sources: Sources, step: Step, protocol: Protocol) -> Finding:

@@ -51,8 +51,6 @@ class Protocol:
     steps: list[Step]
     scope: Scope
     """What a release and an acquire have to reach."""
-    hands_over: bool
-    """False where the waiter only overwrites what the others have read."""
 
     @property
     def system(self) -> bool:

@@ -1,6 +1,5 @@
 """release-atomics on the shapes of all-reduce, barrier and top-k kernels."""
 
-from codemods.findings import Confidence
 from tests.codemods.cuda.snippets import ATOMICS, findings, flag_kernel, texts
 from tests.codemods.cuda.test_atomics import (
     BLOCK,
@@ -164,6 +163,7 @@ REPORTED = {
     "a named barrier for half the block": named_barrier("blockDim.x / 2"),
     "a write between the halves of a cluster's barrier": for_others(f"{ARRIVE}\n{STORE}\n{HOLD}"),
     "a cluster's barrier that is not waited for": for_others(f"{STORE}\n{ARRIVE}"),
+    "a waiter that overwrites what the others have read": epoch("data[0] = now + 1;"),
     "a waiter that reads": epoch("data[0] = out[1];"),
     "a waiter that overwrites the others' writes": epoch("out[1] = 0;"),
     "a wait for stores as an acquire": flag_kernel(
@@ -193,12 +193,6 @@ def test_is_reported(case):
 def test_is_ordered(case):
     before, after = case
     assert texts(before, ATOMICS) == [after]
-
-
-def test_a_waiter_that_only_overwrites_what_was_read_is_only_possible():
-    text = epoch("data[0] = now + 1;")
-    assert findings(text, ATOMICS) == []
-    assert {finding.confidence for finding in findings(text, ATOMICS, possible=True)} == {Confidence.POSSIBLE}
 
 
 def many_rounds(flush):
