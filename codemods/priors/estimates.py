@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import cast
 
 from codemods.core.integers import INT32_LIMIT
@@ -25,9 +26,10 @@ class Cap:
     limit: float
 
 
-def sizes_in(product: Product) -> frozenset[tuple[Size, int]]:
-    """For a product that has been expanded."""
-    return cast("frozenset[tuple[Size, int]]", product)
+@lru_cache(maxsize=4096)
+def sizes_in(product: Product) -> tuple[tuple[Size, int], ...]:
+    """For a product that has been expanded. Oldest first, since a set's order changes from run to run."""
+    return tuple(sorted(cast("frozenset[tuple[Size, int]]", product), key=lambda item: item[0].serial))
 
 
 def value_of(product: Product, values: Mapping[Size, float]) -> float:

@@ -29,7 +29,7 @@ class Footprints:
     def caps(self, terms: Terms, given: Sequence[Condition] = ()) -> list[Cap]:
         """No tensor that grows with `terms` has more elements than the model allows."""
         most = self._estimates.model.limits[Role.ELEMENTS]
-        return list({Cap(product, most / factor) for _, product, factor in self._siblings(terms, given)})
+        return list(dict.fromkeys(Cap(product, most / factor) for _, product, factor in self._siblings(terms, given)))
 
     def bytes_at(self, terms: Terms, values: Values, given: Sequence[Condition]) -> float:
         """Of all the tensors that grow with `terms`."""
