@@ -213,7 +213,7 @@ def test_an_error_costs_one_file(odd, run, unread, monkeypatch, part_bytes, owne
     monkeypatch.setattr(parts, "PART_BYTES", part_bytes)
     monkeypatch.setattr(owner, name, failing(getattr(owner, name), is_odd))
     assert [(own, "KeyError: 'surprise'" in reason) for own, reason in unread()] == [(path, True)]
-    assert "in scale_rows_kernel" in run("check").output
+    assert "in scale_rows_kernel" in run("check", "--verbose").output
     assert "Traceback" not in run("check").output
     monkeypatch.setenv("KPATCH_DEBUG", "1")
     assert 'raise KeyError("surprise")' in run("check").output
@@ -226,7 +226,7 @@ def test_an_error_in_a_rule_costs_one_kernel(odd, run, unread, monkeypatch):
     rule = rules.RULES["int64-offsets"]
     monkeypatch.setitem(rules.RULES, rule.name, replace(rule, in_triton=failing(rule.in_triton, is_odd)))
     assert [path for path, _ in unread()] == ["ops/odd.py"]
-    assert "in scale_rows_kernel" in run("check").output
+    assert "in scale_rows_kernel" in run("check", "--verbose").output
 
 
 def test_an_error_in_planning_costs_one_patch(odd, repo, run, monkeypatch):
