@@ -231,8 +231,8 @@ def test_an_error_in_a_rule_costs_one_kernel(odd, run, unread, monkeypatch):
 
 def test_an_error_in_planning_costs_one_patch(odd, repo, run, monkeypatch):
     monkeypatch.setattr(parts, "PART_BYTES", 100)
-    planning = failing(search._run_again, lambda patch, *_: patch.kernels[0].name == "odd_kernel")
-    monkeypatch.setattr(search, "_run_again", planning)
+    planning = failing(search._planned, lambda patch, *_: patch.kernels[0].name == "odd_kernel")
+    monkeypatch.setattr(search, "_planned", planning)
     done = run("apply", "--require", "none")
     assert done.exit_code == 1
     assert "skipped: internal error on odd_kernel, KeyError" in done.output
