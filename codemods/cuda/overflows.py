@@ -28,15 +28,18 @@ class Overflow:
 
 
 def shown_for(start: Value) -> Value:
-    while start.syntax is None or start.op is Op.CARRY:
-        start = start.args[0]
-    return start
+    """The nearest that is spelled. A launcher's parameter has no expression, and stands for itself."""
+    shown = start
+    while shown.syntax is None or shown.op is Op.CARRY:
+        if not shown.args:
+            return next(value for value in ancestors([start]) if value.op is Op.ASSIGN and value.data.declared)
+        shown = shown.args[0]
+    return shown
 
 
 def syntax_of(start: Value) -> Syntax:
-    syntax = shown_for(start).syntax
-    assert syntax is not None
-    return syntax
+    shown = shown_for(start)
+    return shown.syntax or shown.data.declared.identifier
 
 
 def offset_parts(trace: Trace) -> list[Value]:

@@ -333,3 +333,17 @@ ONLY_WIDE = {
 @each(ONLY_WIDE)
 def test_the_width_cannot_be_chosen_at_launch(case):
     assert len(candidates(case, OFFSETS)) == 1
+
+
+def test_a_count_that_a_launcher_s_parameter_cuts_down_is_reported_there():
+    text = """
+__global__ void fill(float* x, int size) {
+  for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < size; i += gridDim.x * blockDim.x) x[i] = 1;
+}
+void start(float* x, int size) {
+  size /= 8;
+  fill<<<36, 512>>>(x, size);
+}
+void run(torch::Tensor out) { start(out.data_ptr<float>(), out.numel()); }
+"""
+    assert (5, "size") in [(finding.line, finding.subject) for finding in findings(text, OFFSETS)]
