@@ -63,6 +63,8 @@ class Origin:
     """The kernel is compiled anew for each of its values."""
     is_attribute: bool = False
     """The object that launches the kernel holds it."""
+    is_result: bool = False
+    """It comes from code that was not read. Its first name is that code's, and the others are of what holds it."""
     bits: int | None = None
     is_sliced: bool = False
     """Its tensor was cut from another, whose rows may be far wider."""
@@ -84,8 +86,9 @@ class Size(Atom):
     @property
     def label(self) -> str:
         """As its author would call it."""
-        is_named = self.names and self.origin.measure not in (Measure.STRIDE, Measure.PROGRAMS, Measure.LOADED)
-        return self.names[0] if is_named else self.spelling
+        holders = self.names[1:] if self.origin.is_result else self.names
+        is_named = holders and self.origin.measure not in (Measure.STRIDE, Measure.PROGRAMS, Measure.LOADED)
+        return holders[0] if is_named else self.spelling
 
     def add_names(self, names: Iterable[str]) -> None:
         self.names += [name for name in names if name not in self.names]

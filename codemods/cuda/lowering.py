@@ -262,6 +262,7 @@ class Lowering:
         if symbol.key in self._sizes:
             return self._sizes[symbol.key]
         origin = Origin(is_constant=symbol.constant, bits=value.type.bits or None, place=self._places.get(value, 0))
+        origin.is_result = value.op is Op.CALL
         if symbol.owner:
             origin.tensor = self._tensors.setdefault(symbol.owner, Tensor(symbol.owner.names))
         if symbol.query:

@@ -11,7 +11,7 @@ from codemods.cuda.values import Effect, Op, ancestors, is_global
 from codemods.cuda.widening import Plan, Widener
 from codemods.patches import NoFix, apply_edits
 from codemods.request import Request
-from tests.codemods.cuda.snippets import INCLUDES, OFFSETS, ROOT, changed_lines, reasons, row_kernel
+from tests.codemods.cuda.snippets import INCLUDES, OFFSETS, ROOT, changed_lines, findings, reasons, row_kernel
 from tests.codemods.cuda.test_fixtures import compile_with
 
 FILE = ROOT / "kernel.cu"
@@ -284,3 +284,16 @@ def test_a_struct_that_is_used_outside_the_given_paths_is_not_changed():
     }
     assert "other.cpp uses it" in reasons(files, OFFSETS, only=["kernel.cu", "at.h"])[0]
     assert reasons(files, OFFSETS) == [None]
+
+
+@pytest.mark.parametrize(
+    ("launch", "name"),
+    [
+        ("const int rows = tokens.unwrap(); kernel<<<rows, 256>>>(x, rows, hidden_size);", "rows"),
+        ("const int rows = (small ? a : b)->ne[2]; kernel<<<rows, 256>>>(x, rows, hidden_size);", "rows"),
+        ("kernel<<<count_tokens(x), 256>>>(x, num_tokens, hidden_size);", "count_tokens(x)"),
+    ],
+)
+def test_a_size_from_unread_code_is_called_by_its_variable_or_as_it_is_written(launch, name):
+    (finding,) = findings(row_kernel("int row = blockIdx.x;\nx[row * hidden_size] = 1;", launch=launch), OFFSETS)
+    assert f"wraps from {name} × hidden_size = 2^31" in finding.message
