@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from itertools import islice
 from pathlib import Path
 
+from codemods.findings import Skipped
 from codemods.patches import Candidate, KernelId
 from codemods.priors.model import SizeModel
 from codemods.triton.observed import Observed
@@ -55,6 +56,10 @@ class Request:
 
     def names(self, kernel: str) -> bool:
         return not self.kernels or any(fnmatchcase(kernel, glob) for glob in self.kernels)
+
+    def concerns(self, item: Skipped) -> bool:
+        """A file that was skipped whole may hold any kernel."""
+        return item.kernel is None or self.names(item.kernel)
 
     def wanted(self, candidates: Iterable[Candidate]) -> tuple[Candidate, ...]:
         """Those that are not wanted are never worked out. Where the wanted form has none, the other stands in."""

@@ -131,7 +131,7 @@ def only_named(found: Survey) -> Survey:
     request = found.request
     if not request.kernels:
         return found
-    skipped = [item for item in found.skipped if item.kernel is None or request.names(item.kernel)]
+    skipped = [*filter(request.concerns, found.skipped)]
     if request.launches is None and not any(item.unread for item in skipped):
         refuse_unmatched(request.kernels, [*(k.name for k in found.kernels), *(s.kernel or "" for s in skipped)])
     patches = _keeping(found.patches, lambda finding: request.names(finding.kernel))
@@ -194,7 +194,7 @@ def _new_since(found: Survey, rules: Collection[str], then: Project, left_out: s
     now = found.project
     changed = {path for path in (*now.files, *then.files) if then.files.get(path) != now.files.get(path)}
     homes = {kernel.path for kernel, files in found.kernels.items() if not files.isdisjoint(changed)}
-    patches = [patch for patch in found.patches if any(kernel.path in homes for kernel in patch.kernels)]
+    patches = _with_a_kernel_in(found.patches, homes)
     new: set[Finding] = set()
     if patches:
         # A kernel may have come from a file that is gone. One that was moved stands in `then` under both names.
@@ -203,7 +203,7 @@ def _new_since(found: Survey, rules: Collection[str], then: Project, left_out: s
         homes |= {kernel.path for patch in patches for kernel in patch.kernels} | (changed & found.request.paths) | gone
         request = replace(found.request, paths=frozenset(then.files.keys() & (found.request.paths | gone)), fixes=False)
         old = _read_in_parts(then, request, rules, homes & request.paths)
-        current = [patch for patch in found.patches if any(kernel.path in homes for kernel in patch.kernels)]
+        current = _with_a_kernel_in(found.patches, homes)
         new = new_among(Version(now, current, found.kernels), Version(then, old.patches, old.runs))
     touched = left_out | changed
     return replace(
@@ -212,3 +212,7 @@ def _new_since(found: Survey, rules: Collection[str], then: Project, left_out: s
         skipped=[item for item in found.skipped if item.path in touched],
         unused=[ignore for ignore in found.unused if ignore.path in touched],
     )
+
+
+def _with_a_kernel_in(patches: Iterable[Patch], paths: Collection[Path]) -> list[Patch]:
+    return [patch for patch in patches if any(kernel.path in paths for kernel in patch.kernels)]

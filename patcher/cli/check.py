@@ -67,9 +67,10 @@ def check(
 
         sys.stdout.write(sarif.document(found, checkout_of(paths)))
     elif output is Format.GITHUB:
-        sys.stdout.write(annotations.document(found, checkout_of(paths)))
+        checkout = checkout_of(paths)
+        sys.stdout.write(annotations.document(found, checkout))
         if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
-            annotations.add_to_summary(Path(summary), found, checkout_of(paths))
+            annotations.add_to_summary(Path(summary), found, checkout)
     elif call:
         console = Console()
         calls.show_calls(console, found.project, results, found.findings)

@@ -39,8 +39,7 @@ def verify(
     root = repository_of(paths)
     request = Request(workspace.paths, possible, model=settings.model, kernels=tuple(kernel or ()))
     judged = compare_with(against, root, workspace.project, policy, request)
-    skipped = [item for item in workspace.skipped if item.kernel is None or request.names(item.kernel)]
-    skipped = excused(skipped, workspace.project)
+    skipped = excused([*filter(request.concerns, workspace.skipped)], workspace.project)
     changed = changed_among([item.path for item in skipped], commit_of(root, against), root)
     skipped = [item if item.path in changed else replace(item, unread=False) for item in skipped]
     if report:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from rich.console import Console
@@ -24,7 +25,7 @@ class Faults:
     kernel: KernelId
     findings: Sequence[Finding]
 
-    @property
+    @cached_property
     def lead(self) -> Finding:
         return first_to_break(self.findings)
 
@@ -75,13 +76,14 @@ def _other_places(faults: Faults) -> Iterator[str]:
 
 def show_folders(console: Console, faults: Sequence[Faults], root: Path) -> None:
     """Each row is a pattern that excludes it and no other, for settings that lie in `root`."""
-    files = {Path(shown(own.kernel.path, root)) for own in faults}
+    file_of = {own.kernel: Path(shown(own.kernel.path, root)) for own in faults}
+    files = set(file_of.values())
     patterns = {folder: _pattern(folder, files) for folder in {file.parent for file in files}}
     if len(patterns) < 2:
         return
     rows: dict[str, list[Faults]] = {}
     for own in faults:
-        rows.setdefault(patterns[Path(shown(own.kernel.path, root)).parent], []).append(own)
+        rows.setdefault(patterns[file_of[own.kernel].parent], []).append(own)
     ordered = sorted(rows.items(), key=lambda row: -sum(len(own.findings) for own in row[1]))
     if len(ordered) > _FOLDERS:
         rest = [own for _, row in ordered[_FOLDERS - 1 :] for own in row]
