@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import dropwhile, takewhile
 
 from codemods.cuda import intrinsics
-from codemods.cuda.dependence import thread_axes
+from codemods.cuda.dependence import diverging_axes, thread_axes
 from codemods.cuda.syntax import Syntax
 from codemods.cuda.values import Condition, Effect, Event, Op, Trace, Value
 
@@ -125,7 +125,7 @@ def all_reach(statement: Syntax, event: Event) -> bool:
     tests = [condition.value for condition in around if condition.encloses or skips_ahead(condition, event)]
     for loop in (loop for loop in event.loops if _is_around(loop.syntax, statement, event)):
         tests += filter(None, [loop.condition, *loop.exits])
-    return statement.kind == "if_statement" and not thread_axes(tests)
+    return statement.kind == "if_statement" and not diverging_axes(tests)
 
 
 def _is_around(loop: Syntax, statement: Syntax, event: Event) -> bool:

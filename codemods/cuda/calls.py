@@ -2,7 +2,7 @@
 
 import re
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from codemods.cuda import intrinsics, types
@@ -12,7 +12,7 @@ from codemods.cuda.sources import MAX_DECLARING
 from codemods.cuda.state import Frame, Place
 from codemods.cuda.syntax import Syntax
 from codemods.cuda.types import UNKNOWN, Kind, Type
-from codemods.cuda.values import PASSING, Call, Callee, Effect, Op, Value, Variable, ancestors
+from codemods.cuda.values import PASSING, Call, Callee, Effect, Op, Value, Variable, ancestors, reached_through
 
 _LIBRARY_DEPTH = 1
 """How far calls are followed inside headers that are found on the include path."""
@@ -72,7 +72,7 @@ class Calls(KnownCalls):
         record.configuration = [self.value(child) for child in chevrons.children] if chevrons else ()
         self.trace.calls.append(record)
         result = None if chevrons else self._follow(record, arguments, owner)
-        return result or self._unfollowed(record, name, arguments, owner and owner[1])
+        return result or self._unfollowed(record, name, arguments, owner)
 
     def subscript(self, owner: Argument, index: Value, syntax: Syntax) -> Place | Value | None:
         if owner[1].type.accessor:
@@ -249,7 +249,7 @@ class Calls(KnownCalls):
         if error := function.syntax.error:
             place = f"{error.file.path.name}:{error.file.line(error.site)}"
             self.trace.unfollowed.append(f"{function.name} does not parse, at {place}")
-            return self._unreadable_call(function.name, [value for _, value in arguments], syntax)
+            return self._unreadable_call(function.name, arguments, syntax)
         self.trace.functions[function] = None
         frame = Frame(function, this=this if function.owner else None)
         frame.types = dict(self.types.members(this.type)) if frame.this and this else {}
@@ -274,7 +274,7 @@ class Calls(KnownCalls):
         conditions, branched = self.conditions, self.branched
         self.statement(body)
         returned, self.conditions, self.branched = self.frame.returned, conditions, False
-        self._join_exits(len(conditions))
+        self.rejoin([left for left in self.frame.exits if left[1][len(conditions) :]], len(conditions), is_tested=True)
         if returned:
             value = self.converted(returned[-1][0], type_)
             for earlier, path in reversed(returned[:-1]):
@@ -285,14 +285,6 @@ class Calls(KnownCalls):
             del self.current[result]
         self.branched = branched
         return value if returned else self.new(Op.LIST, (), UNKNOWN, syntax)
-
-    def _join_exits(self, depth: int) -> None:
-        """A helper may have changed its caller's variables before an early `return`."""
-        for left, path in reversed(self.frame.exits):
-            if own := path[depth:]:
-                changed = {v: left[v] for v, now in self.current.items() if left.get(v, now) is not now}
-                test = own[0].value if len(own) == 1 and own[0].holds else None
-                self.join(test, changed, self.current)
 
     def _enter_lambda(self, function: Value, arguments: list[Argument] | None, syntax: Syntax) -> Value:
         assert function.syntax is not None
@@ -378,7 +370,7 @@ class Calls(KnownCalls):
             if this and name.kind == "field_identifier" and len(given) == 1:
                 self.write(self._member(this, name.text, name), self.value(given[0]), initializer)
 
-    def _unfollowed(self, call: Call, name: str, arguments: list[Argument], owner: Value | None) -> Value:
+    def _unfollowed(self, call: Call, name: str, arguments: list[Argument], owner: Argument | None) -> Value:
         values = list(call.arguments)
         if name == "AT_DISPATCH_INDEX_TYPES":
             self.frame.types["index_t"] = types.INT  # The narrower of its two cases.
@@ -387,14 +379,14 @@ class Calls(KnownCalls):
                 self.under(None, lambda value=value: self._enter_lambda(value, None, call.syntax))  # type: ignore[misc]
         if effect := self.on_device and intrinsics.synchronising(name):
             order = intrinsics.call_order(name, call.syntax, values)
-            self.emit(effect, call.syntax, owner or next(iter(values), None), order)
+            self.emit(effect, call.syntax, owner[1] if owner else next(iter(values), None), order)
             return self.opaque(call.syntax, name, values)
         declared = list(call.callee.data.functions) if call.callee.op is Op.FUNCTION else []
         if not self.on_device and not call.configuration and "Launch" not in name:
             self._forget_outputs(call.syntax, arguments, declared)
         if not declared and (self.trace.function.syntax.file.path, name) in self.sources.crowded:
             self._leave_unread(call, Callee(name, ()), f"over {MAX_DECLARING} headers declare that name")
-        result = self._unreadable_call(name, [*filter(None, [owner]), *values], call.syntax)
+        result = self._unreadable_call(name, [*filter(None, [owner]), *arguments], call.syntax)
         result.type = self.types.of(declared[0].declared, {}) if declared else result.type
         result.type = UNKNOWN if result.type.kind is Kind.AUTO else result.type
         if re.fullmatch(r"(?:const_|mutable_)?data_ptr", name):
@@ -417,13 +409,29 @@ class Calls(KnownCalls):
                 if by_reference:
                     self.tie(variable, None)
 
-    def _unreadable_call(self, name: str, values: list[Value], syntax: Syntax) -> Value:
+    def _unreadable_call(self, name: str, arguments: list[Argument], syntax: Syntax) -> Value:
+        values = [value for _, value in arguments]
         result = self.opaque(syntax, name, values)
+        if self.on_device:
+            is_pure = bool(intrinsics.PURE.fullmatch(name) or intrinsics.WIDTH_BLIND.fullmatch(name))
+            result.data.per_thread = not intrinsics.PURE.fullmatch(name)
+            self.disturb(_lent(arguments, by_reference=not is_pure), result)
         if len(values) == 1 and not self.on_device:
             result.data.owner = values[0].symbol
         if self.on_device and not intrinsics.WIDTH_BLIND.fullmatch(name):
             self.emit(Effect.UNKNOWN_CALL, syntax, result)
         return result
+
+
+def _lent(arguments: list[Argument], by_reference: bool) -> Iterator[Variable]:
+    """The variables that a function with these arguments can set."""
+    for place, value in arguments:
+        yield from reached_through(value)
+        if by_reference and isinstance(place, Place):
+            if place.address:
+                yield from reached_through(place.address)
+            elif place.variable and not place.variable.is_const:
+                yield place.variable
 
 
 def _fills(body: str, parameter: Declared, argument: Value) -> bool:

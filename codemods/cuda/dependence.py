@@ -1,30 +1,52 @@
 """Whether a value differs between the threads of a block, or between blocks."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from codemods.cuda.values import Op, Value, Variable, ancestors
+from codemods.cuda.values import Op, Symbol, Value, Variable, ancestors
 
 
-def influences(values: Iterable[Value], through_shared: bool = True) -> Iterator[Value]:
-    """All that values depend on in device code, with the conditions that chose between values."""
+def influences(values: Iterable[Value]) -> Iterator[Value]:
+    """All that values are seen to depend on in device code, with the conditions that chose between values."""
+    return ancestors(values, _inputs)
 
-    def inputs(value: Value) -> Iterable[Value]:
-        if not value.on_device or value.op is Op.BUILTIN:
-            return ()
-        if not through_shared and value.op is Op.READ and isinstance(value.data, Variable) and value.data.shared:
-            return () if not value.data.type.array else value.args
-        if value.op is Op.CARRY:
-            return (*value.args, *filter(None, [value.data.condition]), *value.data.exits)
-        chosen = value.data if value.op is Op.MERGE else None
-        return (*value.args[: 1 if value.op is Op.GUARD else None], *filter(None, [chosen]))
 
-    return ancestors(values, inputs)
+def _inputs(value: Value) -> Sequence[Value]:
+    if not value.on_device or value.op is Op.BUILTIN:
+        return ()
+    if value.op is Op.CARRY:
+        return (*value.args, *filter(None, [value.data.condition]), *value.data.exits)
+    chosen = value.data if value.op is Op.MERGE else None
+    return (*value.args[: 1 if value.op is Op.GUARD else None], *filter(None, [chosen]))
+
+
+def _possible_inputs(value: Value) -> Sequence[Value]:
+    """A rewrite has to allow for all that a value may depend on, such as the branch that it was set in."""
+    if not value.on_device:
+        return ()
+    branches = (c.value for c in value.conditions if c.encloses and value.op is not Op.SYMBOL)
+    return (*_inputs(value), *(value.holder.deciders if value.holder else ()), *branches)
+
+
+def _is_shared_scalar(value: Value) -> bool:
+    variable = value.data if value.op is Op.READ else None
+    return isinstance(variable, Variable) and variable.shared and not variable.type.array
 
 
 def thread_axes(values: Iterable[Value]) -> set[int]:
-    """The axes of `threadIdx` that values vary with. What cannot be read is taken to vary with x."""
+    """The axes of `threadIdx` that values are seen to vary with. What cannot be read is taken to vary with x."""
+    return _axes_among(ancestors(values, lambda value: () if _is_shared_scalar(value) else _inputs(value)))
+
+
+def diverging_axes(values: Iterable[Value]) -> set[int]:
+    """The axes along which threads may disagree on values. With none, a barrier is safe in a branch on them."""
+    parts = list(ancestors(values, lambda value: () if _is_shared_scalar(value) else _possible_inputs(value)))
+    is_per_thread = any(isinstance(part.data, Symbol) and part.data.per_thread and part.on_device for part in parts)
+    return _axes_among(parts) | ({0} if is_per_thread else set())
+
+
+def _axes_among(values: Iterable[Value]) -> set[int]:
     found = set()
-    for value in influences(values, through_shared=False):
+    for value in values:
         if value.op is Op.BUILTIN and value.data[0] == "threadIdx" and not (value.args and value.args[0].number == 1):
             found.add(value.data[1])
         elif value.op is Op.CALL and value.on_device and not value.args:
@@ -68,6 +90,6 @@ def decided(test: Value) -> bool | None:
 def varies_with_block(values: Iterable[Value], axes: Collection[int]) -> bool:
     return any(
         value.op in (Op.LOAD, Op.CALL) if value.op is not Op.BUILTIN else value.data in {("blockIdx", a) for a in axes}
-        for value in influences(values)
+        for value in ancestors(values, _possible_inputs)
         if value.on_device
     )

@@ -9,7 +9,7 @@ from codemods.cuda.declarations import Declared, Function, is_alias
 from codemods.cuda.state import LISTS, Place, State, orderings
 from codemods.cuda.syntax import Syntax
 from codemods.cuda.types import BOOL, INT, SIZE, UNKNOWN, UNSIGNED, Kind, Type, common, pointer_to
-from codemods.cuda.values import Callee, Condition, Op, Symbol, Value, roots
+from codemods.cuda.values import Callee, Condition, Op, Symbol, Value, Variable, roots
 
 BUILTINS = ("threadIdx", "blockIdx", "blockDim", "gridDim")
 _OPERATORS = {"+": Op.ADD, "-": Op.SUB, "*": Op.MUL, "/": Op.DIV, "%": Op.MOD, "<<": Op.SHL, ">>": Op.SHR, "&": Op.AND}
@@ -126,6 +126,7 @@ class Expressions(State, ABC):
         index = self.value(indices[-1]) if indices else None
         if index and isinstance(array := owner[0], Place) and array.is_integer_array_field:
             held = self.element(array, index.number, syntax)
+            _note_index(array.variable, index)
             if is_target and (held or not self.on_device):
                 return array.element(index.number)
             if held:
@@ -260,6 +261,7 @@ class Expressions(State, ABC):
                     else self.opaque(syntax, "", [])
                 )
             if type_ == (variable.type.target if variable.type.array else variable.type) and not type_.array:
+                _note_index(variable, base, index)
                 return Place(variable, partial=bool(variable.type.array), type=type_)
         if not self.on_device:
             if index is None:
@@ -286,6 +288,7 @@ class Expressions(State, ABC):
             return self.new(Op.READ, [found.address], pointer_to(found.type), syntax)
         held = self.read(found, syntax["argument"])
         address = self.new(Op.ADDRESS, [held], pointer_to(found.type), syntax, self.variable_at(found))
+        address.holder = found.variable
         self.pointees[address] = found
         return address
 
@@ -321,7 +324,11 @@ class Expressions(State, ABC):
 
     def _binary(self, syntax: Syntax) -> Value:
         operator, left = _SPELLED.get(syntax["operator"].text, syntax["operator"].text), self.value(syntax["left"])
-        return self.operate(operator, left, self.value(syntax["right"]), syntax)
+        before = dict(self.current) if operator in ("&&", "||") else None
+        right = self.value(syntax["right"])
+        if before and self.current != before:
+            self.rejoin([(before, (Condition(left, operator == "||", syntax),))], 0, is_tested=True)
+        return self.operate(operator, left, right, syntax)
 
     def _unary(self, syntax: Syntax) -> Value:
         operator, operand = (
@@ -357,8 +364,11 @@ class Expressions(State, ABC):
     def _conditional(self, syntax: Syntax) -> Value:
         test, arms = self.value(syntax["condition"]), list[Value]()
         spelled = [syntax.get("consequence") or syntax["condition"], syntax["alternative"]]
-        for holds, arm in zip((True, False), spelled, strict=True):
-            self.under(Condition(test, holds, syntax), lambda arm=arm: arms.append(self.value(arm)))  # type: ignore[misc]
+        writes = len(self.written)
+        first = self.under(Condition(test, True, syntax), lambda: arms.append(self.value(spelled[0])))
+        second = self.under(Condition(test, False, syntax), lambda: arms.append(self.value(spelled[1])))
+        if len(self.written) > writes:
+            self.join(test, first, second)
         numbers = all(arm.type.kind in (Kind.INTEGER, Kind.FLOAT) for arm in arms)
         type_ = common(*(arm.type for arm in arms)) if numbers else arms[arms[0].number is not None].type
         compared = [_plain(side.syntax) for side in test.args] if test.op is Op.COMPARE else []
@@ -387,6 +397,11 @@ _COMPUTED = {"number_literal", "initializer_list", "true", "false", "null"} | {
         "comma",
     )
 }
+
+
+def _note_index(array: Variable | None, *indices: Value | None) -> None:
+    if array:
+        array.deciders += (index for index in indices if index and index.op not in (Op.NUMBER, Op.ADDRESS))
 
 
 def _plain(syntax: Syntax | None) -> str:

@@ -11,7 +11,7 @@ from codemods.cuda import intrinsics
 from codemods.cuda.calls import Calls
 from codemods.cuda.declarations import Declared, Function, Struct, declared
 from codemods.cuda.sources import Sources
-from codemods.cuda.state import Place
+from codemods.cuda.state import Exit, Place
 from codemods.cuda.syntax import Syntax, Unreadable
 from codemods.cuda.types import UNKNOWN, Kind, Type, Types
 from codemods.cuda.values import Condition, Effect, Loop, Op, Trace, Value, Variable
@@ -31,6 +31,9 @@ class Flow(Calls):
         self._changed: dict[Syntax, list[Place]] = {}
         """What each loop turned out to change, beyond the names that it assigns to."""
         self._cases: Counter[Syntax] = Counter()
+        self._breaks: list[Exit] = []
+        self._continues: list[Exit] = []
+        """Those that have not landed yet."""
 
     def deduced_types(self, template_arguments: Sequence[Value], passed: Sequence[Type]) -> Types:
         """What a call with arguments of these types makes of the function's template parameters."""
@@ -96,6 +99,9 @@ class Flow(Calls):
                     loop.exits += [c.value for c in self.conditions if loop.syntax.holds(c.statement)]
                 if syntax.kind == "break_statement":
                     self.emit(Effect.BREAK, syntax)
+                    self._breaks.append((dict(self.current), self.conditions))
+                elif syntax.kind == "continue_statement":
+                    self._continues.append((dict(self.current), self.conditions))
                 return True
             case "labeled_statement" | "try_statement" | "else_clause" | "attributed_statement" | "init_statement":
                 return self._block(syntax, syntax.children)
@@ -204,14 +210,21 @@ class Flow(Calls):
 
     def _switch(self, syntax: Syntax) -> None:
         chosen, results = self._test(syntax["condition"]), []
+        depth, falling = len(self.conditions), list[Exit]()
+
+        def run(case: Syntax, statements: list[Syntax]) -> None:
+            self.rejoin(_taken(falling, 0), depth)
+            breaks = len(self._breaks)
+            if not self._block(case, statements):
+                falling.append((self.current.copy(), self.conditions))
+            self.rejoin(_taken(self._breaks, breaks), depth)
+
         with self.scope():
             for case in syntax["body"].children:
                 label = case.get("value")
                 test = self.operate("==", chosen, self.value(label), case) if label else chosen
                 statements = case.children[bool(label) :] if case.kind == "case_statement" else [case]
-                results.append(
-                    (test, self.under(Condition(test, True, syntax), partial(self._block, case, statements)))
-                )
+                results.append((test, self.under(Condition(test, True, syntax), partial(run, case, statements))))
         for test, result in reversed(results):
             self.join(test, result, self.current)
 
@@ -246,6 +259,7 @@ class Flow(Calls):
                 self.current[place.variable] = self.holding(place, carried[place], syntax)
         at_top = {place.variable: self.current[place.variable] for place in carried if place.variable}
         self.loops += (loop,)
+        depth, breaks, continues = len(self.conditions), len(self._breaks), len(self._continues)
 
         def trip() -> None:
             test = syntax.get("condition")
@@ -255,10 +269,13 @@ class Flow(Calls):
             conditions = self.conditions
             self.statement(syntax["body"])
             self.conditions = conditions
+            self.rejoin(_taken(self._continues, continues), depth)
             if update := syntax.get("update"):
                 self.value(update)
             if test and syntax.kind == "do_statement":
                 loop.condition = self._test(test)
+                for variable in {place.variable for place in self.written[start:] if place.variable}:
+                    variable.deciders.append(loop.condition)
             for place, carry in carried.items():
                 carry.args += (self.held(place) or carry,)
 
@@ -267,4 +284,11 @@ class Flow(Calls):
         others = (place for place in self.written[start:] if (place.variable, place.fields) not in distinct)
         missed = [p for p in others if p.type.kind is Kind.INTEGER and not p.partial and self.held(p)]
         self.join(None, self.current, after | at_top)
+        self.rejoin(_taken(self._breaks, breaks), depth)
         return missed
+
+
+def _taken(exits: list[Exit], start: int) -> list[Exit]:
+    """Those from `start` on, which leave the list."""
+    taken, exits[start:] = exits[start:], []
+    return taken

@@ -150,6 +150,8 @@ class _GatedLaunch(Lowering):
     def _lowered(self, value: Value) -> Node:
         if value.type.is_pointer:
             return form.Pointer()
+        if value.holder and value.holder.is_disturbed:
+            return Unknown(type_of(value), "it may be set by a route that is not followed")
         is_field = value.op is Op.READ and not isinstance(value.data, Variable) and not value.args[0].on_device
         if value.on_device and value.op is not Op.SYMBOL and not (is_field and value.number is None):
             return super()._lowered(value)

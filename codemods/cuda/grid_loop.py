@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from codemods.cuda import spelling
-from codemods.cuda.dependence import thread_axes, varies_with_block
+from codemods.cuda.dependence import diverging_axes, varies_with_block
 from codemods.cuda.grid_reads import Builtin
 from codemods.cuda.sources import Sources
 from codemods.cuda.spelling import span_of
@@ -110,7 +110,7 @@ def _is_harmless(event: Event) -> bool:
 def _require_matched(trace: Trace, event: Event, shares: bool) -> None:
     """Threads that end a trip early would meet the others at the wrong barrier, or in another trip's shuffle."""
     jumps = "goto" in trace.function.syntax.text
-    axes = {0} if jumps else thread_axes(condition.value for condition in event.conditions if condition.encloses)
+    axes = {0} if jumps else diverging_axes(condition.value for condition in event.conditions if condition.encloses)
     index = trace.events.index(event)
     later = {e.effect for i, e in enumerate(trace.events) if i > index or set(e.loops) & set(event.loops)}
     if axes and (Effect.BARRIER in later or (shares and Effect.UNKNOWN_CALL in later)):

@@ -35,18 +35,21 @@ _MATH = (
     r"|fmin|fmax|fdim|fdivide|remainder|copysign|frexp|ldexp|modf|scalbn|nan|nextafter|saturate|rcp"
 )
 _FORMAT = r"(?:u?(?:int|short|ll|char|longlong)|float|double|half|bfloat16|low|high)s?"
-# The dispatch packet, the hidden arguments and the hardware's registers hold the grid too.
-_READS_GRID = r"group_id|groups|grid|global_(?:size|id)|tgid|cta|cluster|dispatch|implicitarg|kernarg|queue|getreg|sreg"
-_UPSETS_LOOP = r"endpgm|exit|sendmsg|gws|ordered|s_barrier_|alloca|jmp|call|invoke"
-GRID_FREE = re.compile(
-    rf"(?:__|h2?)?(?:{_MATH})f?|(?:u|ll|ull)?(?:min|max)|l{{0,2}}abs|clamp|is(?:nan|inf|finite)|signbit"
+PURE = re.compile(
+    rf"(?:__|__builtin_|h2?)?(?:(?:{_MATH})f?|is(?:nan|inf|finite))|(?:u|ll|ull)?(?:min|max)|l{{0,2}}abs|clamp|signbit"
     rf"|__(?:{_FORMAT}|halves)2?(?:2|_as_){_FORMAT}2?(?:_r[nzud])?|__(?:nv|hip)_cvt_\w+|__(?:double2(?:hi|lo)int|hiloint2double)"
     rf"|make_(?:{_FORMAT}[1-4]|cu\w*Complex)|cuC(?:real|imag|add|sub|mul|div|abs|fma)f?|cuConjf?"
     r"|__[fd](?:add|sub|mul|div|rcp|r?sqrt|maf?)_r[nzud]|__fma_r[nzud]"
     r"|__hb?(?:add|sub|mul|2?div|fma|neg|abs|min|max|eq|ne|[lg][te]|isnan|isinf)u?2?(?:_sat|_relu|_rn|_nan)?"
     r"|__(?:popc|clz|ffs|brev)(?:ll)?|__u?(?:mul(?:24|hi|64hi)|sad|r?hadd)|__byte_perm|__funnelshift_[lr]c?|__dp[24]a\w*"
     r"|__v(?:abs|add|avg|cmp|hadd|max|min|neg|sad|set|sub)[a-z]*[24]"
-    r"|__(?:shfl|ballot|any|all|match|reduce|syncthreads|threadfence)(?:_\w+)?|__syncwarp|__activemask|__lane_id"
+)
+"""The toolkits' arithmetic, whose results depend on its arguments alone."""
+# The dispatch packet, the hidden arguments and the hardware's registers hold the grid too.
+_READS_GRID = r"group_id|groups|grid|global_(?:size|id)|tgid|cta|cluster|dispatch|implicitarg|kernarg|queue|getreg|sreg"
+_UPSETS_LOOP = r"endpgm|exit|sendmsg|gws|ordered|s_barrier_|alloca|jmp|call|invoke"
+GRID_FREE = re.compile(
+    rf"{PURE.pattern}|__(?:shfl|ballot|any|all|match|reduce|syncthreads|threadfence)(?:_\w+)?|__syncwarp|__activemask|__lane_id"
     r"|__pipeline_\w+|__cvta_\w+|__nanosleep|__trap|__brkpt|clock(?:64)?|memcpy|memset|printf|puts"
     r"|assert|static_assert|abort"
     rf"|__builtin_(?!\w*(?:{_READS_GRID}|{_UPSETS_LOOP}))\w+|cudaGridDependencySynchronize"

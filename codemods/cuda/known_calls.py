@@ -108,7 +108,7 @@ class KnownCalls(Expressions):
     def _atomic(self, name: str, address: Value, values: list[Value], owner: str | None, syntax: Syntax) -> Value:
         order = intrinsics.call_order(name, syntax, values, owner)
         type_ = address.origin.type.target or UNKNOWN if owner else address.type.target or UNKNOWN
-        result = self.new(Op.LOAD, [address], type_, syntax, Symbol(syntax.compact, [name]))
+        result = self.new(Op.LOAD, [address], type_, syntax, Symbol(syntax.compact, [name], per_thread=True))
         effect = Effect.LOAD if "load" in name or order.blocks else Effect.STORE if "store" in name else Effect.ATOMIC
         stored = values[0 if owner else 1 :] if effect is Effect.STORE else []
         self.emit(effect, syntax, address, order).result = next(iter(stored), result)
@@ -176,13 +176,13 @@ class KnownCalls(Expressions):
         listed = [syntax.get(side) for side in ("output_operands", "input_operands")]
         outputs, inputs = ([o["value"] for o in listing.children] if listing else [] for listing in listed)
         values = [self.value(operand) for operand in inputs]
-        result = self.new(Op.CALL, values, UNSIGNED, syntax, Symbol(syntax.compact, ["asm"]))
+        result = self.new(Op.CALL, values, UNSIGNED, syntax, Symbol(syntax.compact, ["asm"], per_thread=True))
         for effect, order, operand in intrinsics.instructions(syntax["assembly_code"]):
             if operand is None:
                 self.emit(effect, syntax, result if effect is Effect.BARRIER else None, order)
             elif 0 <= operand - len(outputs) < len(values):
                 address = values[operand - len(outputs)]
-                result = self.new(Op.LOAD, [address], UNKNOWN, syntax, Symbol(syntax.compact, []))
+                result = self.new(Op.LOAD, [address], UNKNOWN, syntax, Symbol(syntax.compact, [], per_thread=True))
                 is_lone_store = effect is Effect.STORE and order is not None and len(values) == 2
                 stored = values[1 - values.index(address)] if is_lone_store else result
                 self.emit(effect, syntax, address, order).result = stored

@@ -37,6 +37,8 @@ _QUERIES = (
     (Measure.STRIDE, re.compile(r"(?i).*strides?_?")),
     (Measure.DIMENSION, re.compile(r"(?i).*(?:sizes?|shape|dims|extents?)_?")),
 )
+_LANES = ("x", "y", "z", "w")
+_FUNCTION_PREFIX = re.compile(r"^[^:]*:(?!:)")
 _ACCESSES = (Effect.LOAD, Effect.STORE, Effect.ATOMIC)
 
 
@@ -240,7 +242,7 @@ class Lowering:
             return form.Pointer()
         if value.op is Op.CALL and value.type.kind is Kind.FLOAT and len(value.args) == 1:
             return self.node(value.args[0])
-        if value.op is Op.CALL and value.on_device:
+        if value.is_unread_on_device:
             node = Unknown(type_of(value), f"it comes from {symbol.names[0] or 'code'}, which is not read")
             node.names = tuple(symbol.names[::-1])
             return node
@@ -262,13 +264,13 @@ class Lowering:
         if symbol.key in self._sizes:
             return self._sizes[symbol.key]
         origin = Origin(is_constant=symbol.constant, bits=value.type.bits or None, place=self._places.get(value, 0))
-        origin.is_result = value.op is Op.CALL
+        origin.is_result = value.op is Op.CALL or (symbol.owner is not None and symbol.names[0] in _LANES)
         if symbol.owner:
             origin.tensor = self._tensors.setdefault(symbol.owner, Tensor(symbol.owner.names))
         if symbol.query:
             origin.measure, origin.axis = _measured(*symbol.query, value.type)
         names = symbol.names[1:] if symbol.query else symbol.names
-        return self._sizes.setdefault(symbol.key, Size(symbol.key.rpartition(":")[2], names, origin))
+        return self._sizes.setdefault(symbol.key, Size(_FUNCTION_PREFIX.sub("", symbol.key), names, origin))
 
     def _passed(self, value: Value) -> Node | None:
         """A parameter is what its function's callers pass, and is reached only past their guards."""

@@ -10,7 +10,7 @@ from operator import eq, ge, gt, le, lt, ne
 from codemods.core.ordering import Scope
 from codemods.cuda import barriers
 from codemods.cuda.analysis import Kernel
-from codemods.cuda.dependence import influences, thread_axes, varies_with_block
+from codemods.cuda.dependence import influences, thread_axes
 from codemods.cuda.judging import judged
 from codemods.cuda.steps import (
     Protocol,
@@ -208,7 +208,7 @@ def _crosses_blocks(signal: Step, wait: Step) -> bool:
         return True
     own = set(signal.event.conditions) ^ set(wait.event.conditions)
     tests = [c.value for c in own if c.statement.kind == "if_statement" and not thread_axes([c.value])]
-    return any(part.op is Op.BUILTIN and varies_with_block([part], range(3)) for part in influences(tests))
+    return any(part.op is Op.BUILTIN and part.data[0] == "blockIdx" for part in influences(tests))
 
 
 def _is_one_warp(kernel: Kernel) -> bool:

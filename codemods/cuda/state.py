@@ -2,7 +2,7 @@
 
 import re
 from collections import ChainMap, Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -25,6 +25,7 @@ from codemods.cuda.values import (
     Variable,
     ancestors,
     field_variable,
+    reached_through,
 )
 from codemods.limits import CUDA_VALUES
 
@@ -63,6 +64,10 @@ class Place:
         return replace(self, fields=(*self.fields[:-1], f"&{self.fields[-1]}"), type=UNKNOWN)
 
 
+Exit = tuple[dict[Variable, Value], tuple[Condition, ...]]
+"""The variables as a `return`, a `break` or a `continue` leaves them, and the path to it."""
+
+
 @dataclass(eq=False)
 class Frame:
     function: Function
@@ -71,8 +76,7 @@ class Frame:
     deduced: set[str] = field(default_factory=set)
     this: Place | None = None
     returned: list[tuple[Value, tuple[Condition, ...]]] = field(default_factory=list)
-    exits: list[tuple[dict[Variable, Value], tuple[Condition, ...]]] = field(default_factory=list)
-    """The variables as each `return` leaves them."""
+    exits: list[Exit] = field(default_factory=list)
 
 
 class State:
@@ -159,6 +163,7 @@ class State:
         type_ = variable.type.target if partial and variable.type.array and variable.type.target else variable.type
         assigned = self.new(Op.ASSIGN, [value], type_, syntax, variable)
         variable.assignments.append(assigned)
+        variable.deciders.append(assigned)
         earlier = self.current.get(variable) if partial or self.branched or variable.shared else None
         self.current[variable] = self.new(Op.MERGE, [assigned, earlier], type_, None) if earlier else assigned
         return assigned
@@ -170,19 +175,23 @@ class State:
             return place.address if place.type.array else self.load(place.address, place.type, syntax)
         if variable.type.array and not place.partial and not place.fields:
             held = [self.current[variable]] if variable in self.current else []
-            return self.new(Op.ADDRESS, held, variable.type, syntax, variable)
+            address = self.new(Op.ADDRESS, held, variable.type, syntax, variable)
+            address.holder = variable
+            return address
         if variable not in self.current:
             unset = self.new(Op.LIST, (), place.type if place.partial else variable.type, None)
             self.current[variable] = unset
         value = self.new(Op.READ, [self.current[variable]], self.current[variable].type, syntax, variable)
         for name in place.fields:
             value = self.field(value, name, syntax)
+        value.holder = variable
         return value
 
     def load(self, address: Value, type_: Type, syntax: Syntax, order: Order | None = None) -> Value:
         holder = re.findall(r"\w+", re.sub(r"\[.*|<.*?>|\+.*", "", syntax.compact))[-1:]
-        value = self.new(Op.LOAD, [address], type_, syntax, Symbol(syntax.compact, holder))
-        self.emit(Effect.LOAD, syntax, address, order or (Order() if type_.volatile else None)).result = value
+        order = order or (Order() if type_.volatile else None)
+        value = self.new(Op.LOAD, [address], type_, syntax, Symbol(syntax.compact, holder, per_thread=bool(order)))
+        self.emit(Effect.LOAD, syntax, address, order).result = value
         return value
 
     def write(self, place: Place, value: Value, syntax: Syntax) -> Value:
@@ -190,12 +199,22 @@ class State:
             value = self.into_field(place.type, value, syntax)
         if place.variable is None:
             self.emit(Effect.STORE, syntax, place.address, Order() if place.type.volatile else None).result = value
+            if place.address and self.on_device:
+                self.disturb(reached_through(place.address), place.address, value)
             return value
         self.written.append(place)
         earlier = self._stored(place) if place.fields and place.fields[-1].endswith("[]") else None
         kept = self.new(Op.MERGE, [value, earlier], place.type, None) if earlier else value
         assigned = self.assign(place.variable, self.holding(place, kept, syntax), syntax, place.partial)
         return value if place.fields else assigned
+
+    def disturb(self, variables: Iterable[Variable], *causes: Value) -> None:
+        """Each gets a new value, so that a jump past this place is seen to bear on it."""
+        for variable in variables:
+            variable.is_disturbed = True
+            variable.deciders += causes
+            if held := self.current.get(variable):
+                self.current[variable] = self.new(Op.READ, [held], held.type, None)
 
     def into_field(self, type_: Type, value: Value, syntax: Syntax) -> Value:
         """A narrow field cuts a value down, as a variable does."""
@@ -230,7 +249,9 @@ class State:
             # One value stands for many elements, which must not pass for equal.
             options.append(self.number(0))
         held = self.new(Op.MERGE, options, place.type, None) if options[1:] else options[0]
-        return self.new(Op.READ, [held], place.type, syntax, place.fields[-1])
+        value = self.new(Op.READ, [held], place.type, syntax, place.fields[-1])
+        value.holder = array.variable
+        return value
 
     def _stored(self, element: Place) -> Value | None:
         """A launcher's callers are asked only by its kernel, since they may still be being read before that."""
@@ -255,6 +276,8 @@ class State:
         holder = owner.type.pointee
         type_ = holder if name.isdigit() else self.types.field(holder, name, syntax)
         held = field_of(owner, name, type_)
+        if held is None and owner.origin.on_device:
+            held = self.new(Op.SYMBOL, [owner], type_, syntax, Symbol(syntax.compact, [name]))
         if held is None:
             return self.symbol(f"{self.frame.function.name}:{syntax.compact}", name, type_, syntax)
         return self.new(Op.READ, [held], held.type if type_.kind is Kind.UNKNOWN else type_, syntax, name)
@@ -290,6 +313,17 @@ class State:
                 one, two = _unguarded(value), _unguarded(other)
                 merged = one if one is two else self.new(Op.MERGE, [value, other], value.type, None, condition)
                 self.current[variable] = merged
+
+    def rejoin(self, exits: Sequence[Exit], depth: int, is_tested: bool = False) -> None:
+        """Where jumps from past the first `depth` conditions land. `is_tested` if every way here passed their tests."""
+        for left, path in reversed(exits):
+            own = path[depth:]
+            changed = {v: left[v] for v, now in self.current.items() if left.get(v, now) is not now}
+            for variable, value in changed.items():
+                if _unguarded(value) is not _unguarded(self.current[variable]):
+                    variable.deciders += (condition.value for condition in own)
+            is_chosen = is_tested and len(own) == 1 and own[0].holds
+            self.join(own[0].value if is_chosen else None, changed, self.current)
 
 
 def _unguarded(value: Value) -> Value:
@@ -347,9 +381,9 @@ def _symbol_field(owner: Value, name: str, type_: Type) -> Value:
             return [call for call, source in passed if field_of(source, name, type_)]
 
         own = Symbol(f"{symbol.key}.{name}", [name], sources=sources, callers=callers, owner=symbol)
-        loaded = owner.op is Op.LOAD
-        op = Op.LOAD if loaded else Op.SYMBOL
-        symbol.fields[name] = Value(
-            op, owner.args if loaded else (), type_, None, own, owner.on_device, owner.conditions
-        )
+        if owner.op is Op.LOAD:
+            op, args, own.per_thread = Op.LOAD, owner.args, symbol.per_thread
+        else:
+            op, args = Op.SYMBOL, (owner,) if owner.is_unread_on_device else ()
+        symbol.fields[name] = Value(op, args, type_, None, own, owner.on_device, owner.conditions)
     return symbol.fields[name]

@@ -37,6 +37,8 @@ _UNENDED = re.compile(rf"(CHECK\w*{_PARENTHESES})\s(?=\s*(?!else\b)[A-Za-z}}])")
 _OF_TYPE = re.compile(r"decltype(\(\w+\))\{\}")
 _BRACED_DEFAULT = re.compile(r"=\s*\{\}(?=\s*,)|=\s*\{[\w:\s]*\}(?=\s*\))")
 _CONSTRUCTED = re.compile(rf"(dim3\s+(?:const\s+)?\w+\s*)({_PARENTHESES})(?=\s*[;,])")
+# `(i < 0 || i >= n)` can parse as an assignment to the template `i<0 || i>`. A node's text is still the original's.
+_AT_LEAST = re.compile(r"(?<!>)>=")
 
 
 def _with_braces(match: re.Match[str]) -> str:
@@ -59,7 +61,7 @@ class Parsed:
         plain = _CONSTRUCTED.sub(_with_braces, self.text.replace("unsigned(", "uint32_t("))
         plain = _OF_TYPE.sub(r"made_for\1  ", _UNENDED.sub(r"\1;", plain))
         plain = _BRACED_DEFAULT.sub(lambda match: "=0".ljust(len(match[0])), plain)
-        self.root = Syntax(self, _parser().parse(plain.encode()).root_node)
+        self.root = Syntax(self, _parser().parse(_AT_LEAST.sub("<=", plain).encode()).root_node)
 
 
 class Syntax:

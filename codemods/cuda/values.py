@@ -7,14 +7,14 @@ from typing import Any
 from codemods.core.ordering import Scope
 from codemods.cuda.declarations import Declared, Function
 from codemods.cuda.syntax import Syntax
-from codemods.cuda.types import UNKNOWN, Type
+from codemods.cuda.types import UNKNOWN, Kind, Type
 from codemods.tags import Tag, auto
 
 
 class Op(Tag):
     NUMBER = auto()
     SYMBOL = auto()
-    """A value from outside: data is a `Symbol`."""
+    """A value from outside: data is a `Symbol`. An argument is the struct, made on the device, whose field it is."""
     BUILTIN = auto()
     """data is ("blockIdx", 1) for `blockIdx.y`; the argument, if the launch is known, is that axis's size."""
     READ = auto()
@@ -75,6 +75,8 @@ class Value:
     on_device: bool = False
     conditions: tuple["Condition", ...] = ()
     """What holds where it is computed. A SYMBOL is shared, so it has those of its first use."""
+    holder: "Variable | None" = None
+    """For a READ or an ADDRESS, the variable that it is of, or of a part of."""
 
     @property
     def origin(self) -> "Value":
@@ -88,6 +90,11 @@ class Value:
     def symbol(self) -> "Symbol | None":
         data = self.origin.data
         return data if isinstance(data, Symbol) else None
+
+    @property
+    def is_unread_on_device(self) -> bool:
+        """Whether it is what device code that is not read gives, or a field of that."""
+        return self.on_device and (self.op is Op.CALL or (self.op is Op.SYMBOL and bool(self.args)))
 
     @property
     def number(self) -> int | None:
@@ -111,6 +118,8 @@ class Symbol:
     owner: "Symbol | None" = None
     """The tensor or struct that it was read from."""
     fields: dict[str, Value] = field(default_factory=dict)
+    per_thread: bool = False
+    """Threads that ask alike may get different answers, as from an atomic or from code that is not read."""
 
 
 @dataclass(eq=False)
@@ -126,6 +135,17 @@ class Variable:
     assignments: list[Value] = field(default_factory=list)
     aliases: list["Variable"] = field(default_factory=list)
     """References to it, and its twins in other arms of an `#if`: all must have the same type."""
+    deciders: list[Value] = field(default_factory=list)
+    """All that may bear on it, anywhere in the function: what is stored in it, by any route, the indices of its
+    elements, the tests of jumps past its assignments, and the unread calls that may set it."""
+    is_disturbed: bool = False
+    """It may be set by a route that is not followed, so it need not hold what was last assigned."""
+
+    @property
+    def is_const(self) -> bool:
+        if self.declared is None:
+            return self.type.kind is not Kind.STRUCT  # A template's parameter, as against `this`.
+        return self.declared.has("const", "constexpr") and not self.type.is_pointer
 
 
 def field_variable(type_: Type) -> Variable:
@@ -249,15 +269,21 @@ def ancestors(
             pending += parents(value)
 
 
+def _bases(value: Value) -> Sequence[Value]:
+    if value.op in (Op.MERGE, Op.CARRY):
+        return value.args
+    return value.args[:1] if value.op in PASSING or value.op in (Op.OFFSET, Op.MEMBER, Op.ADD) else ()
+
+
 def roots(address: Value) -> list[Value]:
     """The pointers that an address is an offset from."""
+    return [value for value in ancestors([address], _bases) if not _bases(value) and value.op is not Op.NUMBER]
 
-    def bases(value: Value) -> Sequence[Value]:
-        if value.op in (Op.MERGE, Op.CARRY):
-            return value.args
-        return value.args[:1] if value.op in PASSING or value.op in (Op.OFFSET, Op.MEMBER, Op.ADD) else ()
 
-    return [value for value in ancestors([address], bases) if not bases(value) and value.op is not Op.NUMBER]
+def reached_through(address: Value) -> list[Variable]:
+    """The variables that it may point into."""
+    parts = ancestors([address], _bases)
+    return [part.holder for part in parts if part.holder and (part.op is Op.ADDRESS or part.type.array)]
 
 
 def is_global(address: Value) -> bool:
