@@ -64,7 +64,7 @@ class Origin:
     is_attribute: bool = False
     """The object that launches the kernel holds it."""
     is_result: bool = False
-    """It comes from code that was not read. Its first name is that code's, and the others are of what holds it."""
+    """Its first name is of the unread code or the vector's lane that it comes from, the others of what holds it."""
     bits: int | None = None
     is_sliced: bool = False
     """Its tensor was cut from another, whose rows may be far wider."""
@@ -86,7 +86,7 @@ class Size(Atom):
     @property
     def label(self) -> str:
         """As its author would call it."""
-        holders = self.names[1:] if self.origin.is_result else self.names
+        holders = [name for name in (self.names[1:] if self.origin.is_result else self.names) if name != "_"]
         is_named = holders and self.origin.measure not in (Measure.STRIDE, Measure.PROGRAMS, Measure.LOADED)
         return holders[0] if is_named else self.spelling
 

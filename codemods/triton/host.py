@@ -36,6 +36,8 @@ class Frame:
     conditions: list[Condition] = field(default_factory=list)
     returned: list[tuple[list[Condition], Value]] = field(default_factory=list)
     depth: int = 0
+    jumps: list[dict[str, Value]] = field(default_factory=list)
+    """The names as each `break` or `continue` of the loop being read leaves them."""
 
 
 @dataclass(frozen=True)
@@ -118,31 +120,55 @@ class Host:
             case ast.Return(value=node):
                 frame.returned.append((list(frame.conditions), self.value(node, frame) if node else const(None)))
                 return False
-            case ast.Raise() | ast.Continue() | ast.Break():
+            case ast.Raise():
+                return False
+            case ast.Continue() | ast.Break():
+                frame.jumps.append(dict(frame.names))
                 return False
             case ast.If():
                 return self._branch(statement, frame)
             case ast.For(target=target, iter=node, body=body):
                 self._assign(target, self._loop_item(node, frame), frame)
-                self._maybe(body, frame)
+                self._loop(body, frame)
             case ast.While(body=body):
-                self._maybe(body, frame)
+                self._loop(body, frame)
             case ast.With(body=body):
                 return self.run(body, frame)
             case ast.Try(body=body, handlers=handlers, orelse=orelse, finalbody=final):
                 for block in (*(handler.body for handler in handlers), body, orelse, final):
                     self._maybe(block, frame)
             case ast.Match(cases=cases):
-                for case in cases:
-                    self._maybe(case.body, frame)
+                self._match(cases, frame)
             case ast.FunctionDef(name=name):
                 frame.names[name] = Value(Op.FUNCTION, data=Closure(statement, frame))
         return True
 
-    def _maybe(self, body: Sequence[ast.stmt], frame: Frame) -> None:
+    def _maybe(self, body: Sequence[ast.stmt], frame: Frame) -> bool:
         known = len(frame.conditions)
-        self.run(body, frame)
+        passes = self.run(body, frame)
         del frame.conditions[known:]
+        return passes
+
+    def _loop(self, body: Sequence[ast.stmt], frame: Frame) -> None:
+        """One trip stands for all."""
+        outer, frame.jumps = frame.jumps, []
+        self._maybe(body, frame)
+        frame.names, frame.jumps = self._any_of([frame.names, *frame.jumps]), outer
+
+    def _match(self, cases: Sequence[ast.match_case], frame: Frame) -> None:
+        before, outcomes = frame.names, []
+        self._branches += 1
+        for case in cases:
+            frame.names = dict(before)
+            if self._maybe(case.body, frame):
+                outcomes.append(frame.names)
+        self._branches -= 1
+        last = cases[-1]
+        is_exhaustive = isinstance(last.pattern, ast.MatchAs) and not (last.pattern.pattern or last.guard)
+        frame.names = self._any_of(outcomes if is_exhaustive and outcomes else [*outcomes, before])
+
+    def _any_of(self, outcomes: Sequence[dict[str, Value]]) -> dict[str, Value]:
+        return reduce(lambda first, second: _merged(self.symbol("path"), first, second), outcomes)
 
     def _branch(self, statement: ast.If, frame: Frame) -> bool:
         test = self.value(statement.test, frame)
@@ -156,9 +182,7 @@ class Host:
                 outcomes.append((frame.names, frame.conditions))
             self._branches -= 1
         if len(outcomes) == 2:
-            first, second = outcomes[0][0], outcomes[1][0]
-            merged = {n: v if first.get(n, v) is v else merge(test, first[n], v) for n, v in second.items()}
-            frame.names, frame.conditions = first | merged, known
+            frame.names, frame.conditions = _merged(test, outcomes[0][0], outcomes[1][0]), known
         else:
             frame.names, frame.conditions = outcomes[0] if outcomes else (before, known)
             if statement.body and isinstance(statement.body[-1], ast.Raise):
@@ -486,6 +510,10 @@ def _stores(method: ast.FunctionDef) -> set[str]:
             targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
             found |= {dotted(part) for target in targets for part in getattr(target, "elts", [target])}
     return found
+
+
+def _merged(test: Value, first: dict[str, Value], second: dict[str, Value]) -> dict[str, Value]:
+    return first | {n: v if first.get(n, v) is v else merge(test, first[n], v) for n, v in second.items()}
 
 
 def _is_tensor(value: Value) -> bool:

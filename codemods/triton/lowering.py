@@ -304,7 +304,8 @@ class Lowering:
         if value.data == "bitcast":
             return Unknown(self._type_named(value.args[1]), "it is the bits of another type", variation)
         node = Unknown(EXACT if value.constexpr else kept or INT32, f"it comes from {value.data}", variation)
-        node.names = (value.name,) if value.name else ()
+        is_field = not value.args
+        node.names = (value.name,) if value.name else (value.data,) if is_field else ()
         return node
 
 

@@ -1,5 +1,7 @@
 """What is reported, and where."""
 
+import textwrap
+
 import pytest
 
 from codemods.findings import Confidence
@@ -289,3 +291,35 @@ def test_a_product_of_sizes_that_masks_a_wrapping_offset_is_widened_too():
         "n_rows * n_cols",
     ]
     assert all(finding.fixable for finding in findings(text))
+
+
+def counting(choice):
+    """A module whose launcher starts `programs` programs, one unless `choice` says otherwise."""
+    launch = f"    programs = 1\n{textwrap.indent(choice, '    ')}\n    kernel[(programs,)]"
+    text = row_kernel("tl.store(x_ptr + tl.program_id(0) * stride + tl.arange(0, BLOCK), 0)")
+    return text.replace("    kernel[(n_rows,)]", launch)
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        "for key in rest:\n    if key == 'all':\n        programs = n_rows\n        break",
+        "for key in rest:\n    if key == 'all':\n        programs = n_rows\n        continue\n    print(key)",
+        "match rest['mode']:\n    case 'all':\n        programs = n_rows\n    case _:\n        programs = 2",
+        "programs = n_rows\nmatch rest['mode']:\n    case 'one':\n        programs = 1",
+    ],
+)
+def test_a_launcher_s_size_is_followed_past_a_jump(choice):
+    assert findings(counting("pass")) == []
+    assert [finding.subject for finding in findings(counting(choice))] == ["tl.program_id(0) * stride"]
+
+
+def test_a_size_is_not_called_by_a_throwaway_name():
+    text = row_kernel("tl.store(x_ptr + tl.program_id(0) * stride + tl.arange(0, BLOCK), 0)")
+    [finding] = findings(text.replace("    n_rows, n_cols = x.shape", "    _, n_cols = x.shape\n    n_rows = len(x)"))
+    assert "from n_rows × n_cols" in finding.message
+
+
+def test_a_field_of_an_aggregate_is_called_by_its_name():
+    [finding] = findings(row_kernel("tl.store(x_ptr + tl.program_id(0) * layout.hidden_size, 0)", extra="layout"))
+    assert "from n_rows × hidden_size" in finding.message
