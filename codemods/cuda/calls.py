@@ -413,9 +413,8 @@ class Calls(KnownCalls):
         values = [value for _, value in arguments]
         result = self.opaque(syntax, name, values)
         if self.on_device:
-            is_pure = bool(intrinsics.PURE.fullmatch(name) or intrinsics.WIDTH_BLIND.fullmatch(name))
             result.data.per_thread = not intrinsics.PURE.fullmatch(name)
-            self.disturb(_lent(arguments, by_reference=not is_pure), result)
+            self.disturb(_lent(arguments, by_reference=not intrinsics.BY_VALUE.fullmatch(name)), result)
         if len(values) == 1 and not self.on_device:
             result.data.owner = values[0].symbol
         if self.on_device and not intrinsics.WIDTH_BLIND.fullmatch(name):

@@ -19,12 +19,21 @@ def _inputs(value: Value) -> Sequence[Value]:
     return (*value.args[: 1 if value.op is Op.GUARD else None], *filter(None, [chosen]))
 
 
-def _possible_inputs(value: Value) -> Sequence[Value]:
+def _possible_influences(values: Iterable[Value], through_shared: bool) -> list[Value]:
     """A rewrite has to allow for all that a value may depend on, such as the branch that it was set in."""
-    if not value.on_device:
-        return ()
-    branches = (c.value for c in value.conditions if c.encloses and value.op is not Op.SYMBOL)
-    return (*_inputs(value), *(value.holder.deciders if value.holder else ()), *branches)
+    holders = set[Variable]()
+
+    def inputs(value: Value) -> Iterator[Value]:
+        if not value.on_device or (_is_shared_scalar(value) and not through_shared):
+            return
+        yield from _inputs(value)
+        if value.op is not Op.SYMBOL:
+            yield from (condition.value for condition in value.conditions if condition.encloses)
+        if value.holder and value.holder not in holders:
+            holders.add(value.holder)
+            yield from value.holder.deciders
+
+    return [value for value in ancestors(values, inputs) if value.on_device]
 
 
 def _is_shared_scalar(value: Value) -> bool:
@@ -39,8 +48,8 @@ def thread_axes(values: Iterable[Value]) -> set[int]:
 
 def diverging_axes(values: Iterable[Value]) -> set[int]:
     """The axes along which threads may disagree on values. With none, a barrier is safe in a branch on them."""
-    parts = list(ancestors(values, lambda value: () if _is_shared_scalar(value) else _possible_inputs(value)))
-    is_per_thread = any(isinstance(part.data, Symbol) and part.data.per_thread and part.on_device for part in parts)
+    parts = _possible_influences(values, through_shared=False)
+    is_per_thread = any(isinstance(part.data, Symbol) and part.data.per_thread for part in parts)
     return _axes_among(parts) | ({0} if is_per_thread else set())
 
 
@@ -90,6 +99,5 @@ def decided(test: Value) -> bool | None:
 def varies_with_block(values: Iterable[Value], axes: Collection[int]) -> bool:
     return any(
         value.op in (Op.LOAD, Op.CALL) if value.op is not Op.BUILTIN else value.data in {("blockIdx", a) for a in axes}
-        for value in ancestors(values, _possible_inputs)
-        if value.on_device
+        for value in _possible_influences(values, through_shared=True)
     )

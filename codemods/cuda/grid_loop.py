@@ -8,7 +8,6 @@ from codemods.cuda.dependence import diverging_axes, varies_with_block
 from codemods.cuda.grid_reads import Builtin
 from codemods.cuda.sources import Sources
 from codemods.cuda.spelling import span_of
-from codemods.cuda.types import Kind
 from codemods.cuda.values import Effect, Event, Op, Trace, Variable
 from codemods.patches import Edit, NoFix
 
@@ -121,9 +120,7 @@ def _require_matched(trace: Trace, event: Event, shares: bool) -> None:
 
 def changed_parameters(trace: Trace) -> list[Variable]:
     """Those that the body may change, so that each trip needs its own copy."""
-    handed = (part for e in trace.events if e.effect is Effect.UNKNOWN_CALL and e.value for part in e.value.args)
-    exposed = [v.data for v in handed if v.op is Op.READ and v.type.kind in (Kind.STRUCT, Kind.UNKNOWN)]
-    exposed += [value.data for value in trace.values if value.op is Op.ADDRESS]
-    mutable = (p for p in trace.parameters if p.declared and not (p.declared.has("const") and not p.type.is_pointer))
-    escaping = [parameter for parameter in mutable if parameter in exposed]
+    addressed = {value.data for value in trace.values if value.op is Op.ADDRESS}
+    mutable = (parameter for parameter in trace.parameters if not parameter.is_const)
+    escaping = [parameter for parameter in mutable if parameter.is_disturbed or parameter in addressed]
     return [parameter for parameter in trace.parameters if len(parameter.assignments) > 1 or parameter in escaping]

@@ -45,6 +45,8 @@ PURE = re.compile(
     r"|__v(?:abs|add|avg|cmp|hadd|max|min|neg|sad|set|sub)[a-z]*[24]"
 )
 """The toolkits' arithmetic, whose results depend on its arguments alone."""
+BY_VALUE = re.compile(rf"{PURE.pattern}|{WIDTH_BLIND.pattern}|__builtin_\w+|memcpy|memset")
+"""These take no reference, so only a pointer lets them change an argument."""
 # The dispatch packet, the hidden arguments and the hardware's registers hold the grid too.
 _READS_GRID = r"group_id|groups|grid|global_(?:size|id)|tgid|cta|cluster|dispatch|implicitarg|kernarg|queue|getreg|sreg"
 _UPSETS_LOOP = r"endpgm|exit|sendmsg|gws|ordered|s_barrier_|alloca|jmp|call|invoke"

@@ -238,3 +238,21 @@ def test_a_value_is_followed_past(case):
 def test_no_gate_rests_on_a_variable_that_may_have_changed(change, has_gate):
     text = row_kernel(f"int step = 1;\n{change}\nx[blockIdx.x * hidden_size * step] = 1;")
     assert len(texts(text, OFFSETS)) == 1 + has_gate
+
+
+@pytest.mark.parametrize(
+    ("change", "copied"),
+    [
+        ("box.list[0] += 1;", ["box"]),
+        ("box.rows[0] += blockIdx.y;", ["box"]),
+        ("cub::WarpScan<int>(storage).InclusiveSum(1, hidden_size);", ["hidden_size"]),
+        ("box.rows[0][1] = 1;", []),
+        ('printf("%d %f", hidden_size, __builtin_nontemporal_load(x));', []),
+    ],
+)
+def test_each_trip_starts_with_the_launch_s_own_arguments(change, copied):
+    body = f"{change}\nbox.rows[0][blockIdx.y] = box.list[0] + hidden_size;"
+    launch = "kernel<<<dim3(1, num_tokens), 256>>>(x, num_tokens, hidden_size, box);"
+    text = tall_kernel(body, "struct Box { int list[2]; float* rows[2]; };", launch, "Box box")
+    copies = [line for line in changed_lines(text, GRIDS) if line.startswith("auto ")]
+    assert copies == [f"auto {name} = {name}_start;" for name in copied]
