@@ -1,5 +1,6 @@
 """What became of a patch."""
 
+from bisect import bisect_left, insort
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -40,16 +41,24 @@ def accepted_edits(outcomes: Iterable[Outcome]) -> list[Edit]:
 
 def without_clashes(outcomes: Sequence[Outcome]) -> list[Outcome]:
     """Patches of one rule are made on the same text, so two that change one place cannot both be written."""
-    taken: dict[Path, list[Edit]] = {}
+    taken = set[Edit]()
+    spans: dict[Path, list[tuple[int, int]]] = {}
     settled = []
     for outcome in outcomes:
         edits = () if outcome.held_back else outcome.candidate.edits
-        if any(a == b or (a.start < b.end and b.start < a.end) for a in edits for b in taken.get(a.path, ())):
+        if any(edit in taken or _overlaps(edit, spans.get(edit.path, ())) for edit in edits):
             outcome, edits = replace(outcome, held_back="another patch changes the same text; run kpatch again"), ()
+        taken.update(edits)
         for edit in edits:
-            taken.setdefault(edit.path, []).append(edit)
+            insort(spans.setdefault(edit.path, []), (edit.start, edit.end))
         settled.append(outcome)
     return settled
+
+
+def _overlaps(edit: Edit, spans: Sequence[tuple[int, int]]) -> bool:
+    """`spans` are sorted and disjoint, so the last that starts before the edit's end reaches furthest."""
+    earlier = bisect_left(spans, (edit.end, 0))
+    return earlier > 0 and edit.start < spans[earlier - 1][1]
 
 
 def patched_sources(project: Project, outcomes: Sequence[Outcome]) -> dict[Path, Source]:
