@@ -19,7 +19,7 @@ from codemods.cuda.sources import Sources
 from codemods.cuda.state import orderings
 from codemods.cuda.syntax import Syntax, Unreadable
 from codemods.cuda.types import INT, UNKNOWN, Kind
-from codemods.cuda.values import Call, Op, Trace, Value
+from codemods.cuda.values import Call, Op, Trace, Value, ancestors
 from codemods.findings import Skipped
 from codemods.patches import KernelId, NoFix
 
@@ -367,7 +367,20 @@ def _shape(launch: Launch) -> tuple[object, ...]:
     indices = tuple(value.type.bits for value in launch.arguments if value.type.kind is Kind.INTEGER)
     tests = tuple((c.statement, c.holds) for c in launch.call.conditions if _tests_width(c.value))
     grid = launch.grid.origin.syntax
-    return launch.trace, grid and grid.compact, widths, indices, tests
+    return launch.trace, grid and grid.compact, widths, indices, tests, _cuts(launch)
+
+
+def _cuts(launch: Launch) -> frozenset[Span | None]:
+    """Where the host may wrap an argument. Each such place needs an edit of its own."""
+
+    def may_wrap(value: Value) -> bool:
+        if value.op is Op.CAST:
+            return value.args[0].type.kind is Kind.INTEGER and value.args[0].type.bits > 32
+        return value.op is Op.MUL and all(factor.number is None for factor in value.args)
+
+    integers = (value for value in launch.arguments if value.type.is_narrow)
+    behind = ancestors(integers, lambda value: value.args if value.type.is_narrow else ())
+    return frozenset(value.syntax.span for value in behind if value.type.is_narrow and value.syntax and may_wrap(value))
 
 
 def _limits(launch: Launch) -> int:

@@ -42,6 +42,9 @@ class KnownCalls(Expressions):
             return self._product(name, values, syntax)
         if intrinsics.POWER_OF_TWO.fullmatch(name):
             return self.new(Op.POWER_OF_TWO, values[:1], values[0].type, syntax)
+        vector = types.builtin(name.removeprefix("make_")) if name.startswith("make_") else None
+        if vector and all(value.number is not None for value in values):
+            return self.struct(vector, dict(zip("xyzw", values, strict=False)), syntax)
         if name in ("forward", "move", "__builtin_expect"):
             return values[0]
         if name == "__builtin_amdgcn_readfirstlane":

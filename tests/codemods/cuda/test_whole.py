@@ -1,10 +1,12 @@
 """A kernel that is patched is cured of all that a roomier size model shows."""
 
+import pytest
+
 from codemods.findings import Confidence
 from codemods.patches import KernelId
 from codemods.request import Form, Request
 from codemods.search import find_patches
-from tests.codemods.cuda.snippets import GRIDS, OFFSETS, ROOT, project_of, row_kernel, tall_kernel
+from tests.codemods.cuda.snippets import GRIDS, OFFSETS, ROOT, findings, project_of, row_kernel, tall_kernel, texts
 
 LIKELY = "x[blockIdx.x * hidden_size] = 1;"
 ROOMY = "x[blockIdx.x * 64 + threadIdx.x] = 2;"
@@ -57,3 +59,18 @@ def test_an_offset_brings_a_possible_axis():
 def test_the_gated_form_can_be_asked_for():
     (patch,) = planned(tall_kernel(), GRIDS, form=Form.GATED)
     assert [candidate.is_gated for candidate in patch.candidates] == [True]
+
+
+@pytest.mark.parametrize("count", ["(int)(num_rows * hidden_size)", "num_tokens * hidden_size"])
+def test_twin_launches_that_each_cut_a_count_down_are_both_mended(count):
+    launch = f"kernel<<<8, 256>>>(x, num_tokens, {count}, 0);"
+    body = "for (int64_t i = threadIdx.x; i < hidden_size; i += 256) x[i] = 1;"
+    text = row_kernel(body, extra="int64_t num_rows", launch=f"if (x) {launch}\nelse {launch}")
+    after = texts(text, OFFSETS)[0]
+    assert launch not in after
+    assert findings(after, OFFSETS) == []
+
+
+def test_a_vector_of_literals_is_known():
+    body = "const int2 step = make_int2(1, 2);\nx[blockIdx.x * step.x * step.y * step.x] = 1;"
+    assert findings(row_kernel(body), OFFSETS) == []
