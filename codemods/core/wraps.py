@@ -84,7 +84,7 @@ def _outranks(risk: Risk, other: Risk) -> bool:
 
 
 def _earlier(node: Node) -> Sequence[Node]:
-    return (node.first,) if isinstance(node, Carried) else exact_inputs(node)
+    return (node.first,) if isinstance(node, Carried) and node.source else exact_inputs(node)
 
 
 class _Behind:

@@ -8,6 +8,7 @@ from functools import cached_property, reduce
 from codemods.core import form
 from codemods.core.form import ONE, ZERO, Constant, Input, Node, Unknown, arithmetic
 from codemods.core.integers import BOOL, EXACT, INT64, UINT32, Integer, Operator
+from codemods.core.loops import changes
 from codemods.core.sizes import Measure, Origin, Size, Tensor
 from codemods.cuda.analysis import View
 from codemods.cuda.expressions import CONSTANT
@@ -78,6 +79,9 @@ class Lowering:
         while unread := [call for call in self._callers if call not in read]:
             read.update(unread)
             guards += self.conditions(c for call in unread for c in self._callers[call] if _tests_a_number(c))
+        for carried in (carried for loop in self._loops.values() for carried in loop.carried):
+            if (found := changes(carried)) and not found.steps:
+                carried.source = None  # It only holds what is assigned to it, and each assignment is judged itself.
         return form.Program(accesses, grid, guards, self.indices, self._around, names=names)
 
     def _accesses(self) -> Iterator[form.Access]:

@@ -74,3 +74,10 @@ def test_twin_launches_that_each_cut_a_count_down_are_both_mended(count):
 def test_a_vector_of_literals_is_known():
     body = "const int2 step = make_int2(1, 2);\nx[blockIdx.x * step.x * step.y * step.x] = 1;"
     assert findings(row_kernel(body), OFFSETS) == []
+
+
+def test_a_variable_that_a_loop_only_sets_is_no_second_finding():
+    search = "for (int i = 0; i < 4; ++i) if (x[i] > 0) found = blockIdx.x * hidden_size;"
+    text = row_kernel(f"int found = 0;\n{search}\nx[found + 1] = 1;")
+    assert [finding.subject for finding in findings(text, OFFSETS)] == ["blockIdx.x * hidden_size"]
+    assert "int64_t found = 0;" in texts(text, OFFSETS)[0]
