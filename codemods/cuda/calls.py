@@ -274,7 +274,8 @@ class Calls(KnownCalls):
         conditions, branched = self.conditions, self.branched
         self.statement(body)
         returned, self.conditions, self.branched = self.frame.returned, conditions, False
-        self.rejoin([left for left in self.frame.exits if left[1][len(conditions) :]], len(conditions), is_tested=True)
+        early = [(left, path) for left, path in self.frame.exits if len(path) > len(conditions)]
+        self.rejoin(early, len(conditions), is_tested=True)
         if returned:
             value = self.converted(returned[-1][0], type_)
             for earlier, path in reversed(returned[:-1]):

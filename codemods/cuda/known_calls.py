@@ -9,7 +9,18 @@ from codemods.cuda.expressions import Expressions
 from codemods.cuda.state import Place
 from codemods.cuda.syntax import Syntax
 from codemods.cuda.types import INT64, UNKNOWN, UNSIGNED, Kind, common, pointer_to
-from codemods.cuda.values import PASSING, Condition, Effect, Op, Order, Symbol, Value, Variable, ancestors
+from codemods.cuda.values import (
+    PASSING,
+    Condition,
+    Effect,
+    Op,
+    Order,
+    Symbol,
+    Value,
+    Variable,
+    ancestors,
+    reached_through,
+)
 
 _TENSOR_QUERIES = re.compile(r"size|sizes|shape|stride|strides|numel|dim|ndim|element_size|nbytes|itemsize")
 _ORDERINGS = {"LT": "<", "LE": "<=", "GT": ">", "GE": ">="}
@@ -115,6 +126,7 @@ class KnownCalls(Expressions):
         effect = Effect.LOAD if "load" in name or order.blocks else Effect.STORE if "store" in name else Effect.ATOMIC
         stored = values[0 if owner else 1 :] if effect is Effect.STORE else []
         self.emit(effect, syntax, address, order).result = next(iter(stored), result)
+        self.disturb(reached_through(address), result)
         return result
 
     def _atomic_object(self, name: str, values: list[Value], owner: Value, syntax: Syntax) -> Value | None:

@@ -233,7 +233,12 @@ def test_a_value_is_followed_past(case):
 
 @pytest.mark.parametrize(
     ("change", "has_gate"),
-    [("", True), ("cub::Scan(1, step);", False), ("int other;\n*(x[0] > 0 ? &step : &other) = 9;", False)],
+    [
+        ("", True),
+        ("atomicAdd(&step, 1);", False),
+        ("cub::Scan(1, step);", False),
+        ("int other;\n*(x[0] > 0 ? &step : &other) = 9;", False),
+    ],
 )
 def test_no_gate_rests_on_a_variable_that_may_have_changed(change, has_gate):
     text = row_kernel(f"int step = 1;\n{change}\nx[blockIdx.x * hidden_size * step] = 1;")
