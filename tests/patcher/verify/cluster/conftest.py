@@ -45,6 +45,8 @@ class Cluster:
         parameters |= {"include_log_monitor": False, "dashboard_agent_listen_port": 0, "temp_dir": f"{self.desk}/ray"}
         # Nodes that start at once would choose the same names.
         parameters |= {f"{part}_socket_name": f"{self.desk}/{name}.{part}" for part in ("raylet", "plasma_store")}
+        # Real nodes share no disk. These would unpack a job's code into one folder, where one may find it half there.
+        parameters["runtime_env_dir_name"] = f"{name}_runtime"
         environment = {
             "PATH": os.environ["PATH"],
             "HOME": str(self.desk),
