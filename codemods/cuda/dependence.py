@@ -31,6 +31,7 @@ def _possible_influences(values: Iterable[Value], through_shared: bool) -> list[
             yield from (condition.value for condition in value.conditions if condition.encloses)
         if value.holder and value.holder not in holders:
             holders.add(value.holder)
+            yield from value.holder.assignments
             yield from value.holder.deciders
 
     return [value for value in ancestors(values, inputs) if value.on_device]

@@ -163,7 +163,6 @@ class State:
         type_ = variable.type.target if partial and variable.type.array and variable.type.target else variable.type
         assigned = self.new(Op.ASSIGN, [value], type_, syntax, variable)
         variable.assignments.append(assigned)
-        variable.deciders.append(assigned)
         earlier = self.current.get(variable) if partial or self.branched or variable.shared else None
         self.current[variable] = self.new(Op.MERGE, [assigned, earlier], type_, None) if earlier else assigned
         return assigned

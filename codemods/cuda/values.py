@@ -136,7 +136,7 @@ class Variable:
     aliases: list["Variable"] = field(default_factory=list)
     """References to it, and its twins in other arms of an `#if`: all must have the same type."""
     deciders: list[Value] = field(default_factory=list)
-    """All that may bear on it, anywhere in the function: what is stored in it, by any route, the indices of its
+    """What bears on it besides `assignments`, anywhere in the function: stores through a pointer, the indices of its
     elements, the tests of jumps past its assignments, and the unread calls that may set it."""
     is_disturbed: bool = False
     """It may be set by a route that is not followed, so it need not hold what was last assigned."""

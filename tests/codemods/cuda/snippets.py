@@ -3,6 +3,8 @@
 import textwrap
 from pathlib import Path
 
+import pytest
+
 from codemods.project import Project
 from codemods.request import Request
 from codemods.rules import RULES
@@ -11,6 +13,10 @@ from codemods.search import find_patches
 ROOT = Path("/project")
 INCLUDES = "#include <cstdint>\n"
 OFFSETS, GRIDS, ATOMICS = "int64-offsets", "grid-stride", "release-atomics"
+
+
+def each(cases):
+    return pytest.mark.parametrize("case", cases.values(), ids=cases)
 
 
 def by_name(files):

@@ -1,17 +1,11 @@
 """release-atomics: what is left alone, what changes, and what has no automatic fix."""
 
-import pytest
-
 from codemods.findings import Confidence
-from tests.codemods.cuda.snippets import ATOMICS, block, candidates, findings, flag_kernel, reasons, texts
+from tests.codemods.cuda.snippets import ATOMICS, block, candidates, each, findings, flag_kernel, reasons, texts
 
 SIGNAL, WAIT, FENCE = "atomicExch(flag, 1);", "while (atomicAdd(flag, 0) == 0) {}", "__threadfence();"
 REF = "cuda::atomic_ref<int, cuda::thread_scope_device>(*flag)"
 VOLATILE = "volatile int* flag"
-
-
-def each(cases):
-    return pytest.mark.parametrize("case", cases.values(), ids=cases)
 
 
 def kernel(body, name="kernel"):

@@ -13,6 +13,7 @@ from tests.codemods.cuda.snippets import (
     GRIDS,
     OFFSETS,
     changed_lines,
+    each,
     flag_kernel,
     project_of,
     reasons,
@@ -165,10 +166,6 @@ def test_what_is_said_not_to_vary_does_not(tmp_path):
     wrong, uniform = misjudged(0, 1500, tmp_path)
     assert wrong == []
     assert uniform > 500
-
-
-def each(cases):
-    return pytest.mark.parametrize("case", cases.values(), ids=cases)
 
 
 def meeting(declaration):

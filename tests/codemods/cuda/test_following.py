@@ -11,14 +11,10 @@ from codemods.cuda.values import Effect, Op, ancestors, is_global
 from codemods.cuda.widening import Plan, Widener
 from codemods.patches import NoFix, apply_edits
 from codemods.request import Request
-from tests.codemods.cuda.snippets import INCLUDES, OFFSETS, ROOT, changed_lines, findings, reasons, row_kernel
+from tests.codemods.cuda.snippets import INCLUDES, OFFSETS, ROOT, changed_lines, each, findings, reasons, row_kernel
 from tests.codemods.cuda.test_fixtures import compile_with
 
 FILE = ROOT / "kernel.cu"
-
-
-def each(cases):
-    return pytest.mark.parametrize("case", cases.values(), ids=cases)
 
 
 def read(text):

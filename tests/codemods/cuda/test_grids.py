@@ -11,6 +11,7 @@ from tests.codemods.cuda.snippets import (
     GRIDS,
     candidates,
     changed_lines,
+    each,
     findings,
     project_of,
     reasons,
@@ -29,10 +30,6 @@ CAPPED = f"kernel<<<dim3(1, min(unsigned(num_tokens), 65535u)), 256>>>({GIVEN}, 
 AT_USE = f"kernel<<<dim3(grid.x, min(grid.y, 65535u), grid.z), 256>>>({GIVEN}, grid.y);"
 ARRAY = "void* args[] = {&x, &num_tokens, &hidden_size};\n"
 BY_ARRAY = "cudaLaunchKernel((void*)kernel, grid, dim3(256), args);"
-
-
-def each(cases):
-    return pytest.mark.parametrize("case", cases.values(), ids=cases)
 
 
 def checked_only(project):

@@ -1,8 +1,6 @@
 """grid-stride on HIP, where grid x times block x has to stay under 2^32."""
 
-import pytest
-
-from tests.codemods.cuda.snippets import GRIDS, candidates, changed_lines, findings, reasons, row_kernel
+from tests.codemods.cuda.snippets import GRIDS, candidates, changed_lines, each, findings, reasons, row_kernel
 
 STORE = "x[blockIdx.x] = 1;"
 GIVEN = "(x, 0, hidden_size);"
@@ -10,10 +8,6 @@ ROWS = f"kernel<<<num_tokens, 1024>>>{GIVEN}"
 INCLUDE = "#include <hip/hip_runtime.h>"
 HEAD = "__global__ void kernel(float* x, int num_tokens, int hidden_size, const unsigned grid_x) {"
 LOOP = "for (unsigned block_x = blockIdx.x; block_x < grid_x; block_x += gridDim.x) {"
-
-
-def each(cases):
-    return pytest.mark.parametrize("case", cases.values(), ids=cases)
 
 
 def hip(launch=ROWS, body=STORE, above=""):

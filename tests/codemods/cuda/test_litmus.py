@@ -8,15 +8,11 @@ import itertools
 
 import pytest
 
-from tests.codemods.cuda.snippets import ATOMICS, findings, flag_kernel, reasons, texts
+from tests.codemods.cuda.snippets import ATOMICS, each, findings, flag_kernel, reasons, texts
 
 BARRIER, FENCE, SYSTEM = "__syncthreads();", "__threadfence();", "__threadfence_system();"
 SIGNAL, WAIT = "atomicExch(flag, 1);", "while (!atomicAdd(flag, 0)) {}"
 REF = "cuda::atomic_ref<int, cuda::thread_scope_device>(*flag)"
-
-
-def each(cases):
-    return pytest.mark.parametrize("case", cases.values(), ids=cases)
 
 
 def passing(signal=SIGNAL, wait=WAIT, *, before=BARRIER, release=FENCE, acquire=FENCE, after=BARRIER, above=""):

@@ -3,15 +3,20 @@
 import pytest
 
 from codemods.findings import Confidence
-from tests.codemods.cuda.snippets import INCLUDES, OFFSETS, candidates, changed_lines, findings, reasons, row_kernel
+from tests.codemods.cuda.snippets import (
+    INCLUDES,
+    OFFSETS,
+    candidates,
+    changed_lines,
+    each,
+    findings,
+    reasons,
+    row_kernel,
+)
 
 INDEX = "int i = blockIdx.x * hidden_size;\nx[i] = 0;\n"
 WIDE_INDEX = "int64_t i = (int64_t)blockIdx.x * hidden_size;"
 WRAPS = "x[blockIdx.x * hidden_size] = 0;"
-
-
-def each(cases):
-    return pytest.mark.parametrize("case", cases.values(), ids=cases)
 
 
 def flat_kernel(launch, above=""):

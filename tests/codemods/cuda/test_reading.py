@@ -9,6 +9,7 @@ from tests.codemods.cuda.snippets import (
     OFFSETS,
     ROOT,
     changed_lines,
+    each,
     findings,
     project_of,
     reasons,
@@ -18,10 +19,6 @@ from tests.codemods.cuda.snippets import (
 
 FILE = ROOT / "kernel.cu"
 WRAPS = "x[blockIdx.x * hidden_size] = 0;"
-
-
-def each(cases):
-    return pytest.mark.parametrize("case", cases.values(), ids=cases)
 
 
 EXPANSIONS = {
