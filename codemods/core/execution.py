@@ -252,7 +252,7 @@ def _arithmetic(node: Arithmetic, left: Number, right: Number) -> Number | None:
 def _fitted(node: Node, actual: int, exact: int, operands: Sequence[Number]) -> Number:
     assert node.type is not None
     kept = node.type.fit(actual)
-    borrows = node.type.unsigned and isinstance(node, Arithmetic) and node.operator is Operator.SUBTRACT
+    borrows = node.type.unsigned and form.is_difference(node)
     is_no_fault = node.type.bits == 64 or node.source is None or borrows
     if is_no_fault and kept != actual:
         exact = kept

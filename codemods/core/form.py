@@ -274,6 +274,10 @@ def ceiling_quotient(dividend: Node, divisor: Node, type_: Integer | None = EXAC
     return arithmetic(Operator.FLOOR_DIVIDE if type_ == EXACT else Operator.DIVIDE, padded, divisor, type_)
 
 
+def is_difference(node: Node) -> bool:
+    return isinstance(node, Arithmetic) and node.operator is Operator.SUBTRACT
+
+
 def plain(node: Node) -> Node:
     """The same value, behind any changes of type."""
     while isinstance(node, Convert | Argument):

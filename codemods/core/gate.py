@@ -97,8 +97,7 @@ def _factors(node: Node) -> Sequence[Node]:
 
 
 def _is_one_below(node: Node, other: Node) -> bool:
-    is_difference = isinstance(node, Arithmetic) and node.operator is Operator.SUBTRACT
-    return is_difference and node.operands == (other, form.ONE)
+    return form.is_difference(node) and node.operands == (other, form.ONE)
 
 
 def _may_be_negative(node: Node, natural: Collection[Size]) -> bool:
@@ -134,8 +133,7 @@ class _IndexRanges(_SiteRanges):
     """For the parts of an address, where an index or a length `end - start` from memory is taken not to be negative."""
 
     def _compute(self, node: Node) -> Bounds:
-        is_difference = isinstance(node, Arithmetic) and node.operator is Operator.SUBTRACT
-        if all(isinstance(plain(part), form.Load) for part in (node.operands if is_difference else [node])):
+        if all(isinstance(plain(part), form.Load) for part in (node.operands if form.is_difference(node) else [node])):
             return Range(0, amount_of(unspelled()))
         return super()._compute(node)
 
@@ -262,8 +260,9 @@ class _Prover:
 
 def _within(node: Node) -> Sequence[Node]:
     """The operands that are no larger than a node, in an address whose terms are not negative."""
-    is_difference = isinstance(node, Arithmetic) and node.operator is Operator.SUBTRACT
-    return node.operands[:1] if is_difference and number(node.operands[1]) is not None else rising_inputs(node)
+    return (
+        node.operands[:1] if form.is_difference(node) and number(node.operands[1]) is not None else rising_inputs(node)
+    )
 
 
 def _known(found: Bounds) -> Range:

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from codemods.core import form
 from codemods.core.facts import conjuncts, stated_limits
-from codemods.core.form import Condition, Node, Program, plain
+from codemods.core.form import Condition, Node, Program, is_difference, plain
 from codemods.core.integers import GRID_YZ_LIMIT, INT32_LIMIT, Operator
 from codemods.core.obligations import AxisFits, ValueFits, rising_inputs
 from codemods.core.ranges import Range
@@ -56,14 +56,20 @@ def risks_in(ranking: "Ranking", obligations: Sequence[ValueFits], possible: boo
         raise TooLarge
     # What a wrapping value is computed from is no side table, and has to be widened with it.
     likely = (own.node for own, rank in ranks.items() if rank.confidence is Confidence.LIKELY)
-    feeding = set(form.ancestors(likely, rising_inputs))
-    risks = {}
-    for own in obligations:
-        if rank := ranks.get(own):
-            risks[own.node] = Risk(*rank, own)
-        elif own.node in feeding and (alone := ranking.of_value(own, possible, beside_others=False)):
-            risks[own.node] = Risk(*alone, own, only_feeds=True)
-    return risks
+    risks = {own.node: Risk(*rank, own) for own, rank in ranks.items()}
+
+    def add_feeding(roots: Iterable[Node]) -> None:
+        feeding = set(form.ancestors(roots, rising_inputs)) - risks.keys()
+        for own in obligations:
+            if own.node in feeding and (alone := ranking.of_value(own, possible, beside_others=False)):
+                risks[own.node] = Risk(*alone, own, only_feeds=True)
+
+    add_feeding(likely)
+    # In `end - start` two wraps cancel. Widening one side alone would spoil a difference that was right.
+    differences = (own.node for own in obligations if is_difference(own.node))
+    uneven = [node for node in differences if any(own in risks for own in form.ancestors(node.operands, rising_inputs))]
+    add_feeding(side for node in uneven for side in node.operands)
+    return {own.node: risks[own.node] for own in obligations if own.node in risks}
 
 
 class Ranking:

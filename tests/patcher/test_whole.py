@@ -79,3 +79,30 @@ def test_an_unknown_form_is_named(kpatch, repo, key):
     (repo / "kpatch.toml").write_text(f'{key} = "swap"')
     done = kpatch("check")
     assert done.returncode == 2 and key in done.stderr and "auto" in done.stderr
+
+
+PACKED = module("""
+    @triton.jit
+    def sum_kernel(x_ptr, ends_ptr, T, H: tl.constexpr, S: tl.constexpr, IS_PACKED: tl.constexpr):
+        i_n, i_h = tl.program_id(1) // H, tl.program_id(1) % H
+        if IS_PACKED:
+            start, end = tl.load(ends_ptr + i_n).to(tl.int32), tl.load(ends_ptr + i_n + 1).to(tl.int32)
+        else:
+            start, end = i_n * T, i_n * T + T
+        T = end - start
+        tl.store(x_ptr + (start * H + i_h * T) * S + tl.program_id(0), 0)
+
+
+    def launch(x, head_first, cu_seqlens=None):
+        if head_first:
+            B, H, T, S = x.shape
+        else:
+            B, T, H, S = x.shape
+        N = B if cu_seqlens is None else len(cu_seqlens) - 1
+        sum_kernel[(S, N * H)](x, cu_seqlens, T, H, S, cu_seqlens is not None)
+""")
+
+
+def test_both_sides_of_a_difference_are_widened_or_neither(applied):
+    after = applied(text=PACKED)
+    assert "i_n = i_n.to(tl.int64)" in after and "start, end = i_n * T, i_n * T + T" in after
