@@ -4,6 +4,7 @@ Other launches pass None for the count, and compile to the kernel as it was.
 """
 
 import ast
+import itertools
 from collections.abc import Iterator, Sequence
 
 from codemods.patches import Edit
@@ -13,9 +14,10 @@ from codemods.triton.grid_reads import Redirect
 
 
 class Fold(Body):
-    def __init__(self, redirect: Redirect, axes: Sequence[Axis]) -> None:
-        """The first of `axes` is x."""
+    def __init__(self, redirect: Redirect, axes: Sequence[Axis], together: bool) -> None:
+        """The first of `axes` is x. With `together`, every launch folds all of the others or none."""
         super().__init__(redirect.kernel)
+        self._together = together
         self.redirect, (self.x, *self.axes) = redirect, axes
 
     def edits(self) -> list[Edit]:
@@ -32,13 +34,20 @@ class Fold(Body):
         return [self.lines_at(self.code_line, lines), *self.redirect.edits()]
 
     def _unfolding(self, names: dict[int, str], with_counts: bool = False) -> Iterator[str]:
-        x = names[0]
-        for axis in reversed(self.axes):
-            count = axis.formula.replace(HOLE, axis.parameter)
-            yield f"if {axis.parameter} is not None:"
-            yield f"{self.step}{x}, {names[axis.number]} = {x} // {count}, {x} % {count}"
+        for axes in [self.axes] if self._together else [[axis] for axis in reversed(self.axes)]:
+            counts = [axis.formula.replace(HOLE, axis.parameter) for axis in axes]
+            pids = [names[0], *(names[axis.number] for axis in axes)]
+            # The last axis varies fastest.
+            quotients = [*itertools.accumulate([names[0], *reversed(counts)], "{} // {}".format)][::-1]
+            remainders = (f"{quotient} % {count}" for quotient, count in zip(quotients[1:], counts, strict=True))
+            yield f"if {axes[-1].parameter} is not None:"
+            yield self._assignment(pids, [quotients[0], *remainders])
             if with_counts:
-                yield f"{self.step}{self.x.count}, {axis.count} = {self.x.count} // {count}, {count}"
+                extents = [axis.count for axis in (self.x, *axes)]
+                yield self._assignment(extents, [" // ".join([self.x.count, *counts]), *counts])
+
+    def _assignment(self, names: Sequence[str], values: Sequence[str]) -> str:
+        return f"{self.step}{', '.join(names)} = {', '.join(values)}"
 
     def _own_names(self) -> tuple[ast.stmt, dict[int, str]] | None:
         """Where the kernel just names each index once, before it uses any: the last such statement, and the names."""

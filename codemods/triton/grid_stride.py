@@ -54,7 +54,8 @@ class _Rewrite:
         reads = (value for value in kernel.flow.values if value.op in (Op.PID, Op.PROGRAMS))
         if not redirect.replaced and any(value.data in formulas for value in reads):
             raise NoFix("it reads the grid in a way that cannot be followed")
-        self.body = Fold(redirect, axes) if folds else Loop(redirect, axes)
+        together = all(len(own) == len(formulas) for own in sites.values())
+        self.body = Fold(redirect, axes, together) if folds else Loop(redirect, axes)
         self.functions = {kernel.function, *(helper for helper, needs in redirect.helpers.items() if needs)}
 
     def edits(self) -> Iterator[Edit]:
