@@ -102,3 +102,8 @@ def test_a_launch_that_an_earlier_patch_moves_still_gets_its_grid(run, script, p
     after = (project / "others.py").read_text()
     assert "if INT64_OFFSETS:" in after and "grid_y=" in after
     run("check", *calls, status=0)
+
+
+def test_a_parameter_may_have_any_name(run, script):
+    call = script("x = torch.empty(1, device='cuda')", "smooth_kernel[(1,)](kernel=x, tuner=x)")
+    assert "did not finish" not in run("check", "--call", call, status=0).out

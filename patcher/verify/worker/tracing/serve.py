@@ -103,7 +103,7 @@ class Tracer:
             "origin": places[-1] if places else None,
         }
 
-    def _every_config(self, tuner: Any, *args: Any, **keywords: Any) -> object:
+    def _every_config(self, tuner: Any, /, *args: Any, **keywords: Any) -> object:
         """Any may win on the user's GPU. Launchers that read `best_config` get the first."""
         tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
         configs = tuner.prune_configs(keywords) if len(tuner.configs) > 1 else tuner.configs
@@ -122,7 +122,7 @@ class Tracer:
             self._values.forget(tensor)
         return compiled[0]
 
-    def _launch(self, kernel: Any, *args: Any, grid: Any, warmup: bool, **keywords: Any) -> "_Compiled":
+    def _launch(self, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **keywords: Any) -> "_Compiled":
         if warmup:
             raise Stop(f"it compiles {kernel.fn.__name__} ahead of its launch, which needs a GPU")
         given = watching.arguments(kernel.fn, args, keywords)

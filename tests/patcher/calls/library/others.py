@@ -37,3 +37,9 @@ def clear_routed(x):
     ids = torch.empty(4, dtype=torch.int32, device=x.device)
     route_kernel[(4,)](ids)
     clear_starts(x, ids)
+
+
+@triton.autotune([triton.Config({})], key=[])
+@triton.jit
+def smooth_kernel(kernel, tuner):
+    tl.store(kernel, tl.load(tuner))
