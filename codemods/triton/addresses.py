@@ -129,6 +129,23 @@ class Addresses:
             self._bases[pointer] = [v.data for v in ancestors([pointer], self._pointer_inputs) if v.op is Op.PARAM]
         return self._bases[pointer]
 
+    def sure_bases(self, pointer: Value) -> frozenset[str]:
+        """Those that it starts from whichever way each `if` goes."""
+        return self._sure_bases.get(pointer, frozenset())
+
+    @cached_property
+    def _sure_bases(self) -> dict[Value, frozenset[str]]:
+        found: dict[Value, frozenset[str]] = {}
+        for value in (value for value in self.flow.values if value in self.pointers):
+            inputs = [found.get(own, frozenset()) for own in self._pointer_inputs(value)]
+            if value.op is Op.PARAM:
+                found[value] = frozenset([value.data])
+            elif value.op is Op.MERGE:
+                found[value] = frozenset.intersection(*inputs)
+            else:
+                found[value] = frozenset().union(*inputs)
+        return found
+
     def additions(self, pointer: Value | None = None) -> Iterator[tuple[Value, Value]]:
         """Each `(pointer, offset)` where an integer is added to a pointer, on the way to `pointer` or anywhere."""
         return iter(self._added_in(ancestors([pointer], self._pointer_inputs)) if pointer else self._additions)

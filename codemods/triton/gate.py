@@ -3,7 +3,8 @@
 import ast
 import math
 import re
-from collections.abc import Collection, Container, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from functools import reduce
 
 from codemods.core.gate import NoGate
@@ -14,16 +15,16 @@ from codemods.triton.analysis import Kernel
 from codemods.triton.casts import Cast, Planner
 from codemods.triton.gate_exits import GatedLaunch
 from codemods.triton.gate_site import spelled
+from codemods.triton.gate_tensors import Passed, always_accessed, require_torch, spans
 from codemods.triton.launches import Site
-from codemods.triton.passing import keeps_compiled_kernel, names_all_its_kernels
+from codemods.triton.passing import hidden_builtin, keeps_compiled_kernel, names_all_its_kernels
 from codemods.triton.signatures import add_arguments, add_parameters
 from codemods.triton.spelling import spell
-from codemods.triton.tensors import symbol_of
+from codemods.triton.tensors import is_dense
 from codemods.triton.values import Value
 from codemods.triton.widths import is_declared
 
 FLAG = "INT64_OFFSETS"
-STORAGE = "{0}.untyped_storage().size() // {0}.element_size()"
 _SHORT = 50
 
 
@@ -62,13 +63,18 @@ def _host_edits(
             site = sites.setdefault(launch.site.call, launch.site)
             by_site.setdefault(site, []).append(GatedLaunch(kernel.addresses, launch, planner, changed))
     for site, launches in by_site.items():
+        if name := hidden_builtin(site, "min", "max", "isinstance"):
+            raise NoGate(f"`{name}` has another meaning at the launch")
         yield add_arguments(site.module.source, site.call, {FLAG: _shortest_condition(launches)})
 
 
 def _shortest_condition(launches: Sequence[GatedLaunch]) -> str:
     """A few products of sizes cost the host least. Many cost more than asking each tensor for its storage."""
     exact = _condition(launches, prefers_spans=False)
-    return exact if _tokens(exact) <= _SHORT else min(exact, _condition(launches, prefers_spans=True), key=_tokens)
+    if _tokens(exact) > _SHORT:
+        with suppress(NoGate):
+            return min(exact, _condition(launches, prefers_spans=True), key=_tokens)
+    return exact
 
 
 def _tokens(text: str) -> int:
@@ -81,19 +87,6 @@ def _takes_a_keyword(site: Site, gated: Sequence[Kernel], request: Request) -> b
     return are_all_gated and not keeps_compiled_kernel(site) and site.module.path in request.paths
 
 
-def _span(tensors: Mapping[str, bool], dense: Container[str]) -> str:
-    """The most elements that any of `tensors` spans. Each maps to whether it may be None.
-
-    A view may hold few elements and span many, so only a tensor that is known to be dense is counted.
-    """
-    size = "{0}.numel()" if all(tensor in dense for tensor in tensors) else STORAGE
-    if len(tensors) == 1 and not any(tensors.values()):
-        return size.format(*tensors)
-    listed = f"({', '.join(tensors)}{',' * (len(tensors) == 1)})"
-    largest = f"{size.format('t')} for t in {listed}" + " if t is not None" * any(tensors.values())
-    return f"max([0, *({largest})])" if all(tensors.values()) else f"max({largest})"
-
-
 def _tidy(texts: Sequence[str]) -> list[str]:
     """Each once, and with no parentheses around a lone operand."""
     return [ast.get_source_segment(text, ast.parse(text, mode="eval").body) or text for text in dict.fromkeys(texts)]
@@ -101,7 +94,8 @@ def _tidy(texts: Sequence[str]) -> list[str]:
 
 def _condition(launches: Sequence[GatedLaunch], prefers_spans: bool) -> str:
     sizes, signed, margin = list[str](), list[str](), Terms()
-    tensors, sparse, doubled = dict[str, bool](), set[str](), False
+    tensors, doubled = dict[str, Passed](), False
+    accessed = set.intersection(*map(_accessed, launches))
     for launch in launches:
         gate, binding = launch.gate(prefers_spans), launch.site
         sizes, doubled = [*sizes, *map(_text, gate.bounds)], doubled or gate.doubles_spans
@@ -110,16 +104,21 @@ def _condition(launches: Sequence[GatedLaunch], prefers_spans: bool) -> str:
             if (tensor := spelled(binding.passed[name]) if name in binding.passed else None) is None:
                 raise NoGate("the launch site cannot spell a tensor")
             if tensor != "(None)":
-                symbol = symbol_of(binding.launch.arguments[name])
-                tensors[tensor] = tensors.get(tensor, True) and name in binding.optional
-                sparse |= set() if symbol and symbol.contiguous else {tensor}
+                tensors[tensor] = Passed(tensor in accessed, is_dense(binding.launch.arguments[name]))
                 margin = reduce(joined, margins, margin)
     if tensors:
-        sizes.append("2 * " * doubled + _span(tensors, tensors.keys() - sparse) + f" + {_text(margin)}" * bool(margin))
+        require_torch(launches[0].site.site)
+        sizes.append("2 * " * doubled + spans(tensors) + f" + {_text(margin)}" * bool(margin))
     if not (sizes := _tidy(sizes)):
         raise NoGate("no size at the launch decides it")
     signs = f" or {_extreme('min', _tidy(signed))} < 0" if signed else ""
     return f"{_extreme('max', sizes)} >= 2**31{signs}"
+
+
+def _accessed(launch: GatedLaunch) -> set[str | None]:
+    """The text of each argument that is a pointer in every variant of the kernel."""
+    passed = launch.site.passed
+    return {spelled(passed[name]) for name in always_accessed(launch.addresses) if name in passed}
 
 
 def _extreme(function: str, texts: Sequence[str]) -> str:

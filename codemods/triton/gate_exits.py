@@ -4,7 +4,7 @@ Sums and products are exact modulo 2^32, so a value has to fit only where it lea
 operand, a division, a comparison or any other use.
 """
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 
 from codemods.core import form
 from codemods.core.gate import Exit, Gate, gate_for
@@ -12,10 +12,11 @@ from codemods.core.integers import INT32, Operator
 from codemods.triton.addresses import Addresses, arms
 from codemods.triton.effects import Effects
 from codemods.triton.gate_site import SiteBinding
+from codemods.triton.gate_tensors import picks_variant
 from codemods.triton.launches import Launch
 from codemods.triton.lowering import Lowering, View
 from codemods.triton.twins import Twins
-from codemods.triton.values import Access, Condition, Op, Value, ancestors, before_loads
+from codemods.triton.values import Access, Op, Value, ancestors, before_loads
 
 _GROWING = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.SHL, Op.SUM})
 _MODULAR = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.SAME, Op.CARRIED})
@@ -28,7 +29,7 @@ class GatedLaunch(Lowering):
 
     def __init__(self, addresses: Addresses, launch: Launch, effects: Effects, changed: Collection[Value]) -> None:
         self.flow, self.effects, self.changed = addresses.flow, effects, changed
-        always = [value for value in self.flow.values if value.op in _READS and not _picks_variant(value.guard)]
+        always = [value for value in self.flow.values if value.op in _READS and not picks_variant(value.guard)]
         read = set(ancestors(always, lambda v: v.args if v.op in _READS or v.op is Op.SAME else ()))
         optional = {name for name, parameter in self.flow.parameters.items() if parameter not in read}
         lengths = (v.args[1].origin for v in always if v.op is Op.ARANGE and v.args[0].origin.number == 0)
@@ -92,10 +93,3 @@ class GatedLaunch(Lowering):
         pointers = self.addresses.pointers
         later = ancestors([user], lambda v: () if v in pointers else self.effects.users[v])
         return all(v.op in _MODULAR or v.op in (Op.CAST, Op.MERGE, Op.BLOCK) for v in later)
-
-
-def _picks_variant(guard: Iterable[Condition]) -> bool:
-    """Whether some constexpr may keep the guarded code from being compiled at all."""
-    tests = [test for test, _ in guard if test.op is not Op.COUNTER]
-    parts = ancestors(tests, lambda v: v.args if v.op in (Op.AND, Op.OR, Op.NOT, Op.SAME) else ())
-    return any(part.constexpr for part in parts)

@@ -12,7 +12,14 @@ from codemods.patches import Edit, NoFix
 from codemods.triton.folding import is_spread
 from codemods.triton.gate_site import spelled
 from codemods.triton.launches import Launch, Site
-from codemods.triton.passing import argument_nodes, arguments_at, function_axes, grid_definitions, is_current
+from codemods.triton.passing import (
+    argument_nodes,
+    arguments_at,
+    function_axes,
+    grid_definitions,
+    hidden_builtin,
+    is_current,
+)
 from codemods.triton.syntax import dotted
 from codemods.triton.values import Op, Value, ancestors, without_conditions
 
@@ -37,9 +44,8 @@ class Grid:
         assert launch.site is not None
         self.site, self._axes, self._source = launch.site, axes, launch.site.module.source
         grid, definitions = self.site.grid, grid_definitions(self.site)
-        for name in ("min", "max"):
-            if any(name in self.site.module.bindings(scope) for scope in (self.site.scope, self.site.module.tree)):
-                raise NoFix(f"its file gives `{name}` another meaning")
+        if name := hidden_builtin(self.site, "min", "max", "int"):
+            raise NoFix(f"its file gives `{name}` another meaning")
         found = function_axes(definitions[0]) if len(definitions) == 1 else None
         is_own = not isinstance(grid, ast.Name) or (
             found is not None and _is_unshared(self.site, grid.id, definitions[0], alike)

@@ -112,6 +112,16 @@ def names_all_its_kernels(site: Site) -> bool:
     return len(picks) == 1 or all(own & known for own in words)
 
 
+def hidden_builtin(site: Site, *names: str) -> str | None:
+    """The first of `names` that a variable, a parameter or an import gives another meaning at the site."""
+    scopes = (site.scope, *site.module.scopes.get(site.scope, ()))
+    signatures = (scope.args for scope in scopes if isinstance(scope, ast.FunctionDef | ast.AsyncFunctionDef))
+    bound = {node.arg for signature in signatures for node in walk(signature) if isinstance(node, ast.arg)}
+    # A method does not see the names of its class.
+    bound.update(*(site.module.bindings(scope) for scope in scopes if not isinstance(scope, ast.ClassDef)))
+    return next((name for name in names if name in bound), None)
+
+
 def keeps_compiled_kernel(site: Site) -> bool:
     """A compiled kernel that is kept gets launched again by position, just as it was compiled."""
     discarded = any(isinstance(s, ast.Expr) and s.value is site.call for s in scope_statements(site.scope))

@@ -41,6 +41,12 @@ def dtype_of(value: Value) -> str | None:
     return str(dtype.data) if dtype and dtype.op is Op.DTYPE else None
 
 
+def is_dense(value: Value) -> bool:
+    """Whether it is known to have no gaps, on every path where it is not a literal."""
+    arms = ancestors([value.origin], lambda v: [arm.origin for arm in v.args[1:]] if v.op is Op.MERGE else ())
+    return all(arm.op in (Op.MERGE, Op.CONST) or (arm.op is Op.SYMBOL and arm.data.contiguous) for arm in arms)
+
+
 def dim(tensor: Symbol, axis: int) -> Value:
     tensor.tensor, shape = True, tensor.shape
     axis = axis % shape.rank if shape.rank else axis

@@ -123,6 +123,7 @@ def launching(body="tl.store(x_ptr + tl.program_id(1), 0)", launch="kernel[(1, n
         (launching(launch="return kernel[(1, n_rows)](x)"), "compiled kernel is kept"),
         (launching(launch="y = x; kernel[(1, x.shape[0] * len(x.split(2)))](x)"), "computed twice"),
         (launching(before="min = max\n"), "`min`"),
+        (launching().replace("def launch(", "def launch(max, "), "`max`"),
     ],
 )
 def test_no_automatic_fix(text, cause):

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from codemods.core.integers import EXACT, INT32, Operator, applied
 
-TEMPLATE = """import triton
+TEMPLATE = """import torch
+import triton
 import triton.language as tl
 
 
@@ -44,12 +45,16 @@ def gated(candidates):
     return text
 
 
-def is_wide(text, n_rows, n_cols, span=0):
-    scope = {"kernel": Recorder(), "triton": SimpleNamespace(cdiv=lambda a, b: -(-a // b))}
-    exec(text[text.index("def launch") :], scope)
+def tensor(span):
     storage = SimpleNamespace(size=lambda: 2 * (span + 1))
-    x = SimpleNamespace(shape=(2, 1), untyped_storage=lambda: storage, element_size=lambda: 2)
-    scope["launch"](x, None, n_rows, n_cols)
+    return SimpleNamespace(shape=(2, 1), untyped_storage=lambda: storage, element_size=lambda: 2)
+
+
+def is_wide(text, n_rows, n_cols, span=0, ids=None):
+    scope = {"kernel": Recorder(), "triton": SimpleNamespace(cdiv=lambda a, b: -(-a // b))}
+    scope["torch"] = SimpleNamespace(Tensor=SimpleNamespace, empty=lambda size: SimpleNamespace(numel=lambda: size))
+    exec(text[text.index("def launch") :], scope)
+    scope["launch"](tensor(span), ids, n_rows, n_cols)
     return scope["kernel"].wide
 
 
@@ -80,6 +85,55 @@ def test_a_loaded_index_is_bounded_by_the_tensor_that_it_addresses(gated):
 )
 def test_there_is_no_gate_without_a_sure_bound(gated, body, launch):
     assert gated(body.replace("pitch", "pitch * 1024"), launch) is None
+
+
+LOADED = "tl.store(x_ptr + tl.load(ids_ptr + row) * pitch, 0)"
+EITHER = """at = tl.load(x_ptr + row) * pitch
+    if BLOCK > 1:
+        tl.store(x_ptr + at, ids_ptr)
+    else:
+        tl.store(x_ptr + at + 1, tl.load(ids_ptr + at))"""
+
+
+@pytest.mark.parametrize("unused", [None, 0, 0.5, False])
+def test_what_only_some_variants_access_need_not_be_a_tensor(gated, unused):
+    text = gated(EITHER)
+    assert not is_wide(text, 1, 1, ids=unused)
+    assert is_wide(text, 1, 1, ids=unused, span=2**31) and is_wide(text, 1, 1, ids=tensor(2**31))
+
+
+def test_what_both_arms_access_is_a_tensor(gated):
+    text = gated(EITHER.replace("at, ids_ptr)", "at, tl.load(ids_ptr + at))"))
+    assert "untyped_storage" in text and "isinstance" not in text
+
+
+def test_a_pointer_that_a_constexpr_picks_need_not_be_a_tensor(gated):
+    text = gated("base = x_ptr if BLOCK > 1 else ids_ptr\n    tl.store(base + tl.load(base + row) * pitch, 0)")
+    assert (is_wide(text, 1, 1, ids=0), is_wide(text, 1, 1, ids=0, span=2**31)) == (False, True)
+
+
+def test_a_tensor_is_counted_only_if_it_is_dense_on_every_path(gated):
+    def text(other):
+        return gated(LOADED, f"x = torch.empty(8) if n_cols else {other}\n    {LAUNCH}")
+
+    assert "x.numel()" in text("torch.empty(16)")
+    assert is_wide(text("x"), 1, 0, span=2**31)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("import torch\n", "import paddle\n"),
+        ("import torch\n", "if TYPE_CHECKING:\n    import torch\n"),
+        ("n_cols):", "n_cols):\n    x = triton.reinterpret(x, tl.float8e5)"),
+        ("n_cols):", "n_cols, max=1.0):"),
+        ("def launch", "from numpy import min\ndef launch"),
+    ],
+)
+def test_there_is_no_gate_whose_words_may_mean_something_else(candidates, old, new):
+    text = TEMPLATE.format(body=LOADED, launch=LAUNCH)
+    assert "INT64_OFFSETS" in candidates(text)[-1]
+    assert "INT64_OFFSETS" not in candidates(text.replace(old, new))[-1]
 
 
 def test_a_grid_with_a_side_effect_is_not_computed_twice(gated):
@@ -224,3 +278,11 @@ def test_kernels_that_one_launch_picks_from_share_a_gate(candidates):
     last = candidates(text + other.replace("row * pitch", "row * pitch * 2"))[-1]
     assert (last.count("INT64_OFFSETS: tl.constexpr = True"), last.count("INT64_OFFSETS=")) == (2, 1)
     assert "2 * n_cols * n_rows" in last.rpartition("INT64_OFFSETS=")[2]
+
+
+@pytest.mark.parametrize(("between", "tests"), [("", 1), ("\n    tl.store(ids_ptr, second)", 2)])
+def test_rebindings_share_an_if_unless_a_name_is_read_between_them(gated, between, tests):
+    body = f"""first, second = tl.load(ids_ptr + row), tl.load(ids_ptr + row + 1)
+    tl.store(x_ptr + first * pitch, tl.load(x_ptr + first * n_rows)){between}
+    tl.store(x_ptr + second * pitch, tl.load(x_ptr + second * n_rows))"""
+    assert gated(body).count("if INT64_OFFSETS:") == tests

@@ -160,8 +160,7 @@ class Pairing:
         assert launch.site is not None
         frame = Frame(launch.site.module, launch.site.scope, dict(launch.variables))
         facts = _facts(sketch)
-        absent = {"None", *(text for text, fact in facts.items() if ast.unparse(fact) == "None")}
-        known = _substituted(as_counts(node, absent), facts)
+        known = _substituted(as_counts(node, {"None", *facts}), facts)
         try:
             found: Scalar = valuation.of(Host(self.project).value(known, frame), kind)
         except Unknown:

@@ -6,7 +6,7 @@ from collections.abc import Container
 
 
 def as_counts(node: ast.expr, absent: Container[str]) -> ast.expr:
-    """`absent` holds the text of each tensor that is None. A made-up tensor is all of its storage."""
+    """`absent` holds the text of each argument that is no tensor. A made-up tensor is all of its storage."""
 
     class Rewrite(ast.NodeTransformer):
         def visit(self, part: ast.AST) -> ast.AST:

@@ -102,7 +102,7 @@ def host_microseconds(code: HostCode, original: Any, patched: Any, trial: Trial)
     tensor = torch.empty((1,) * 8)
     names = {name: tensor if value is None else value for name, value in code.names.items()}
     timers = [
-        timeit.Timer(code.expression, globals={**names, "triton": triton}),
+        timeit.Timer(code.expression, globals={**names, "torch": torch, "triton": triton}),
         timeit.Timer(dispatch(patched, trial.patched, trial.buffers)),
         timeit.Timer(dispatch(original, trial.original, trial.buffers)),
     ]

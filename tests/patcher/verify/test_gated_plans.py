@@ -39,9 +39,9 @@ def launch(x, out, bias=None):
 STORAGE = "{0}.untyped_storage().size() // {0}.element_size()"
 SPANS = [
     STORAGE.format("x"),
-    f"max({STORAGE.format('t')} for t in (x, bias, out) if t is not None)",
-    "max(t.numel() for t in (x, out))",
-    "max([0, *(t.numel() for t in (bias, x) if t is not None)])",
+    f"max({STORAGE.format('t')} for t in (x, bias, out) if isinstance(t, torch.Tensor))",
+    "max(x.numel(), out.numel())",
+    "max([0, *(t.numel() for t in (bias, x) if isinstance(t, torch.Tensor))])",
 ]
 
 
@@ -76,7 +76,7 @@ def test_a_gate_that_asks_its_tensors_is_worked_out(change, span):
     witness, code = job.witnesses[0], job.host_code
     assert all(trial.is_as_before for trial in (*job.timings[0], witness.edge.trial))
     assert witness.far.trial.patched.scalars["INT64_OFFSETS"] is True
-    assert eval(code.expression, dict.fromkeys(code.names, torch.empty(1))) == (False,)
+    assert eval(code.expression, dict.fromkeys(code.names, torch.empty(1)) | {"torch": torch}) == (False,)
 
 
 @pytest.mark.parametrize("before", [PLAIN, gated(SPANS[1])], ids=["with casts", "on a gate"])
