@@ -1,106 +1,98 @@
 """Whether large calls give right values on a GPU, forward and backward.
 
-python -m benchmarks.large_calls --mamba FOLDER --fla FOLDER --liger FOLDER --past 0 1
+python -m benchmarks.large_calls FOLDER...
 
-Each call runs at the largest size that works in the release, plus each of `--past`. The reference is a small part of
-it, run alone: the last sequence of the batch, and of one long sequence the last two heads.
+Each folder holds the packages `mamba_ssm`, `fla` and `liger_kernel`. The reference is a small part of the call, run
+alone: the last sequence of a batch, and of one long sequence the last two heads.
 """
 
 import argparse
-import contextlib
-import fcntl
 import multiprocessing
-import os
 import sys
-import tempfile
-import time
-from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from benchmarks.configs import fix_config
+from benchmarks.workloads import Inputs, Shape, run
 
 _TOLERANCE = 0.02
-_POOL_BYTES = 70 * 2**30
-_PAD_BYTES = 9 * 2**30
-"""Below the tensors, so that a wrapped offset gives wrong values and no crash."""
+_MANY, _LONG = Shape(4097, 128, head_size=64), Shape(130, 8192)
+_CALLS = (
+    ("mamba_chunk_scan_combined", Shape(5, 32768, 256, 64)),
+    ("mamba_chunk_scan_combined", Shape(1, 131073, 256, 64)),
+    ("chunk_gla", Shape(65, 8192)),
+    ("chunk_gla", Shape(4096, 128, head_size=64)),
+    ("_mask_inf_forward", Shape(65536, 64)),
+    ("chunk_delta_rule", _MANY),
+    ("chunk_gated_delta_rule", _MANY._replace(is_packed=True)),
+    ("chunk_kda", _MANY),
+    ("chunk_rwkv6", _MANY),
+    ("parallel_attn", Shape(65537, 64, 2, 64)),
+    ("chunk_simple_gla", Shape(65, 8192, is_packed=True)),
+    ("chunk_hgrn", _LONG),
+    ("causal_conv1d", _LONG),
+    ("rotary_embedding", _LONG),
+    ("rmsnorm_fn", _LONG),
+    ("liger_poly_norm", _LONG),
+    ("liger_softmax", _LONG),
+)
 
 
-def fix_config(place: float) -> None:
-    """Tuning takes minutes, so a kernel gets the config at this fraction of its list, or the next one that fits."""
-    from triton.runtime.autotuner import Autotuner
-    from triton.runtime.errors import OutOfResources
-
-    def run(tuner, *args, **keywords):
-        tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
-        configs = list(tuner.prune_configs(keywords))
-        start = round(place * (len(configs) - 1))
-        for config in configs[start:] + configs[:start][::-1]:
-            tuner.best_config = config
-            if config.pre_hook:
-                config.pre_hook({**tuner.nargs, **keywords, **config.all_kwargs()})
-            with contextlib.suppress(OutOfResources):
-                return tuner.fn.run(*args, **keywords, **config.all_kwargs())
-        raise RuntimeError("no config fits this GPU")
-
-    Autotuner.run = run
+class Job(NamedTuple):
+    folder: str
+    name: str
+    shape: Shape
 
 
-@contextlib.contextmanager
-def gpu_alone():
-    with Path(tempfile.gettempdir(), "kpatch-benchmark.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+def _part(tensor: torch.Tensor, shape: Shape) -> torch.Tensor:
+    if shape.batch == 1:
+        return tensor.detach()[:, :, -2:].clone()
+    return tensor.detach()[-1:, -shape.length :].clone()
 
 
-def outcome(name: str, folders: dict[str, str], past: int) -> None:
-    import torch
+def _error(name: str, shape: Shape) -> float:
+    inputs = Inputs(shape)
+    results = [_part(tensor, shape) for tensor in run(name, inputs)]
+    alone = shape._replace(heads=2) if shape.batch == 1 else shape._replace(batch=1)
+    inputs = Inputs(alone, [_part(tensor, shape) for tensor in inputs.leaves])
+    # What all heads share gets another gradient from two of them.
+    pairs = (pair for pair in zip(results, run(name, inputs), strict=True) if shape.batch > 1 or pair[0].size(2) == 2)
+    return max(float(((a.float() - b.float()).norm() / b.float().norm()).nan_to_num(1e9)) for a, b in pairs)
 
-    from benchmarks.workloads import LARGE
 
-    workload = LARGE[name]
-    sys.path.insert(0, folders[workload.library])
+def _outcome(job: Job) -> tuple[Job, str]:
+    sys.path.insert(0, job.folder)
     fix_config(0)
-    (batch, length), in_length = workload.large, workload.grows_in_length
-    batch, length = (batch, length + past) if in_length else (batch + past, length)
+    try:
+        error = _error(job.name, job.shape)
+    except Exception as failure:
+        return job, f"FAILS: {type(failure).__name__}: {str(failure).strip().splitlines()[0][:100]}"
+    return job, f"{'right' if error < _TOLERANCE else 'WRONG VALUES'}, relative error {error:.2g}"
 
-    def part(tensor):
-        return (tensor[:, :, -2:] if in_length else tensor[-1:]).clone()
 
-    workload.run(workload.inputs(2, min(length, 512) + past * in_length))
-    with gpu_alone():
-        while torch.cuda.mem_get_info()[0] < _POOL_BYTES:
-            time.sleep(0.1)
-        try:
-            torch.empty(_POOL_BYTES, dtype=torch.uint8, device="cuda")
-            pad = torch.zeros(_PAD_BYTES, dtype=torch.uint8, device="cuda")
-            inputs = workload.inputs(batch, length)
-            small = [*map(part, inputs)]
-            # B and C are shared by all heads, so two heads do not give their gradients.
-            results = [*map(part, workload.run(inputs)[: 3 if in_length else None])]
-            del inputs, pad
-            pairs = zip(results, workload.run(small), strict=False)
-            error = max(((a.float() - b.float()).norm() / b.float().norm()).nan_to_num(1e9).item() for a, b in pairs)
-            said = f"{'right' if error < _TOLERANCE else 'WRONG VALUES'}, relative error {error:.2g}"
-        except Exception as failure:
-            said = f"FAILS: {str(failure).splitlines()[0][:100]}"
-        print(f"{name} at {batch} × {length}, in {folders[workload.library]}: {said}", flush=True)
-        os._exit(0)  # Its memory has to be gone before its lock is.
+def _short_of_memory(jobs: list[Job], processes: int) -> list[Job]:
+    """Prints the outcomes of the others."""
+    again = []
+    # A fault spoils its process's CUDA context.
+    with multiprocessing.get_context("spawn").Pool(processes, maxtasksperchild=1) as pool:
+        for job, outcome in pool.imap_unordered(_outcome, jobs):
+            if "out of memory" in outcome and processes > 1:
+                again.append(job)
+            else:
+                print(f"{job.name} at {job.shape}, in {job.folder}: {outcome}", flush=True)
+    return again
 
 
 def main() -> None:
-    from benchmarks.workloads import LARGE
-
     parser = argparse.ArgumentParser(description=__doc__)
-    for library in ("mamba", "fla", "liger"):
-        parser.add_argument(f"--{library}", required=True)
-    parser.add_argument("--past", type=int, nargs="+", default=[1])
-    parser.add_argument("--only", default="", help="the calls whose names start so")
+    parser.add_argument("folders", nargs="+")
+    parser.add_argument("--processes", type=int, default=4, help="calls at a time; one may take 60 GB")
+    parser.add_argument("--calls", type=int, nargs="+", default=range(len(_CALLS)), help="by their places, from 0")
     arguments = parser.parse_args()
-    jobs = [
-        (name, vars(arguments), past) for name in LARGE if name.startswith(arguments.only) for past in arguments.past
-    ]
-    processes = [multiprocessing.get_context("spawn").Process(target=outcome, args=job) for job in jobs]
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join()
+    jobs = [Job(folder, *_CALLS[place]) for folder in arguments.folders for place in arguments.calls]
+    if again := _short_of_memory(jobs, arguments.processes):
+        _short_of_memory(again, 1)
 
 
 if __name__ == "__main__":

@@ -1,25 +1,49 @@
 """The time of each patched kernel over its original's, in real forward and backward calls on a GPU.
 
-python -m benchmarks.usual_calls ORIGINAL PATCHED
+python -m benchmarks.usual_calls ORIGINAL PATCHED...
 
-Each folder holds the packages `mamba_ssm` and `fla`. Both versions of a kernel run on the same tensors, from CUDA
-graphs in ABBA order, under the first, the middle and the last of its autotune configs. The original is also timed
-against itself.
+Each folder holds the packages `mamba_ssm`, `fla` and `liger_kernel`. Both versions of a kernel run on the same tensors,
+from CUDA graphs in ABBA order, under the first, the middle and the last of its autotune configs. Whole calls are timed
+on the host's clock too, under the first. The original is also timed against itself.
 """
 
 import argparse
 import contextlib
 import itertools
 import multiprocessing
+import os
 import statistics
 import sys
-from typing import NamedTuple
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any, NamedTuple
 
-from benchmarks.large_calls import fix_config, gpu_alone
+import torch
+from triton.runtime.jit import JITFunction
 
-_SIZES = ((2, 512), (8, 4096))
+from benchmarks.configs import fix_config
+from benchmarks.workloads import Inputs, Shape, run
+
+_FUNCTIONS = (
+    *("mamba_chunk_scan_combined", "chunk_gla", "chunk_delta_rule", "chunk_simple_gla", "fused_recurrent_gla"),
+    *("chunk_hgrn", "l2norm", "rms_norm", "rotary_embedding", "causal_conv1d", "rmsnorm_fn", "layer_norm_fn"),
+    *("liger_poly_norm", "liger_softmax", "liger_dyt"),
+)
+_SMALL, _USUAL = Shape(2, 512), Shape(8, 4096)
+_LAUNCHES = {_SMALL: 16, _USUAL: 2}
 _PLACES = (0, 0.5, 1)
-_ROUNDS, _LAUNCHES = 9, 8
+_ROUNDS = 11
+_PACKAGES = ("fla", "mamba_ssm", "liger_kernel")
+_imported: dict[str, dict[str, ModuleType]] = defaultdict(dict)
+
+
+class Launch(NamedTuple):
+    kernel: JITFunction
+    grid: tuple[int, ...]
+    arguments: dict[str, object]
+    ptx: list[str]
 
 
 class Timing(NamedTuple):
@@ -27,128 +51,142 @@ class Timing(NamedTuple):
     microseconds: float
     ratio: float
     noise: float
-    same_code: bool
+    same_code: bool = False
 
 
-class Launch(NamedTuple):
-    name: str
-    compiled: object
-    run: object
-    arguments: dict
-
-
-def launches_of(workload, folder: str, size: tuple[int, int]) -> list[Launch]:
-    from triton.runtime.jit import JITFunction
-
-    for name in [name for name in sys.modules if name.partition(".")[0] in ("fla", "mamba_ssm")]:
-        del sys.modules[name]
+@contextlib.contextmanager
+def _importing_from(folder: str) -> Iterator[None]:
     sys.path.insert(0, folder)
-    found, run = [], JITFunction.run
+    sys.modules.update(_imported[folder])
+    try:
+        yield
+    finally:
+        sys.path.pop(0)
+        names = [name for name in sys.modules if name.partition(".")[0] in _PACKAGES]
+        _imported[folder] = {name: sys.modules.pop(name) for name in names}
 
-    def recording(kernel, *args, grid, warmup, **keywords):
+
+def _launches(folder: str, name: str, shape: Shape) -> list[Launch]:
+    found, launch = [], JITFunction.run
+
+    def recording(kernel: JITFunction, /, *args: object, grid: Any, warmup: bool, **keywords: object) -> object:
         arguments = dict(zip(kernel.arg_names, args, strict=False)) | keywords
         extents = grid(arguments) if callable(grid) else grid
-        compiled = run(kernel, grid=extents, warmup=warmup, **arguments)
-        found.append(
-            Launch(kernel.__name__, compiled, lambda own: run(kernel, grid=extents, warmup=False, **own), arguments)
-        )
+        compiled = launch(kernel, grid=extents, warmup=warmup, **arguments)
+        lines = (line.partition("//")[0].strip() for line in compiled.asm["ptx"].splitlines())
+        found.append(Launch(kernel, extents, arguments, [line for line in lines if line]))
         return compiled
 
     JITFunction.run = recording
     try:
-        workload.run(workload.inputs(*size))
+        with _importing_from(folder):
+            run(name, Inputs(shape))
     finally:
-        JITFunction.run = run
-        sys.path.pop(0)
+        JITFunction.run = launch
     return found
 
 
-def _graph(launch: Launch, tensors: dict):
-    import torch
+def _compiles(folder: str, name: str, shape: Shape, place: float) -> bool:
+    """Fills Triton's cache, so that nothing else runs beside the timing."""
+    fix_config(place)
+    try:
+        return bool(_launches(folder, name, shape))
+    except Exception as error:
+        print(f"{name} at {shape}, config {place}, in {folder}: not timed: {type(error).__name__}", flush=True)
+        return False
 
+
+def _replayed(launch: Launch, like: Launch, count: int) -> Callable[[], None]:
+    tensors = {name: value for name, value in like.arguments.items() if torch.is_tensor(value)}
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(torch.cuda.Stream()):
         graph.capture_begin()
-        for _ in range(_LAUNCHES):
-            launch.run(launch.arguments | tensors)
+        for _ in range(count):
+            launch.kernel.run(grid=launch.grid, warmup=False, **launch.arguments | tensors)
         graph.capture_end()
-    return graph
+    return lambda: graph.replay()
 
 
-def _ratio(first, second) -> tuple[float, float]:
-    import torch
-
-    order = [first, second, second, first] * _ROUNDS
+def _on_gpu(order: list[Callable[[], None]]) -> list[float]:
     events = [torch.cuda.Event(enable_timing=True) for _ in range(len(order) + 1)]
-    first.replay()
+    order[0]()
     events[0].record()
-    for graph, event in zip(order, events[1:], strict=True):
-        graph.replay()
+    for replay, event in zip(order, events[1:], strict=True):
+        replay()
         event.record()
     torch.cuda.synchronize()
-    times = [start.elapsed_time(end) for start, end in itertools.pairwise(events)]
+    return [1000 * start.elapsed_time(end) for start, end in itertools.pairwise(events)]
+
+
+def _ratio(clock: Callable[[list[Any]], list[float]], first: object, second: object) -> tuple[float, float]:
+    """With the first's time in microseconds."""
+    times = clock([first, second, second, first] * _ROUNDS)
     rounds = zip(*[iter(times)] * 4, strict=True)
-    return statistics.median((b + c) / (a + d) for a, b, c, d in rounds), 1000 * min(times) / _LAUNCHES
+    return statistics.median((b + c) / (a + d) for a, b, c, d in rounds), statistics.median(times[::4])
 
 
-def timings(name: str, folders: list[str], place: float) -> list[Timing]:
-    import torch
-
-    from benchmarks.workloads import USUAL
-
-    fix_config(place)
-    found = []
-    for size in _SIZES:
-        original, patched = (launches_of(USUAL[name], folder, size) for folder in folders)
-        with gpu_alone():
-            for before, after in zip(original, patched, strict=True):
-                tensors = {key: value for key, value in before.arguments.items() if torch.is_tensor(value)}
-                first, again, second = (_graph(own, tensors) for own in (before, before, after))
-                (ratio, microseconds), (noise, _) = _ratio(first, second), _ratio(first, again)
-                same = _code(before) == _code(after)
-                found.append(Timing(f"{name} {size} config {place} {before.name}", microseconds, ratio, noise, same))
-    return found
+def _kernel_timings(original: str, patched: str, name: str, shape: Shape, place: float) -> Iterator[Timing]:
+    count = _LAUNCHES[shape]
+    for before, after in zip(_launches(original, name, shape), _launches(patched, name, shape), strict=True):
+        if before.kernel.src != after.kernel.src:
+            first, again, second = (_replayed(own, before, count) for own in (before, before, after))
+            (ratio, microseconds), (noise, _) = _ratio(_on_gpu, first, second), _ratio(_on_gpu, first, again)
+            case = f"{before.kernel.__name__} in {name} at {shape}, config {place}"
+            yield Timing(case, microseconds / count, ratio, noise, before.ptx == after.ptx)
 
 
-def _code(launch: Launch) -> list[str]:
-    lines = (line.partition("//")[0].strip() for line in launch.compiled.asm["ptx"].splitlines())
-    return [line for line in lines if line]
+def _call_timing(original: str, patched: str, name: str, shape: Shape) -> Timing:
+    made = Inputs(shape)
+    with _importing_from(original):
+        run(name, made)
+
+    def least(folder: str) -> float:
+        times = []
+        with _importing_from(folder):
+            for _ in range(2 if shape is _USUAL else 6):
+                start = time.perf_counter()
+                run(name, Inputs(shape, made.leaves))
+                torch.cuda.synchronize()
+                times.append(1e6 * (time.perf_counter() - start))
+        return min(times)
+
+    def on_host(order: list[str]) -> list[float]:
+        return [*map(least, order)]
+
+    (ratio, microseconds), (noise, _) = _ratio(on_host, original, patched), _ratio(on_host, original, original)
+    return Timing(f"{name} at {shape}", microseconds, ratio, noise)
 
 
-def attempt(job: tuple) -> list[Timing]:
-    try:
-        return timings(*job)
-    except Exception as error:
-        print(f"{job[0]}, config {job[2]}: not timed: {str(error).splitlines()[0][:100]}", flush=True)
-        return []
+def _report(title: str, timings: list[Timing]) -> None:
+    print(f"{title}: {len(timings)} timings, {sum(own.same_code for own in timings)} with the original's PTX")
+    for own in (own for own in timings if own.ratio > 1.02 or not own.same_code):
+        code = ", the same PTX" * own.same_code
+        print(f"  {own.case}: {own.microseconds:.1f} µs, ×{own.ratio:.3f}, noise ×{own.noise:.3f}{code}")
+    for label, ratios in (("patched", [t.ratio for t in timings]), ("against itself", [t.noise for t in timings])):
+        over = sum(ratio > 1.02 for ratio in ratios)
+        print(f"  {label}: median {statistics.median(ratios):.3f}, worst {max(ratios):.3f}, {over} over 1.02")
+    sys.stdout.flush()
 
 
 def main() -> None:
-    import os
-
-    from benchmarks.workloads import USUAL
-
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folders", nargs=2)
-    parser.add_argument("--places", type=float, nargs="+", default=_PLACES, help="fractions of each list of configs")
-    parser.add_argument("--only", default="", help="the functions whose names start so")
+    parser.add_argument("original")
+    parser.add_argument("patched", nargs="+")
+    parser.add_argument("--functions", nargs="+", default=_FUNCTIONS, help="of those in workloads.py")
     arguments = parser.parse_args()
     os.environ["TRITON_DISABLE_LINE_INFO"] = "1"
-    names = [name for name in USUAL if name.startswith(arguments.only)]
-    jobs, found = [(name, arguments.folders, place) for place in arguments.places for name in names], []
-    with multiprocessing.get_context("spawn").Pool(maxtasksperchild=1) as pool, contextlib.suppress(KeyboardInterrupt):
-        for own in pool.imap_unordered(attempt, jobs):
-            found += own
-    for timing in (timing for timing in found if timing.ratio > 1.02 or not timing.same_code):
-        code = "the same" if timing.same_code else "other"
-        print(
-            f"{timing.case}: {timing.microseconds:.1f} µs, ×{timing.ratio:.3f}, noise ×{timing.noise:.3f}, {code} PTX"
-        )
-    print(f"{len(found)} timings of {len({timing.case.partition(' (')[0] for timing in found})} functions")
-    print(f"{sum(timing.same_code for timing in found)} have the original's PTX")
-    for label, ratios in (("patched", [t.ratio for t in found]), ("original against itself", [t.noise for t in found])):
-        over = sum(ratio > 1.02 for ratio in ratios)
-        print(f"{label}: median {statistics.median(ratios):.3f}, worst {max(ratios):.3f}, {over} over 1.02")
+    original, cases = arguments.original, list(itertools.product(arguments.functions, _LAUNCHES, _PLACES))
+    jobs = [(folder, *case) for case in cases for folder in (original, *arguments.patched)]
+    with multiprocessing.get_context("spawn").Pool() as pool:
+        compiled = set(itertools.compress(jobs, pool.starmap(_compiles, jobs, chunksize=1)))
+    for patched in arguments.patched:
+        kernels, calls = list[Timing](), list[Timing]()
+        for name, shape, place in (case for case in cases if {(original, *case), (patched, *case)} <= compiled):
+            fix_config(place)
+            kernels += _kernel_timings(original, patched, name, shape, place)
+            calls += [_call_timing(original, patched, name, shape)] if place == 0 else []
+        _report(f"Kernels of {patched}", kernels)
+        _report(f"Whole calls of {patched}", calls)
 
 
 if __name__ == "__main__":
