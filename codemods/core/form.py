@@ -219,6 +219,8 @@ class Access:
     source: object = None
     loops: Sequence[Loop] = ()
     """Those around it, from the outermost. Only execution needs them."""
+    steady_in: Sequence[Loop] = ()
+    """The loops in which a lane that takes part in any trip takes part in the first. Only a gate needs them."""
 
 
 @dataclass(eq=False)

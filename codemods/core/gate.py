@@ -145,6 +145,8 @@ class _Part(NamedTuple):
     sign: int = 1
     is_repeated: bool = False
     """An earlier trip or another lane may have computed it."""
+    is_later: bool = False
+    """It has no part in the access's first trip."""
 
 
 class _Prover:
@@ -152,9 +154,11 @@ class _Prover:
         self.gate, self._prefers_spans = Gate(), prefers_spans
         self.sizes: dict[Size, None] = {}
         """All whose sign a bound rests on."""
+        self._exited: set[object] = set()
         self._ranges, self._indices, self._ceilings = _SiteRanges(), _IndexRanges(), Ceilings()
 
     def exit(self, own: Exit, accesses: Sequence[Access]) -> None:
+        self._exited |= {own.node.source} - {None}
         try:
             self.bound(own.node, own.branches)
         except NoGate:
@@ -185,12 +189,12 @@ class _Prover:
             _keep(self.gate.bounds, terms)
 
     def address(self, access: Access, offsets: Container[Node]) -> None:
-        parts = list(_parts(access.address, offsets))
+        parts = list(_parts(access, offsets))
         for part in parts:
             for offset in _offsets_in(part.node, offsets):
                 is_masked = offset is part.node and not part.is_repeated
                 ways = [partial(self.bound, offset, access.conditions if is_masked else ())]
-                if part.sign > 0 and access.tensors and offset in ancestors([part.node], _within):
+                if part.sign > 0 and access.tensors and self._is_within(offset, part.node):
                     ways.insert(0 if self._prefers_spans else 1, partial(self._span, access, part, parts))
                 try:
                     ways[0]()
@@ -199,9 +203,16 @@ class _Prover:
                         raise
                     ways[1]()
 
+    def _is_within(self, offset: Node, part: Node) -> bool:
+        """Whether it is no larger than `part`, or is a position at which a loop over that starts or stops."""
+        within = list(ancestors([part], _within))
+        counters = (node for node in within if isinstance(node, form.Index))
+        return offset in within or (offset.source in self._exited and offset in ancestors(counters))
+
     def _span(self, access: Access, own: _Part, parts: Sequence[_Part]) -> None:
         """An access is within its tensor, so a part passes the span by no more than the others take away."""
         margin: Terms = {}
+        parts = [part for part in parts if own.is_later or not part.is_later]
         for part in parts if len(parts) > 1 or own.is_repeated else ():
             try:
                 found = _known(self._indices.of(part.node))
@@ -289,27 +300,28 @@ def _compared(test: Node) -> list[Node]:
     return [side for ordering in found if ordering.gap for side in ordering[:2]]
 
 
-def _parts(address: Node, offsets: Container[Node]) -> Iterator[_Part]:
+def _parts(access: Access, offsets: Container[Node]) -> Iterator[_Part]:
     """The terms of the wide sum that an address is, on any path."""
-    pending, seen = [_Part(address)], set[_Part]()
+    pending, seen = [_Part(access.address)], set[_Part]()
     while pending:
-        node, sign, is_repeated = part = pending.pop()
+        part = pending.pop()
         if part in seen:
             continue
         seen.add(part)
-        match node:
+        match node := part.node:
             case _ if node in offsets:
                 yield part
             case Arithmetic(operator=Operator.ADD | Operator.SUBTRACT) if node.type and node.type.bits == 64:
-                right_sign = sign if node.operator is Operator.ADD else -sign
-                pending += _Part(node.right, right_sign, is_repeated), _Part(node.left, sign, is_repeated)
+                right_sign = part.sign if node.operator is Operator.ADD else -part.sign
+                pending += part._replace(node=node.right, sign=right_sign), part._replace(node=node.left)
             case Select():
-                pending += _Part(node.second, sign, is_repeated), _Part(node.first, sign, is_repeated)
+                pending += part._replace(node=node.second), part._replace(node=node.first)
             case Carried():
-                seen.add(_Part(node, sign, True))
-                pending += _Part(node.following, sign, True), _Part(node.first, sign, is_repeated)
+                again = part._replace(is_repeated=True, is_later=part.is_later or node.loop in access.steady_in)
+                seen.add(again)
+                pending += again._replace(node=node.following), part._replace(node=node.first)
             case form.Convert() if plain(node) in offsets or isinstance(plain(node), Arithmetic):
-                pending.append(_Part(node.operand, sign, is_repeated))
+                pending.append(part._replace(node=node.operand))
             case _ if not isinstance(node, form.Pointer):
                 yield part
 

@@ -62,6 +62,7 @@ class GatedLaunch(Lowering):
             lowered.tensors = self.addresses.bases(twin.address)
         if any(value.op in (Op.CAST, Op.OPAQUE, Op.LOAD) and value in self.addresses.pointers for value in behind):
             lowered.tensors = ()
+        lowered.steady_in = [self._loops[counter] for counter in _steady_loops(access) if counter in self._loops]
         return lowered
 
     def _arithmetic(self, value: Value, left: form.Node, right: form.Node) -> form.Node:
@@ -93,3 +94,18 @@ class GatedLaunch(Lowering):
         pointers = self.addresses.pointers
         later = ancestors([user], lambda v: () if v in pointers else self.effects.users[v])
         return all(v.op in _MODULAR or v.op in (Op.CAST, Op.MERGE, Op.BLOCK) for v in later)
+
+
+def _steady_loops(access: Access) -> Iterator[Value]:
+    """The counters of the loops whose trips do not decide whether it takes place. A block pointer masks itself."""
+    if any(value.op is Op.BLOCK for value in ancestors([access.address], before_loads)):
+        return
+    for depth, (counter, _) in enumerate(access.guard):
+        deciding = ancestors([*(test for test, _ in access.guard[depth + 1 :]), *filter(None, [access.mask])])
+        if counter.op is Op.COUNTER and not any(_changes_with(counter, value) for value in deciding):
+            yield counter
+
+
+def _changes_with(counter: Value, value: Value) -> bool:
+    is_read_anew = value.op in (Op.LOAD, Op.OPAQUE) and (counter, True) in value.guard
+    return value is counter or is_read_anew or (value.op is Op.CARRIED and value.data is counter)

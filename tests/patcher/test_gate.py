@@ -286,3 +286,37 @@ def test_rebindings_share_an_if_unless_a_name_is_read_between_them(gated, betwee
     tl.store(x_ptr + first * pitch, tl.load(x_ptr + first * n_rows)){between}
     tl.store(x_ptr + second * pitch, tl.load(x_ptr + second * n_rows))"""
     assert gated(body).count("if INT64_OFFSETS:") == tests
+
+
+BACKWARDS = """pointer = x_ptr + tl.load(ids_ptr + row) * pitch + lane
+    for trip in range(n_rows):
+        {}
+        pointer -= BLOCK"""
+
+
+@pytest.mark.parametrize(
+    ("access", "is_gated"),
+    [
+        ("tl.store(pointer, 0, mask=lane < 3)", True),
+        ("tl.store(pointer, 0, mask=trip > 3)", False),
+        ("tl.store(pointer, 0, mask=tl.load(ids_ptr) > 3)", False),
+        ("for _ in range(trip):\n            tl.store(pointer, 0)", False),
+        ("if trip > 3:\n            tl.store(pointer, 0)", False),
+    ],
+)
+def test_a_pointer_that_walks_back_starts_inside_its_tensor_if_the_first_trip_uses_it(gated, access, is_gated):
+    text = gated(BACKWARDS.format(access))
+    assert bool(text) == is_gated
+    assert not text or (is_wide(text, 1, 1, span=2**31), is_wide(text, 1, 1, span=2**30)) == (True, False)
+
+
+def test_a_pointer_that_is_used_after_it_walked_back_may_start_anywhere(gated):
+    assert gated(BACKWARDS.format("pass") + "\n    tl.store(pointer, 0)") is None
+
+
+@pytest.mark.parametrize(("address", "is_gated"), [("at", True), ("at - tl.load(ids_ptr)", False)])
+def test_a_loop_from_a_loaded_position_is_bounded_by_the_tensor_that_it_walks(gated, address, is_gated):
+    loop = "start = tl.load(ids_ptr + row) * pitch\n    for at in range(start, min(start + 4, n_rows)):"
+    text = gated(f"{loop}\n        tl.store(x_ptr + {address}, 0)")
+    assert bool(text) == is_gated
+    assert not text or [is_wide(text, 1, 1, span, tensor(1)) for span in (2**31, 2**29)] == [True, False]
