@@ -1,20 +1,22 @@
 """How many large calls of public functions are right, as `kpatch check --call` judges them. It needs no GPU.
 
-python -m benchmarks.whole_calls FOLDER
+python -m benchmarks.whole_calls ORIGINAL PATCHED
 
-FOLDER holds the packages `mamba_ssm`, `fla` and `liger_kernel`, before or after `kpatch apply`. A call is left out if
-one of its tensors passes 32 GiB, or the library itself refuses it.
+Each folder holds the packages `mamba_ssm`, `fla` and `liger_kernel`. A call is left out if one of its tensors passes
+32 GiB, or if the original raises an error or cannot be followed to its end.
 """
 
 import argparse
+import contextlib
 import sys
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.workloads import WORKLOADS, Shape
 from codemods.limits import RECURSION
-from patcher.calls.call import Call, opened
+from patcher.calls.call import Call, Result, opened
 from patcher.calls.kernels import Kernels
 from patcher.calls.script import Script
 from patcher.discovery import open_workspace
@@ -38,40 +40,43 @@ run(list(WORKLOADS)[number], Inputs(Shape(batch, length, heads, head_size, is_pa
 """
 
 
-def _outcomes(call: Call, only: str) -> Iterator[str]:
+@contextlib.contextmanager
+def _calling(folder: Path) -> Iterator[Call]:
+    with tempfile.TemporaryDirectory() as scratch:
+        (script := Path(scratch, "call.py")).write_text(_SCRIPT)
+        with opened(Script.read(script), Kernels(open_workspace([folder]).project), folder, {}) as call:
+            yield call
+
+
+def _outcome(result: Result) -> str:
+    if result.failing or result.stopped:
+        return "broken"
+    return "in doubt" if result.skipped else "right"
+
+
+def _outcomes(original: Call, patched: Call) -> Iterator[tuple[str, str]]:
     for number, (name, workload) in enumerate(WORKLOADS.items()):
-        shapes = (shape for shape in _SHAPES if only in name and (workload.packs or not shape.is_packed))
-        for shape in shapes:
-            result = call.result(number=number, **shape._asdict())
-            ending = result.trace.ending
-            if result.trace.largest_bytes > _LARGEST_BYTES or (ending and ending.is_refusal):
-                outcome, reasons = "left out", [ending.cause if ending else "too large"]
-            elif result.failing:
-                faults = (launch.faults[0] for launch in result.failing)
-                outcome, reasons = "broken", [f"{own.kernel}:{own.line}: {own.message}" for own in faults]
-            else:
-                outcome, reasons = "not followed" if result.skipped else "right", [own.reason for own in result.skipped]
-            for reason in dict.fromkeys(reasons):
-                print(f"{outcome}: {name} at {shape}: {reason}", flush=True)
-            yield outcome
-            call.forget()
+        for shape in (shape for shape in _SHAPES if workload.packs or not shape.is_packed):
+            before = original.result(number=number, **shape._asdict())
+            if before.trace.largest_bytes <= _LARGEST_BYTES and not before.stopped:
+                after = patched.result(number=number, **shape._asdict())
+                faults = (f"{own.kernel}: {own.message}" for launch in after.failing for own in launch.faults[:1])
+                for reason in dict.fromkeys([*faults, *(own.reason for own in after.skipped)]):
+                    print(f"{name} at {shape}: {reason}", flush=True)
+                yield _outcome(before), _outcome(after)
+            original.forget()
+            patched.forget()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=lambda text: Path(text).resolve())
-    parser.add_argument("--only", default="", help="the functions whose names hold this")
-    arguments = parser.parse_args()
+    parser.add_argument("folders", nargs=2, type=lambda text: Path(text).resolve())
+    original, patched = parser.parse_args().folders
     sys.setrecursionlimit(RECURSION)
-    kernels = Kernels(open_workspace([arguments.folder]).project)
-    script = arguments.folder / "kpatch_call.py"
-    script.write_text(_SCRIPT)
-    try:
-        with opened(Script.read(script), kernels, arguments.folder, {}) as call:
-            counts = Counter(_outcomes(call, arguments.only))
-    finally:
-        script.unlink()
-    print(", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()))
+    with _calling(original) as before, _calling(patched) as after:
+        counts = Counter(_outcomes(before, after))
+    for (was, now), count in counts.most_common():
+        print(f"{count} were {was} and are {now}")
 
 
 if __name__ == "__main__":
