@@ -9,6 +9,7 @@ from patcher.verify.checker import Checker
 from patcher.verify.policy import Policy
 from patcher.verify.pool import Pool
 from patcher.verify.verdicts import Verdict
+from tests.codemods.snippets import module
 
 pytestmark = pytest.mark.gpu
 WIDE = "row = tl.program_id(0).to(tl.int64)"
@@ -102,6 +103,7 @@ def test_a_gate_with_the_wrong_limit_is_rejected(check, candidates, example, lim
 USE_GATES = """
 import torch
 from bias_add import bias_add
+from gather import gather
 from matmul import matmul
 
 def ones(rows, cols):
@@ -120,19 +122,36 @@ def captured(function):
 wrappers = (lambda f: f, captured, lambda f: torch.compile(f, fullgraph=True), lambda f: torch.compile(f, fullgraph=True, dynamic=True))
 for wrap in wrappers:
     torch.compiler.reset()
-    add, multiply = wrap(bias_add), wrap(matmul)
+    add, multiply, pick = wrap(bias_add), wrap(matmul), wrap(gather)
     for rows in (100, 2**21 + 64):
         x = ones(rows, 1024)
         x[-1] = 2
         assert add(x, ones(1, 1024)[0])[-2:].tolist() == [[2] * 1024, [3] * 1024]
         assert multiply(x, ones(1024, 16))[-2:].tolist() == [[1024] * 16, [2048] * 16]
+        assert pick(x, torch.tensor([0, rows - 1], dtype=torch.int32, device="cuda"), 3).tolist() == [4, 5]
 print("right")
 """  # noqa: E501
+GATHER = module("""
+    @triton.jit
+    def gather_kernel(x_ptr, ids_ptr, shift, out_ptr, stride, PER_ROW: tl.constexpr):
+        row = tl.load(ids_ptr + tl.program_id(0)).to(tl.int32)
+        added = tl.load(shift + row * stride + 1) if PER_ROW else shift
+        tl.store(out_ptr + tl.program_id(0), tl.load(x_ptr + row * stride) + added)
+
+
+    def gather(x, ids, shift):
+        n_rows, n_cols = x.shape
+        out = x.new_empty(len(ids))
+        gather_kernel[(len(ids),)](x, ids, shift, out, n_cols, isinstance(shift, torch.Tensor))
+        return out
+""")
 
 
 def test_a_gate_works_under_autotune_graph_capture_and_torch_compile(candidates, example, tmp_path):
     for name in ("bias_add", "matmul"):
         (tmp_path / f"{name}.py").write_text(candidates(example(name))[-1])
+    (tmp_path / "gather.py").write_text(candidates(GATHER)[-1])
+    assert "untyped_storage" in (tmp_path / "gather.py").read_text()
     (tmp_path / "use.py").write_text(USE_GATES)
     done = subprocess.run([sys.executable, "use.py"], cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout == "right\n", done.stderr[-3000:]
