@@ -26,11 +26,8 @@ _CALLS = (
     ("_mask_inf_forward", Shape(65536, 64)),
     ("chunk_delta_rule", _MANY),
     ("chunk_gated_delta_rule", _MANY._replace(is_packed=True)),
-    ("chunk_kda", _MANY),
-    ("chunk_rwkv6", _MANY),
     ("parallel_attn", Shape(65537, 64, 2, 64)),
     ("chunk_simple_gla", Shape(65, 8192, is_packed=True)),
-    ("chunk_hgrn", _LONG),
     ("causal_conv1d", _LONG),
     ("rotary_embedding", _LONG),
     ("rmsnorm_fn", _LONG),
@@ -87,7 +84,7 @@ def _short_of_memory(jobs: list[Job], processes: int) -> list[Job]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folders", nargs="+")
-    parser.add_argument("--processes", type=int, default=4, help="calls at a time; one may take 60 GB")
+    parser.add_argument("--processes", type=int, default=3, help="calls at a time; one may take 60 GB")
     parser.add_argument("--calls", type=int, nargs="+", default=range(len(_CALLS)), help="by their places, from 0")
     arguments = parser.parse_args()
     jobs = [Job(folder, *_CALLS[place]) for folder in arguments.folders for place in arguments.calls]

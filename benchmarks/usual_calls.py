@@ -16,7 +16,7 @@ import statistics
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -94,6 +94,8 @@ def _compiles(folder: str, name: str, shape: Shape, place: float) -> bool:
     except Exception as error:
         print(f"{name} at {shape}, config {place}, in {folder}: not timed: {type(error).__name__}", flush=True)
         return False
+    finally:
+        torch.cuda.empty_cache()
 
 
 def _replayed(launch: Launch, like: Launch, count: int) -> Callable[[], None]:
@@ -126,6 +128,7 @@ def _ratio(clock: Callable[[list[Any]], list[float]], first: object, second: obj
 
 
 def _kernel_timings(original: str, patched: str, name: str, shape: Shape, place: float) -> Iterator[Timing]:
+    fix_config(place)
     count = _LAUNCHES[shape]
     for before, after in zip(_launches(original, name, shape), _launches(patched, name, shape), strict=True):
         if before.kernel.src != after.kernel.src:
@@ -136,6 +139,7 @@ def _kernel_timings(original: str, patched: str, name: str, shape: Shape, place:
 
 
 def _call_timing(original: str, patched: str, name: str, shape: Shape) -> Timing:
+    fix_config(0)
     made = Inputs(shape)
     with _importing_from(original):
         run(name, made)
@@ -157,15 +161,21 @@ def _call_timing(original: str, patched: str, name: str, shape: Shape) -> Timing
     return Timing(f"{name} at {shape}", microseconds, ratio, noise)
 
 
-def _report(title: str, timings: list[Timing]) -> None:
-    print(f"{title}: {len(timings)} timings, {sum(own.same_code for own in timings)} with the original's PTX")
-    for own in (own for own in timings if own.ratio > 1.02 or not own.same_code):
-        code = ", the same PTX" * own.same_code
-        print(f"  {own.case}: {own.microseconds:.1f} µs, ×{own.ratio:.3f}, noise ×{own.noise:.3f}{code}")
+def _report(title: str, measured: Iterable[Timing]) -> None:
+    print(title)
+    timings = []
+    for own in measured:
+        timings.append(own)
+        if own.ratio > 1.02 or not own.same_code:
+            code = ", the same PTX" * own.same_code
+            print(
+                f"  {own.case}: {own.microseconds:.1f} µs, ×{own.ratio:.3f}, noise ×{own.noise:.3f}{code}", flush=True
+            )
+    print(f"  {len(timings)} timings, {sum(own.same_code for own in timings)} with the original's PTX")
     for label, ratios in (("patched", [t.ratio for t in timings]), ("against itself", [t.noise for t in timings])):
-        over = sum(ratio > 1.02 for ratio in ratios)
-        print(f"  {label}: median {statistics.median(ratios):.3f}, worst {max(ratios):.3f}, {over} over 1.02")
-    sys.stdout.flush()
+        if ratios:
+            over = sum(ratio > 1.02 for ratio in ratios)
+            print(f"  {label}: median {statistics.median(ratios):.3f}, worst {max(ratios):.3f}, {over} over 1.02")
 
 
 def main() -> None:
@@ -180,12 +190,9 @@ def main() -> None:
     with multiprocessing.get_context("spawn").Pool() as pool:
         compiled = set(itertools.compress(jobs, pool.starmap(_compiles, jobs, chunksize=1)))
     for patched in arguments.patched:
-        kernels, calls = list[Timing](), list[Timing]()
-        for name, shape, place in (case for case in cases if {(original, *case), (patched, *case)} <= compiled):
-            fix_config(place)
-            kernels += _kernel_timings(original, patched, name, shape, place)
-            calls += [_call_timing(original, patched, name, shape)] if place == 0 else []
-        _report(f"Kernels of {patched}", kernels)
+        ready = [case for case in cases if {(original, *case), (patched, *case)} <= compiled]
+        _report(f"Kernels of {patched}", (own for case in ready for own in _kernel_timings(original, patched, *case)))
+        calls = (_call_timing(original, patched, name, shape) for name, shape, place in ready if place == 0)
         _report(f"Whole calls of {patched}", calls)
 
 
