@@ -9,6 +9,7 @@ from pathlib import Path
 from codemods.findings import Finding
 from codemods.limits import RECURSION
 from codemods.patches import KernelId, Patch
+from codemods.project import Project
 from codemods.request import Form, Request
 from codemods.search import patches_for
 from codemods.triton.analysis import Kernel, kernel_named, kernels_in
@@ -119,6 +120,9 @@ def _survey(
         own[:] = (replace(observed, number=launch_number(kernel, observed)) for observed in own)
     patches = patches_for(project, read, (), request, rules)
     patches += _unpatched(telling, patches, request, rules)
+    # A launch may stand in a file that no kernel does, such as a script outside the project. Reports quote it.
+    if unread := {finding.path for patch in patches for finding in patch.findings} - project.files.keys():
+        project = Project({**project.files, **{path: path.read_bytes() for path in unread}})
     skipped = [item for result in results for item in result.skipped] + list(interruptions(request.paths))
     return Survey(project, request, sorted(patches, key=lambda patch: patch.order), skipped, [], settings)
 

@@ -107,3 +107,13 @@ def test_a_launch_that_an_earlier_patch_moves_still_gets_its_grid(run, script, p
 def test_a_parameter_may_have_any_name(run, script):
     call = script("x = torch.empty(1, device='cuda')", "smooth_kernel[(1,)](kernel=x, tuner=x)")
     assert "did not finish" not in run("check", "--call", call, status=0).out
+
+
+@pytest.mark.parametrize(
+    "command",
+    [["apply", "--require", "none"], *(["check", "--format", own] for own in ("text", "json", "sarif", "github"))],
+)
+def test_a_script_outside_the_project_may_launch_a_kernel_itself(run, script, project, tmp_path_factory, command):
+    inside = project / script("heads_kernel[(2, 70_000)](torch.empty(140_000, device='cuda'), 70_000)")
+    outside = inside.rename(tmp_path_factory.mktemp("report") / "call.py")
+    assert "70,000" in run(*command, "--call", str(outside), status=1).out
