@@ -76,6 +76,7 @@ def _short_of_memory(jobs: list[Job], processes: int) -> list[Job]:
         for job, outcome in pool.imap_unordered(_outcome, jobs):
             if "out of memory" in outcome and processes > 1:
                 again.append(job)
+                print(f"{job.name} at {job.shape} is out of memory beside the others, and runs again last", flush=True)
             else:
                 print(f"{job.name} at {job.shape}, in {job.folder}: {outcome}", flush=True)
     return again

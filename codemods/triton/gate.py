@@ -108,7 +108,7 @@ def _condition(launches: Sequence[GatedLaunch], prefers_spans: bool) -> str:
                 margin = reduce(joined, margins, margin)
     if tensors:
         require_torch(launches[0].site.site)
-        sizes.append("2 * " * doubled + spans(tensors) + f" + {_text(margin)}" * bool(margin))
+        sizes.append(spans(tensors) + " * 2" * doubled + f" + {_text(margin)}" * bool(margin))
     if not (sizes := _tidy(sizes)):
         raise NoGate("no size at the launch decides it")
     signs = f" or {_extreme('min', _tidy(signed))} < 0" if signed else ""

@@ -17,6 +17,7 @@ from patcher.verify.plan.planner import Planner
 from patcher.verify.policy import Policy
 from patcher.verify.pool import Pool
 from patcher.verify.verdicts import Verdict
+from tests.codemods.snippets import module
 
 PLAIN = """import triton
 import triton.language as tl
@@ -138,3 +139,20 @@ def test_with_no_gpu_more_registers_are_too_slow_unless_there_is_no_budget(chang
         checker, heavy = Checker(pool, Policy(cache=False)), change(PLAIN, PLAIN.replace("BLOCK=16", "BLOCK=8192"))
         found = [checker.check(heavy, spent) for spent in (0, -math.inf)]
     assert [(e.verdict, e.too_slow) for e in found] == [(Verdict.COMPILED, True), (Verdict.COMPILED, False)]
+
+
+def test_a_gate_that_doubles_one_tensor_is_worked_out(change, candidates):
+    source = module("""
+        @triton.jit
+        def kernel(x_ptr, ids_ptr, n_cols):
+            row = tl.load(ids_ptr + tl.program_id(0)).to(tl.int32)
+            tl.store(x_ptr + row * n_cols + (tl.load(ids_ptr) - 1) * tl.load(ids_ptr + 1), 0)
+
+
+        def launch(x, ids):
+            n_rows, n_cols = x.shape
+            kernel[(n_rows,)](x, ids, n_cols)
+    """)
+    text = candidates(source)[-1]
+    assert "x.element_size() * 2" in text
+    assert job_for(change(source, text)).trials[0].patched.scalars["INT64_OFFSETS"] is False
