@@ -12,6 +12,7 @@ from pathlib import Path
 
 from codemods.core.wraps import Risk
 from codemods.findings import Confidence, Finding
+from codemods.limits import OVERFLOWS
 from codemods.messages import shortened, wrap_finding
 from codemods.patches import Candidate, KernelId, Patch, compose
 from codemods.request import Request
@@ -136,6 +137,8 @@ def _candidates(planned: _Planned, changed: set[JitFunction], request: Request) 
 
 def _at_the_multiply(planner: Planner, plan: Plan, allowed: Container[JitFunction]) -> Iterator[list[Cast]]:
     """Casts that cure as much as `plan` and keep more in 32 bits, if there are such."""
+    if len(planner.risks) > OVERFLOWS:
+        return  # Kernels that share helpers can pass the limit of one, and this plan takes the longest.
     local = planner.plan(shared=False)
     differs = local.unfixed.keys() == plan.unfixed.keys() and set(local.casts) != set(plan.casts)
     if differs and all(cast.function in allowed for cast in local.casts):

@@ -248,3 +248,13 @@ def test_a_random_counter_is_cut_back_only_where_the_code_shows_that_it_had_32_b
     [finding] = findings(text)
     assert finding.fixable == is_cut_back
     assert (b"offsets.to(tl.int32)" in patched(text).get("kernel.py", b"")) == is_cut_back
+
+
+def test_casts_at_each_multiply_are_not_planned_past_the_limit_of_one_kernel(monkeypatch):
+    def summaries():
+        [patch] = patches(row_kernel(CASTS["once at the definition"][0], extra=EXTRA))
+        return " ".join(candidate.summary for candidate in patch.candidates)
+
+    assert "at the multiply" in summaries()
+    monkeypatch.setattr("codemods.triton.int64_offsets.OVERFLOWS", 1)
+    assert "at the multiply" not in summaries()
