@@ -31,8 +31,6 @@ _CALLS = (
     ("causal_conv1d", _LONG),
     ("rotary_embedding", _LONG),
     ("rmsnorm_fn", _LONG),
-    ("liger_poly_norm", _LONG),
-    ("liger_softmax", _LONG),
 )
 
 

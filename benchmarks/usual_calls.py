@@ -28,8 +28,7 @@ from benchmarks.workloads import Inputs, Shape, run
 
 _FUNCTIONS = (
     *("mamba_chunk_scan_combined", "chunk_gla", "chunk_delta_rule", "chunk_simple_gla", "fused_recurrent_gla"),
-    *("chunk_hgrn", "l2norm", "rms_norm", "rotary_embedding", "causal_conv1d", "rmsnorm_fn", "layer_norm_fn"),
-    *("liger_poly_norm", "liger_softmax", "liger_dyt"),
+    *("chunk_hgrn", "rms_norm", "rotary_embedding", "causal_conv1d", "rmsnorm_fn", "layer_norm_fn"),
 )
 _SMALL, _USUAL = Shape(2, 512), Shape(8, 4096)
 _LAUNCHES = {_SMALL: 16, _USUAL: 2}
