@@ -271,9 +271,8 @@ class _Prover:
 
 def _within(node: Node) -> Sequence[Node]:
     """The operands that are no larger than a node, in an address whose terms are not negative."""
-    return (
-        node.operands[:1] if form.is_difference(node) and number(node.operands[1]) is not None else rising_inputs(node)
-    )
+    takes_constant = form.is_difference(node) and number(node.operands[1]) is not None
+    return node.operands[:1] if takes_constant else rising_inputs(node)
 
 
 def _known(found: Bounds) -> Range:

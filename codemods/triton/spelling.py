@@ -29,13 +29,14 @@ def spell(planner: Planner, casts: Sequence[Cast], gated: Collection[Cast] = (),
     for cast in casts:
         source, values = cast.function.module.source, planner.values_at(cast)
         speller = _Speller(source, cast.function.language or "", cast.narrows, all(map(is_tensor, values)))
-        own = _with_earlier(cast, gated) if cast in gated else cast
         if cast in gated and speller.is_inline(cast, values[0]) and _may_take_index(planner, cast):
             speller.dtype = _INDEX
             edits += speller.edits(cast, values[0], "")
             indexed[cast.function] = speller
+        elif cast in gated:
+            edits += speller.edits(_with_earlier(cast, gated), values[0], flag)
         else:
-            edits += speller.edits(own, values[0], flag if cast in gated else "")
+            edits += speller.edits(cast, values[0], "")
     edits += [(-(2**64), speller.declaration(function, flag)) for function, speller in indexed.items()]
     edits += [(0, edit) for edit in _late_casts(planner, [cast for cast in casts if cast not in gated])]
     return _under_one_test([edit for _, edit in sorted(edits, key=lambda item: item[0])], flag)
